@@ -68,17 +68,20 @@ def loop(name, source, result, expression):
     )
 
 
+def block_loop(name, dtype):
+    return (
+        f"void {name}({C_TYPE[dtype]} *out, const {C_TYPE[dtype]} *x, const void *y, int n) "
+        f"{{ for (int i = 0; i < n; i += 1024) fz_{name}_block(out + i, x + i, n - i < 1024 ? n - i : 1024); }}"
+    )
+
+
 def vector_loops():
     loops = {name: loop(name, *types, f"fz_{name}(x[i])") for name, types in CONVERSIONS.items()}
     for dtype, suffix in SUFFIX.items():
         for function in FUNCTIONS:
-            name, arguments = f"{function}_{suffix}", "x[i], y[i]" if function in BINARY else "x[i]"
-            loops[name] = loop(name, dtype, dtype, f"fz_{name}({arguments})")
-            if function in TRIG:
-                loops[name] = (
-                    f"void {name}({C_TYPE[dtype]} *out, const {C_TYPE[dtype]} *x, const void *y, int n) {{ "
-                    f"for (int i = 0; i < n; i += 1024) fz_{name}_block(out + i, x + i, n - i < 1024 ? n - i : 1024); }}"
-                )
+            name = f"{function}_{suffix}"
+            call = f"fz_{name}(x[i], y[i])" if function in BINARY else f"fz_{name}(x[i])"
+            loops[name] = block_loop(name, dtype) if function in TRIG else loop(name, dtype, dtype, call)
     return loops
 
 

@@ -24,7 +24,7 @@ FZ_INLINE float fz_from_bits_f32(uint32_t u) { return (union { float f; uint32_t
 FZ_INLINE double fz_from_bits_f64(uint64_t u) { return (union { double f; uint64_t u; }){.u = u}.f; }
 
 /* condition ? a : b. Masks keep a loop body in one block. Given ternaries, gcc copies the code that follows into
- * their arms, and the vectorised loop then computes every copy. */
+ * their arms, which makes the vectorised loop slower. */
 FZ_INLINE uint32_t fz_select_u32(_Bool condition, uint32_t a, uint32_t b) {
     uint32_t mask = -(uint32_t)condition;
     return (a & mask) | (b & ~mask);

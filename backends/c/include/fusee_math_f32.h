@@ -48,7 +48,7 @@ FZ_INLINE float fz_exp_f32(float x) {
 }
 
 static const float fz_exp2_poly_f32[] = {
-    0.6931472f, 0.24022648f, 0.0555036f, 0.009618506f, 0.0013390806f, 0.00015326463f,
+    0.693147f, 0.24022247f, 0.055507112f, 0.009671294f, 0.0013269407f,
 };
 
 FZ_INLINE float fz_exp2_f32(float x) {
@@ -98,7 +98,7 @@ FZ_INLINE float fz_sinh_f32(float x) {
 FZ_INLINE float fz_cosh_f32(float x) { return fz_hyperbolic_f32(__builtin_fabsf(x), 1); }
 
 static const float fz_tanh_poly_f32[] = {
-    -0.33333322f, 0.13331142f, -0.05271521f,
+    -0.3333127f, 0.13110477f,
 };
 
 /* The addition formula on a = n (ln 2) / 2 + r, where the first term's tanh is (2^n - 1) / (2^n + 1). One part of
@@ -230,6 +230,7 @@ FZ_INLINE float fz_cbrt_f32(float x) {
     fz_split_f32 p = fz_split_positive_f32(a);
     float rounded = fz_mad_f32(p.e, 1.0f / 3, FZ_ROUND_F32), k = fz_mad_f32(rounded - FZ_ROUND_F32, -3, p.e);
     float w = (1 + p.f) * fz_two_to_f32(k + FZ_ROUND_F32, 0);
+    /* The parabola through 2^(k/3) at the three values of k. */
     float cbrt_two_to_k = fz_mad_f32(k, fz_mad_f32(k, 0.026810788f, 0.23311026f), 1);
     float y = FZ_POLY_F32(p.f, fz_cbrt_poly_f32) * cbrt_two_to_k, square = y * y;
     float excess = fz_mad_f32(fz_mad_exact_f32(y, y, -square), y, fz_mad_exact_f32(square, y, -w));
@@ -254,6 +255,7 @@ FZ_INLINE float fz_hypot_f32(float x, float y) {
 /* a = n pi/2 + hi + lo. The low bits of `quadrant` are those of n. */
 typedef struct { float hi, lo; uint32_t quadrant; } fz_angle_f32;
 
+/* In float64, with pi/2 in two parts. The first is short enough for its product with n to be exact. */
 FZ_INLINE fz_angle_f32 fz_angle_precise_f32(float a) {
     float rounded = fz_mad_f32(a, 0.63661975f, FZ_ROUND_F32);
     double n = rounded - FZ_ROUND_F32;
@@ -261,7 +263,7 @@ FZ_INLINE fz_angle_f32 fz_angle_precise_f32(float a) {
     return (fz_angle_f32){(float)r, (float)(r - (double)(float)r), fz_bits_f32(rounded)};
 }
 
-/* Enough for sin and cos, which do without lo. */
+/* Enough for sin and cos, which do without lo. With FMA, three full-width parts of pi/2 will do. */
 FZ_INLINE fz_angle_f32 fz_angle_fast_f32(float a) {
     if (!FZ_FAST_FMA) return fz_angle_precise_f32(a);
     float rounded = fz_mad_f32(a, 0.63661975f, FZ_ROUND_F32), n = rounded - FZ_ROUND_F32;
@@ -273,10 +275,10 @@ static const float fz_sin_poly_f32[] = {
     -0.16666652f, 0.008332011f, -0.00019495051f,
 };
 static const float fz_cos_poly_f32[] = {
-    -0.5f, 0.04166664f, -0.0013887126f, 2.4411222e-05f,
+    -0.4999986f, 0.04165428f, -0.0013572287f,
 };
 
-/* sin(r + quadrant pi/2). One longer polynomial would save little, and would overshoot 1. */
+/* sin(r + quadrant pi/2). One longer polynomial would save little, and could overshoot 1. */
 FZ_INLINE float fz_sin_quadrant_f32(float r, uint32_t quadrant) {
     float z = r * r, sin_r = fz_mad_f32(r * z, FZ_POLY_F32(z, fz_sin_poly_f32), r);
     float cos_r = fz_mad_f32(z, FZ_POLY_F32(z, fz_cos_poly_f32), 1);
@@ -293,6 +295,7 @@ FZ_INLINE float fz_cos_near_f32(float x) {
     return fz_sin_quadrant_f32(r.hi, r.quadrant + 1);
 }
 
+/* The errors of both polynomials add up in the quotient, which leaves no room to drop lo. */
 FZ_INLINE float fz_tan_near_f32(float x) {
     fz_angle_f32 r = fz_angle_precise_f32(__builtin_fabsf(x));
     float z = r.hi * r.hi, sin_r = r.hi + fz_mad_f32(r.hi * z, FZ_POLY_F32(z, fz_sin_poly_f32), r.lo);

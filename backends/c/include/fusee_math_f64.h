@@ -79,8 +79,7 @@ static const double fz_sinh_poly_f64[] = {
     0.16666666666666677, 0.008333333333321376, 0.0001984126988686718, 2.755724337644997e-06, 2.5109355040080756e-08,
 };
 static const double fz_cosh_poly_f64[] = {
-    0.5, 0.041666666666666685, 0.0013888888888873264, 2.4801587349282792e-05, 2.755725171561635e-07,
-    2.092181245848361e-09,
+    0.5000000000000012, 0.04166666666651916, 0.0013888888946153232, 2.4801490745248927e-05, 2.763101931962832e-07,
 };
 
 /* (e^a + sign e^-a) / 2 for a >= 0, by the addition formula on a = n ln 2 + r, so that nothing cancels near zero.
@@ -266,6 +265,7 @@ FZ_INLINE double fz_cbrt_f64(double x) {
     fz_split_f64 p = fz_split_positive_f64(a);
     double rounded = fz_mad_f64(p.e, 1.0 / 3, FZ_ROUND_F64), k = fz_mad_f64(rounded - FZ_ROUND_F64, -3, p.e);
     double w = (1 + p.f) * fz_two_to_f64(k + FZ_ROUND_F64, 0);
+    /* The parabola through 2^(k/3) at the three values of k. */
     double cbrt_two_to_k = fz_mad_f64(k, fz_mad_f64(k, 0.02681078793948645, 0.23311026195538673), 1);
     double y = FZ_POLY_F64(p.f, fz_cbrt_poly_f64) * cbrt_two_to_k, square = y * y;
     double excess = fz_mad_f64(fz_mad_exact_f64(y, y, -square), y, fz_mad_exact_f64(square, y, -w));
@@ -299,7 +299,7 @@ FZ_INLINE fz_angle_f64 fz_angle_precise_f64(double a) {
     return (fz_angle_f64){r.hi, r.lo, fz_bits_f64(rounded)};
 }
 
-/* Enough for sin and cos, which do without lo. */
+/* Enough for sin and cos, which do without lo. With FMA, three full-width parts of pi/2 will do. */
 FZ_INLINE fz_angle_f64 fz_angle_fast_f64(double a) {
     if (!FZ_FAST_FMA) return fz_angle_precise_f64(a);
     double rounded = fz_mad_f64(a, 0.6366197723675814, FZ_ROUND_F64), n = rounded - FZ_ROUND_F64;
@@ -312,11 +312,11 @@ static const double fz_sin_poly_f64[] = {
     1.5895433349587804e-10,
 };
 static const double fz_cos_poly_f64[] = {
-    -0.5, 0.041666666666666595, -0.0013888888888873342, 2.4801587289002093e-05, -2.755731421704862e-07,
-    2.0875705398260456e-09, -1.1358749403903407e-11,
+    -0.4999999999999941, 0.04166666666648737, -0.0013888888870558125, 2.4801578638832763e-05, -2.7555240895261476e-07,
+    2.0630554753365652e-09,
 };
 
-/* sin(r + quadrant pi/2). One longer polynomial would save little, and would overshoot 1. */
+/* sin(r + quadrant pi/2). One longer polynomial would save little, and could overshoot 1. */
 FZ_INLINE double fz_sin_quadrant_f64(double r, uint64_t quadrant) {
     double z = r * r, sin_r = fz_mad_f64(r * z, FZ_POLY_F64(z, fz_sin_poly_f64), r);
     double cos_r = fz_mad_f64(z, FZ_POLY_F64(z, fz_cos_poly_f64), 1);
@@ -333,6 +333,7 @@ FZ_INLINE double fz_cos_near_f64(double x) {
     return fz_sin_quadrant_f64(r.hi, r.quadrant + 1);
 }
 
+/* The errors of both polynomials add up in the quotient, which leaves no room to drop lo. */
 FZ_INLINE double fz_tan_near_f64(double x) {
     fz_angle_f64 r = fz_angle_precise_f64(__builtin_fabs(x));
     double z = r.hi * r.hi, sin_r = r.hi + fz_mad_f64(r.hi * z, FZ_POLY_F64(z, fz_sin_poly_f64), r.lo);
@@ -386,10 +387,10 @@ FZ_INLINE double fz_acos_f64(double x) {
 }
 
 static const double fz_atan_poly_f64[] = {
-    -0.3333333333333307, 0.19999999999951745, -0.14285714282587944, 0.11111111007340299, -0.09090907007797586,
-    0.07692279889113482, -0.06666404426041776, 0.0588052982831371, -0.05253526885032979, 0.047223487560867215,
-    -0.0421924471818187, 0.0366431854812328, -0.02990579146842036, 0.021987136027071794, -0.013902635424444882,
-    0.007197926805383989, -0.002885630738397241, 0.0008315670278883349, -0.0001522127552280788, 1.3230164054631195e-05,
+    -0.3333333333333186, 0.19999999999755064, -0.1428571427133216, 0.11111110678598216, -0.09090901232096024,
+    0.07692212888862669, -0.06665860017318077, 0.05877305761037244, -0.05239224491957957, 0.0467392273113279,
+    -0.0409257396115904, 0.034066640009278, -0.025825171350046354, 0.01697633025610242, -0.009183229665059241,
+    0.0038552289520004915, -0.0011637871049532422, 0.00022295627594483497, -2.025149772726359e-05,
 };
 
 /* The angle to the nearer axis, added to or taken from that axis's own. Equal sides include 0/0 and inf/inf. */
