@@ -1,0 +1,1 @@
+"""Internal: from a kernel to source text to machine code."""

@@ -1,0 +1,1 @@
+"""The CPU backend: C that the system compiler vectorises."""

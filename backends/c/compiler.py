@@ -1,0 +1,83 @@
+"""Runs the system's C compiler, through the disk cache."""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from fusee.backends import cache
+from fusee.ir.errors import CompilerError
+
+INCLUDE = Path(__file__).parent / "include"
+_FLAGS = ["-O2", "-fPIC", "-shared", "-pipe", "-w", "-fopenmp-simd", "-ftree-vectorize", "-fno-math-errno"]
+_FLAGS += ["-fno-trapping-math", "-fno-strict-aliasing"]
+
+
+def command() -> list[str]:
+    """The compiler, with any flags that came with it in CC."""
+    chosen = shlex.split(os.environ.get("CC", ""))
+    for words in [chosen] if chosen else (["cc"], ["gcc"], ["clang"]):
+        if path := shutil.which(words[0]):
+            return [path, *words[1:]]
+    missing = f"CC names {chosen[0]!r}, which was not found" if chosen else "no C compiler was found"
+    raise CompilerError(
+        f"{missing}. Install a C compiler (`apt install gcc`, or `xcode-select --install` on macOS), "
+        'or set CC to one. backend="numpy" runs without one, uncompiled.'
+    )
+
+
+@functools.cache
+def cpu_features() -> str:
+    """What -march=native depends on."""
+    wanted = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU part", "CPU implementer")
+    try:
+        with open("/proc/cpuinfo") as file:
+            first = iter(file.readline, "\n")
+            return "".join(line for _, line in zip(range(100), first) if line.partition(":")[0].strip() in wanted)
+    except OSError:
+        return f"{platform.processor()} {platform.node()}"
+
+
+def _flags(fast_math: bool, is_clang: bool) -> list[str]:
+    flags = [*_FLAGS, "-ffp-contract=fast" if fast_math else "-ffp-contract=off"]
+    if platform.machine() in ("x86_64", "AMD64"):
+        flags += ["-march=native", "-mprefer-vector-width=512"]
+    else:
+        flags += ["-mcpu=native"]
+    return flags if is_clang else [*flags, "-fpeel-loops", "-funswitch-loops", "-fvect-cost-model=dynamic"]
+
+
+@functools.cache
+def _headers() -> str:
+    return cache.key_of(*(path.read_text() for path in sorted(INCLUDE.glob("*.h"))))
+
+
+def build_library(source: str, fast_math: bool = False) -> Path:
+    """The shared library made from `source`."""
+    program, *extra = command()
+    real = os.path.realpath(program)
+    status = os.stat(real)
+    flags = _flags(fast_math, "clang" in os.path.basename(real) or platform.system() == "Darwin") + extra
+    key = cache.key_of(source, _headers(), real, f"{status.st_size} {status.st_mtime_ns}", *flags, cpu_features())
+    return cache.fetch(f"fusee-{key}.so", lambda: _compile([program, *flags], source))[0]
+
+
+def _compile(words: list[str], source: str) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="fusee-") as folder:
+        output = Path(folder) / "kernels.so"
+        words = [*words, f"-I{INCLUDE}", "-x", "c", "-", "-o", str(output), "-lm", "-pthread"]
+        try:
+            finished = subprocess.run(words, input=source, capture_output=True, text=True, errors="replace")
+        except OSError as error:
+            raise CompilerError(f"the C compiler {words[0]} can't be run ({error}). Set CC to gcc or clang.") from None
+        if finished.returncode or not output.exists():
+            raise CompilerError(
+                f"the C compiler failed. Set CC to a working gcc or clang.\n$ {shlex.join(words)}\n{finished.stderr[:4000]}"
+            )
+        return output.read_bytes()

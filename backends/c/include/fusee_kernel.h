@@ -1,0 +1,53 @@
+/* What every generated kernel includes. */
+#ifndef FUSEE_KERNEL_H
+#define FUSEE_KERNEL_H
+
+#include "fusee_math_f32.h"
+#include "fusee_math_f64.h"
+
+/* One launch argument. A narrow scalar sits in the low bytes. */
+typedef union {
+    void *pointer;
+    float f32;
+    double f64;
+    int8_t i8;
+    int16_t i16;
+    int32_t i32;
+    int64_t i64;
+    uint8_t u8;
+    uint16_t u16;
+    uint32_t u32;
+    uint64_t u64;
+} fz_argument;
+
+#define FZ_ALIGNED __attribute__((aligned(64)))
+
+FZ_INLINE int64_t fz_min(int64_t a, int64_t b) { return a < b ? a : b; }
+FZ_INLINE int64_t fz_max(int64_t a, int64_t b) { return a > b ? a : b; }
+
+/* Records a failed check. The smallest report wins, so the error doesn't depend on the threads' timing.
+ * The record's first word says that some check has failed, and a slot for each site follows. */
+__attribute__((noinline, cold, unused)) static void fz_fail(int64_t *errors, int64_t site, int64_t report) {
+    int64_t *slot = errors + 1 + site, seen = __atomic_load_n(slot, __ATOMIC_RELAXED);
+    while ((seen == 0 || report < seen) &&
+           !__atomic_compare_exchange_n(slot, &seen, report, 1, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+    }
+    __atomic_store_n(errors, 1, __ATOMIC_RELAXED);
+}
+
+/* Moves `*recent` into `*total` and keeps the rounding error in `*lost` (Knuth's two-sum). */
+#define FZ_COMPENSATED(suffix, type)                                                         \
+    FZ_INLINE void fz_carry_##suffix(type *total, type *lost, type *recent) {                \
+        type sum = *total + *recent, taken = sum - *total;                                   \
+        *lost += (*total - (sum - taken)) + (*recent - taken);                               \
+        *total = sum;                                                                        \
+        *recent = 0;                                                                         \
+    }                                                                                        \
+    /* Once the total is infinite its error is NaN, and must be left out. */                 \
+    FZ_INLINE type fz_settle_##suffix(type total, type lost, type recent) {                  \
+        return total + (fz_select_##suffix(lost - lost == 0, lost, 0) + recent);             \
+    }
+FZ_COMPENSATED(f32, float)
+FZ_COMPENSATED(f64, double)
+
+#endif

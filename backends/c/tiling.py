@@ -1,0 +1,125 @@
+"""Chooses how a kernel's loops meet the CPU: the vector axis, the tiles, and the regions without masks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fusee.backends.c.spelling import BLOCKWISE, stays_scalar
+from fusee.ir.index import Axis
+from fusee.ir.kernel.expr import REDUCED, Builder
+from fusee.ir.kernel.kernel import Kernel, points, stride
+
+TASK_POINTS = 4096  # a tile has about this many
+BLOCK = 256  # lanes at a time, where values wait in arrays between loops
+CHUNK_WORK = 400_000  # additions that are worth handing to another thread
+MOST_REGIONS, MOST_REGION_EXPRESSIONS = 64, 3000
+
+
+class Tiling(NamedTuple):
+    vector: Axis | None
+    tiles: dict[Axis, int]  # of each parallel axis; one task is one tile
+    point_cost: int
+
+    def tasks(self, extents: Sequence[int]) -> tuple[int, int]:
+        """The number of tasks for a launch with these extents, and how many a thread takes at a time."""
+        tasks = math.prod(-(-extents[axis.number] // tile) for axis, tile in self.tiles.items())
+        return tasks, max(1, CHUNK_WORK * tasks // (self.point_cost * math.prod(extents)))
+
+
+def needs_blocks(kernel: Kernel) -> bool:
+    return kernel.has_checks or any(expr.op in BLOCKWISE or stays_scalar(expr) for expr in kernel.exprs)
+
+
+def choose_tiling(kernel: Kernel) -> Tiling:
+    vector = _vector_axis(kernel)
+    cost = sum(expr.cost for expr in kernel.exprs if expr.axes) + 6 * len(kernel.addresses)
+    tiles = dict.fromkeys(kernel.parallel, 1)
+    if vector in tiles:
+        tiles[vector] = _vector_tile(kernel, vector)
+        if across := _transposed_axis(kernel, vector):
+            tiles[vector], tiles[across] = min(64, vector.extent), min(64, across.extent)
+    for axis in reversed(kernel.parallel):
+        room = TASK_POINTS // (math.prod(tiles.values()) * points(kernel.reduced))
+        if axis != vector and room > 1:
+            tiles[axis] = min(axis.extent, tiles[axis] * room)
+    return Tiling(vector, tiles, cost if vector else 8 * cost)
+
+
+def _vector_axis(kernel: Kernel) -> Axis | None:
+    """The axis along which loads and stores are cheapest for each element."""
+    inner = points(kernel.reduced)
+    candidates = list(kernel.parallel)
+    if kernel.is_ordered:
+        candidates = [axis for axis in candidates if all(stride(s.address, axis) == 1 for s in kernel.stores)]
+    elif kernel.reduced:
+        candidates.append(kernel.reduced[-1])
+
+    def cost(axis: Axis) -> float:
+        total = 0.0
+        stored = {store.address for store in kernel.stores}
+        for address in kernel.addresses:
+            step = stride(address, axis)
+            each = 0.0 if step == 0 else 1.0 if step in (1, -1) else 4.0 if step and abs(step) <= 4 else 12.0
+            total += each * (1.5 if address in stored else 1) / (1 if address.axes & REDUCED else inner)
+        work = total + sum(expr.cost for expr in kernel.exprs if expr.axes)
+        idle = work * (max(16 / axis.extent, 1) - 1)  # lanes that a short axis leaves unused
+        return total + idle + (300 / axis.extent if axis.reduced else 20 / axis.extent)
+
+    return min(reversed(candidates), key=cost, default=None)
+
+
+def _vector_tile(kernel: Kernel, vector: Axis) -> int:
+    widest = BLOCK if needs_blocks(kernel) else TASK_POINTS
+    if kernel.reduced:
+        # Accumulators stay in the first-level cache, and there are enough tiles to go round.
+        arrays = 1 + sum(expr.op in ("reduce", "scan") for expr in kernel.exprs)
+        streams = any(address.axes & REDUCED and address.axes & vector.bit for address in kernel.addresses)
+        widest = min(widest, max(64, 2048 // arrays) if streams else 128)
+        if kernel.size > 1 << 16:
+            widest = min(widest, max(64, points(kernel.parallel) // 8))
+    count = -(-vector.extent // widest)
+    return min(vector.extent, -(-vector.extent // (count * 16)) * 16)
+
+
+def _transposed_axis(kernel: Kernel, vector: Axis) -> Axis | None:
+    """Another axis along which something that strides along the vector axis is contiguous."""
+    for address in kernel.addresses if not kernel.reduced else ():
+        if abs(stride(address, vector) or 0) > 8:
+            for axis in kernel.parallel:
+                if stride(address, axis) in (1, -1):
+                    return axis
+    return None
+
+
+def regions(kernel: Kernel) -> list[Kernel]:
+    """Cuts the parallel axes wherever a mask changes, so that each piece runs without it."""
+    builder, done, pending = Builder(), [], [kernel]
+    while pending:
+        region = pending.pop(0)
+        everything = [*done, region, *pending]
+        room = len(everything) < MOST_REGIONS and sum(len(r.exprs) for r in everything) < MOST_REGION_EXPRESSIONS
+        edge = min(_edges(region), key=lambda found: (found[0].number, found[1]), default=None)
+        if edge is None or not room:
+            done.append(region)
+            continue
+        axis, start = edge
+        for piece in (
+            Axis(axis.number, start - axis.lo, start=axis.lo),
+            Axis(axis.number, axis.hi + 1 - start, start=start),
+        ):
+            axes = [piece if other == axis else other for other in region.axes]
+            pending.append(region.rewritten(builder, axes, {axis: piece.index}))
+    return sorted(done, key=lambda region: [axis.lo for axis in region.axes])
+
+
+def _edges(kernel: Kernel) -> list[tuple[Axis, int]]:
+    """For each guard on one parallel axis, the first coordinate at which its answer has changed."""
+    edges = []
+    for expr in kernel.exprs:
+        if expr.op == "guard" and len((index := expr.args[0].attr).terms) == 1:
+            axis, scale = index.terms[0]
+            if axis in kernel.parallel:
+                edges.append((axis, -(index.offset // scale) if scale > 0 else index.offset // -scale + 1))
+    return edges

@@ -1,0 +1,165 @@
+"""Prints statements as a row of simple loops over some lanes, which the C compiler vectorises.
+
+What doesn't vary with the lane is computed before the loops. The loop is cut at each pass and at
+each function that can't sit in a vector loop, and the values that cross a cut wait in arrays.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fusee.backends.c.spelling import BLOCKWISE, c_type, stays_scalar, suffix
+from fusee.backends.c.statements import StatementPrinter
+from fusee.ir.dtypes import BOOL, DType
+from fusee.ir.index import Axis
+from fusee.ir.kernel.expr import Expr
+from fusee.ir.kernel.kernel import Check
+from fusee.ir.kernel.schedule import Branch, Pass, Statement, named, operands_of, results_of
+
+# Recomputed in each loop rather than kept in an array, so that the compiler sees the strides.
+_INDEX_OPS = ("affine", "divide_index", "modulo_index")
+
+
+class Lanes(NamedTuple):
+    """`count` points of `axis`, from `first` on. `most` bounds the count."""
+
+    axis: Axis
+    first: str
+    count: str
+    most: int
+
+
+@dataclass
+class _Loop:
+    statements: list[Statement] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    simd: bool = True
+
+
+class VectorPrinter:
+    def __init__(self, printer: StatementPrinter, print_pass: Callable[[Pass, Lanes], None]) -> None:
+        self.printer, self.print_pass = printer, print_pass
+        self.varying: set[Expr] = set()
+
+    def array(self, stem: str, dtype: DType, length: int) -> str:
+        name = self.printer.fresh(stem)
+        self.printer.writer.line(f"{'int32_t' if dtype == BOOL else c_type(dtype)} {name}[{length}] FZ_ALIGNED;")
+        return name
+
+    def each_lane(self, count: str | int, *assignments: str) -> None:
+        self.printer.writer.line("#pragma omp simd")
+        with self.printer.block(f"for (int64_t lane = 0; lane < {count}; lane++)"):
+            for assignment in assignments:
+                self.printer.writer.line(assignment)
+
+    def print(self, statements: Sequence[Statement], lanes: Lanes, finish: Sequence[tuple[str, Expr]] = ()) -> None:
+        """`finish` ends each lane: a line with a `{}` for each of some values."""
+        parts = self._cut(statements, lanes.axis)
+        last = parts[-1]
+        assert isinstance(last, _Loop)
+        inputs = [self._inputs(part) for part in parts]
+        inputs[-1] += self._through_indices(named(value for _, value in finish))
+        for number, part in enumerate(parts):
+            later = {value for needs in inputs[number + 1 :] for value in needs}
+            if isinstance(part, _Loop):
+                self._loop(part, lanes, inputs[number], later, finish if part is last else ())
+            elif isinstance(part, Pass):
+                self.print_pass(part, lanes)
+            elif isinstance(part, Expr) and part in self.varying:
+                self._blockwise(part, lanes)
+            else:
+                self.printer.print(part)
+
+    def _varies(self, statement: Statement, axis: Axis) -> bool:
+        if isinstance(statement, Pass) or (isinstance(statement, Expr) and statement.op == "scan"):
+            return True
+        direct = results_of(statement) if isinstance(statement, (Expr, Branch)) else statement.operands
+        return any(value.axes & axis.bit for value in direct) or not self.varying.isdisjoint(operands_of(statement))
+
+    def _cut(self, statements: Sequence[Statement], axis: Axis) -> list[Statement | _Loop]:
+        parts: list[Statement | _Loop] = []
+        loop = _Loop()
+        for statement in statements:
+            if not self._varies(statement, axis):
+                parts.append(statement)
+                continue
+            self.varying.update(results_of(statement))
+            if isinstance(statement, Check):
+                loop.checks.append(statement)
+            elif isinstance(statement, Pass):
+                parts += [loop, statement]
+                loop = _Loop()
+            elif isinstance(statement, Expr) and statement.op in BLOCKWISE:
+                parts += [loop, statement]
+                loop = _Loop()
+            elif isinstance(statement, Expr) and stays_scalar(statement):
+                parts += [loop, _Loop([statement], simd=False)]
+                loop = _Loop()
+            else:
+                loop.statements.append(statement)
+        return [*parts, loop]
+
+    def _inputs(self, part: Statement | _Loop) -> list[Expr]:
+        statements = [*part.statements, *part.checks] if isinstance(part, _Loop) else [part]
+        return self._through_indices(value for statement in statements for value in operands_of(statement))
+
+    def _through_indices(self, values: Iterable[Expr]) -> list[Expr]:
+        """`values` and, before each index among them that is recomputed, what it is computed from."""
+        found: list[Expr] = []
+        for value in values:
+            if self._is_recomputed(value):
+                found += self._through_indices(named(value.args))
+            found.append(value)
+        return found
+
+    def _is_recomputed(self, value: Expr) -> bool:
+        return value.op in _INDEX_OPS and value in self.varying
+
+    @contextlib.contextmanager
+    def _over(self, lanes: Lanes, inputs: Sequence[Expr], own: Sequence[Expr] = ()) -> Iterator[None]:
+        with self.printer.block(f"for (int64_t lane = 0; lane < {lanes.count}; lane++)"):
+            self.printer.writer.line(f"const int64_t {lanes.axis} = {lanes.first} + lane;")
+            for value in inputs:
+                if self._is_recomputed(value) and value not in own and value not in self.printer.names:
+                    self.printer.print(value)
+            yield
+
+    def _loop(
+        self, loop: _Loop, lanes: Lanes, inputs: list[Expr], later: set[Expr], finish: Sequence[tuple[str, Expr]]
+    ) -> None:
+        printer, line = self.printer, self.printer.writer.line
+        own = [value for statement in loop.statements for value in results_of(statement)]
+        reported = self._inputs(_Loop(checks=loop.checks))
+        waiting = [value for value in own if (value in later or value in reported) and not self._is_recomputed(value)]
+        if not (waiting or finish or loop.checks or len(own) < len(loop.statements)):
+            return
+        arrays = {value: self.array("a", value.dtype, lanes.most) + "[lane]" for value in waiting}
+        failed = printer.fresh("failed") if loop.checks else None
+        if failed:
+            line(f"int32_t {failed} = 0;")
+        if loop.simd:
+            line("#pragma omp simd" + (f" reduction(| : {failed})" if failed else ""))
+        with self._over(lanes, inputs, own):
+            printer.print_all(loop.statements)
+            for check in loop.checks:
+                line(f"{failed} |= !{printer.text(check.condition)};")
+            for template, value in [*((f"{place} = {{}};", value) for value, place in arrays.items()), *finish]:
+                line(template.replace("{}", printer.operand(value)))
+        printer.names.update({v: f"(_Bool){place}" if v.dtype == BOOL else place for v, place in arrays.items()})
+        if failed:
+            with printer.block(f"if ({failed})"), self._over(lanes, reported):
+                printer.print_all(loop.checks)
+
+    def _blockwise(self, expr: Expr, lanes: Lanes) -> None:
+        result, operand = self.array("a", expr.dtype, lanes.most), self.printer.text(expr.args[0])
+        if not operand.endswith("[lane]"):  # it was kept by an earlier pass, in an array over the whole row
+            copy = self.array("a", expr.dtype, lanes.most)
+            with self._over(lanes, ()):
+                self.printer.writer.line(f"{copy}[lane] = {operand};")
+            operand = copy
+        function = f"fz_{expr.op}_{suffix(expr.dtype)}_block"
+        self.printer.writer.line(f"{function}({result}, {operand.removesuffix('[lane]')}, {lanes.count});")
+        self.printer.names[expr] = f"{result}[lane]"

@@ -1,0 +1,1 @@
+"""The GPU backend: Triton, compiled to cubins without torch."""

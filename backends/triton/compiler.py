@@ -1,0 +1,79 @@
+"""Compiles generated Triton to cubins, through the disk cache. It needs neither torch nor a GPU."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import itertools
+import json
+import linecache
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fusee.backends import cache
+from fusee.backends.triton.generate import HEADER, TritonKernel
+from fusee.ir.errors import CompilerError
+
+DEFAULT_CAPABILITY = 90  # what to compile for when there is no GPU to ask
+_modules = itertools.count()
+
+
+class Cubin(NamedTuple):
+    code: bytes
+    threads: int
+    shared_bytes: int
+
+
+@functools.cache
+def triton_version() -> str:
+    """Read from Triton's files, since importing it takes longer than loading a cached kernel."""
+    spec = importlib.util.find_spec("triton")
+    if spec is None or spec.origin is None:
+        raise CompilerError('Triton is not installed. Install it with `pip install "triton>=3.6"`, or use backend="c".')
+    found = re.search(r"__version__ = ['\"](.*)['\"]", Path(spec.origin).read_text())
+    return found[1] if found else str(os.stat(spec.origin).st_mtime_ns)
+
+
+def define(text: str) -> dict[str, Any]:
+    """Runs generated source. `triton.jit` reads its function's source back, which linecache supplies."""
+    source, name = f"{HEADER}\n\n{text}", f"<fusee kernel {next(_modules)}>"
+    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
+    namespace: dict[str, Any] = {"__name__": "fusee_kernels", "__file__": name}
+    exec(compile(source, name, "exec"), namespace)
+    return namespace
+
+
+def build_cubin(kernel: TritonKernel, capability: int, fast_math: bool) -> Cubin:
+    options = {
+        "num_warps": kernel.blocks.warps,
+        "num_stages": 1,
+        "enable_fp_fusion": fast_math,
+        "enable_reflect_ftz": False,
+        "sanitize_overflow": False,
+    }
+    key = cache.key_of(kernel.text, repr((kernel.signature, kernel.aligned, options, capability)), triton_version())
+    stored = cache.fetch(f"fusee-{key}.cubin", lambda: _compile(kernel, capability, options))[1]
+    header, _, code = stored.partition(b"\n")
+    return Cubin(code, *json.loads(header))
+
+
+def _compile(kernel: TritonKernel, capability: int, options: dict[str, Any]) -> bytes:
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    namespace = define(kernel.text)
+    try:
+        hints = {(position,): [["tt.divisibility", 16]] for position in kernel.aligned}
+        source = triton.compiler.ASTSource(namespace[kernel.name], kernel.signature, {}, hints)
+        compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+    except Exception as error:
+        raise CompilerError(
+            f"Triton {triton.__version__} could not compile a kernel: {error}\n{kernel.text}"
+        ) from error
+    finally:
+        del linecache.cache[namespace["__file__"]]
+    metadata = compiled.metadata
+    assert not metadata.global_scratch_size, "kernels are launched without scratch memory"
+    return json.dumps([32 * metadata.num_warps, metadata.shared]).encode() + b"\n" + compiled.asm["cubin"]

@@ -1,0 +1,285 @@
+"""A kernel as a Triton function. A masked branch computes both sides, with its loads masked."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fusee.backends.text import Writer, affine, pointer_names
+from fusee.backends.triton.blocks import Blocks, Side, choose_blocks
+from fusee.backends.triton.spelling import combiner, literal, signature_type, spell, triton_type
+from fusee.ir import dtypes
+from fusee.ir.dtypes import I32, I64
+from fusee.ir.index import Axis
+from fusee.ir.kernel.expr import Expr
+from fusee.ir.kernel.kernel import Check, Kernel, Store, points
+from fusee.ir.kernel.legalise import legalise, parameter_type, storage_type
+from fusee.ir.kernel.schedule import Branch, Pass, Statement, is_shift, schedule
+from fusee.ir.kernel.verifier import verify
+
+HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
+PLAIN_SUM = 32  # trips that an accumulator may add up without keeping its rounding error
+_ATOMICS = {"add": "atomic_add", "maximum": "atomic_max", "minimum": "atomic_min"}
+
+
+class TritonKernel(NamedTuple):
+    name: str
+    text: str
+    signature: dict[str, str]
+    aligned: tuple[int, ...]  # the positions of the pointers that are aligned to 16 bytes
+    blocks: Blocks
+
+
+class _Mask(NamedTuple):
+    name: str
+    axes: int
+
+
+def generate(kernel: Kernel, name: str, fast_math: bool) -> TritonKernel:
+    kernel = legalise(kernel)
+    printer = _Printer(kernel, name, fast_math)
+    signature = {label: f"*{signature_type(storage_type(p.dtype))}" for p, label in printer.pointers.items()}
+    signature |= {f"p{number}": signature_type(parameter_type(dtype)) for number, dtype in enumerate(kernel.scalars)}
+    signature |= {"errors": "*i64"} if kernel.has_checks else {}
+    signature |= {"trip": "i64"} if kernel.checks_in_loop else {}
+    body = printer.print()
+    lines = [
+        f"@triton.jit\ndef {helper}(a, b):\n    return {formula}\n\n" for helper, formula in printer.helpers.items()
+    ]
+    lines += [f"@triton.jit\ndef {name}({', '.join(signature)}):", *(f"    {line}" for line in body)]
+    aligned = tuple(pointer.number for pointer in kernel.pointers if pointer.aligned)
+    return TritonKernel(name, "\n".join(lines) + "\n", signature, aligned, printer.blocks)
+
+
+def _fits_32_bits(kernel: Kernel) -> bool:
+    indices = [part for expr in kernel.exprs if expr.op == "index" for part in expr.attr.nested()]
+    reach = [abs(i.offset) + sum(abs(s) * max(-atom.lo, atom.hi) for atom, s in i.terms) for i in indices]
+    return max([points(kernel.parallel), points(kernel.reduced), *reach]) < 2**31 - 2**16
+
+
+class _Printer:
+    def __init__(self, kernel: Kernel, name: str, fast_math: bool) -> None:
+        self.kernel, self.name, self.fast_math = kernel, name, fast_math
+        self.blocks, self.pointers = choose_blocks(kernel), pointer_names(kernel)
+        self.index_type = I32 if _fits_32_bits(kernel) else I64
+        self.limits = {axis: f"p{limit.attr}" for axis, limit in kernel.limits}
+        self.writer = Writer(braces=False)
+        self.line = self.writer.line
+        self.names: dict[Expr, str] = {}
+        self.constants: dict[str, str] = {}
+        self.helpers: dict[str, str] = {}
+        self.masks: dict[int, str] = {}  # for each side that has idle lanes, which lanes are live
+        self.carries: dict[Expr, str] = {}
+        self._numbers = itertools.count()
+        self._must_wait = not {load.attr for load in kernel.loads}.isdisjoint(s.buffer for s in kernel.stores)
+
+    def print(self) -> list[str]:
+        sides = self.blocks.sides
+        self.in_one_trip = not sides[-1].is_reduced or sides[-1].trips == 1
+        statements = schedule(self.kernel, self.index_type, lambda _: self.in_one_trip)
+        verify(statements)
+        self.line("program = tl.program_id(0)" + (".to(tl.int64)" if self.index_type == I64 else ""))
+        starts = ["program", "0"]
+        if len(sides) == 2 and not sides[1].is_reduced:
+            across = self._trips(sides[1])
+            starts = [f"program // {across}", f"program % {across}"]
+        for number, side in enumerate(sides):
+            if not side.is_reduced:
+                self._open_side(number, f"{starts[number]} * {side.block} + ")
+            elif self.in_one_trip:
+                self._open_side(number, "")
+        self._statements(statements, None)
+        return [f"{name} = {text}" for text, name in self.constants.items()] + self.writer.lines
+
+    def _fresh(self, stem: str, formula: str) -> str:
+        name = f"{stem}{next(self._numbers)}"
+        self.line(f"{name} = {formula}")
+        return name
+
+    def _constant(self, value: object) -> str:
+        return self.constants.setdefault(literal(value), f"c{len(self.constants)}")  # type: ignore[arg-type]
+
+    def _count(self, axes: Sequence[Axis]) -> str:
+        """The number of points on `axes`."""
+        fixed = math.prod(axis.extent for axis in axes if axis not in self.limits)
+        factors = [f"{self.limits[axis]}.to({triton_type(self.index_type)})" for axis in axes if axis in self.limits]
+        return f"({' * '.join(factors + [str(fixed)] * (fixed > 1))})" if factors else str(fixed)
+
+    def _trips(self, side: Side) -> str:
+        count = self._count(side.axes)
+        return str(side.trips) if count.isdigit() else f"tl.cdiv({count}, {side.block})"
+
+    def _open_side(self, number: int, start: str) -> None:
+        """Defines the side's axes, and the mask of its live lanes."""
+        side, flat = self.blocks.sides[number], "xy"[number]
+        spread = ("[:, None]", "[None, :]")[number] if len(self.blocks.sides) == 2 else ""
+        wide = ".to(tl.int64)" if self.index_type == I64 else ""
+        self.line(f"{flat} = {start}tl.arange(0, {side.block}){spread}{wide}")
+        for position, axis in enumerate(side.axes):
+            inner = side.axes[position + 1 :]
+            quotient = f"{flat} // {self._count(inner)}" if inner else flat
+            self.line(f"{axis} = {quotient} % {self._count([axis])}" if position else f"{axis} = {quotient}")
+        count, split, tests = self._count(side.axes), self.kernel.split, []
+        if not count.isdigit() or int(count) % side.block:
+            tests.append(f"({flat} < {count})")
+        if split and side.is_reduced:
+            total = split.total.value if split.total.op == "const" else f"p{split.total.attr}"
+            tests.append(f"({split.part} * {self._count([split.axis])} + {split.axis} < {total})")
+        if tests:
+            self.masks[number] = f"{flat}_live"
+            self.line(f"{flat}_live = {' & '.join(tests)}")
+
+    def _sides(self, axes: int) -> set[int]:
+        return {number for number, side in enumerate(self.blocks.sides) if any(axes & a.bit for a in side.axes)}
+
+    def _shape(self, sides: set[int]) -> str:
+        return str([side.block if number in sides else 1 for number, side in enumerate(self.blocks.sides)])
+
+    def _access(self, pointer: str, address: Expr | None, axes: int, conditions: list[str]) -> tuple[str, str]:
+        """A block of pointers that spans `axes`, and the keyword that masks its idle lanes."""
+        sides, own = self._sides(axes), self._sides(address.axes) if address else set()
+        if 1 in sides and self.kernel.split:
+            sides.add(0)
+        place = pointer if address is None or self._text(address) == "0" else f"{pointer} + {self._operand(address)}"
+        if sides != own or not own:  # reduced values are blocks even where there is only one of them
+            place += f" + tl.zeros({self._shape(sides)}, tl.int32)"
+        masks = [self.masks[side] for side in sorted(sides) if side in self.masks] + conditions
+        return place, f", mask={' & '.join(masks)}" if masks else ""
+
+    def _operand(self, value: Expr) -> str:
+        return f"({self._text(value)})" if is_shift(value) and value.args else self._text(value)
+
+    def _text(self, value: Expr) -> str:
+        if value.op == "const" or (is_shift(value) and not value.args):
+            return self._constant(value.value if value.op == "const" else value.dtype.type(value.attr[1]))
+        if value.op == "param":
+            return f"p{value.attr}"
+        if value.op == "axis":
+            return repr(value.attr)
+        return self._formula(value, None) if is_shift(value) else self.names[value]
+
+    def _formula(self, expr: Expr, mask: _Mask | None) -> str:
+        if expr.op == "load":
+            axes, conditions = expr.axes | (mask.axes if mask else 0), [mask.name] if mask else []
+            return "tl.load({}{})".format(*self._access(self.pointers[expr.attr], expr.args[0], axes, conditions))
+        if expr.op == "guard":
+            return f"{self._text(expr.args[0])} >= 0"
+        if expr.op == "scan":
+            return self._scan(expr)
+        operands = [self._operand(arg) for arg in expr.args]
+        if expr.op == "affine":
+            return affine(list(zip(operands, expr.attr[0])), expr.attr[1])
+        if expr.op in ("divide_index", "modulo_index"):
+            return f"{operands[0]} {'//' if expr.op == 'divide_index' else '%'} {expr.attr}"
+        return spell(expr, operands, self.fast_math)
+
+    def _statements(self, statements: Sequence[Statement], mask: _Mask | None) -> None:
+        for statement in statements:
+            if isinstance(statement, Expr):
+                self.names[statement] = self._fresh("v", self._formula(statement, mask))
+            elif isinstance(statement, Branch):
+                self._branch(statement, mask)
+            elif isinstance(statement, Pass):
+                self._pass(statement)
+            else:
+                self._effect(statement)
+
+    def _branch(self, branch: Branch, outer: _Mask | None) -> None:
+        condition, *values = branch.result.args
+        test, axes = self._text(condition), condition.axes | (outer.axes if outer else 0)
+        for side, holds in ((branch.inside, test), (branch.outside, f"~{test}")):
+            if side:
+                formula = f"{outer.name} & {holds}" if outer else holds
+                self._statements(side, _Mask(test if formula == test else self._fresh("mask", formula), axes))
+        self.names[branch.result] = self._fresh("v", f"tl.where({test}, {', '.join(map(self._text, values))})")
+
+    def _effect(self, effect: Store | Check) -> None:
+        axes = 0
+        for operand in effect.operands:
+            axes |= operand.axes
+        if isinstance(effect, Check):
+            site = effect.site.value + 1 if effect.site.op == "const" else f"{self._text(effect.site)} + 1"
+            failing = [f"~{self._text(effect.condition)}"]
+            if self.kernel.checks_in_loop:  # the record's first word holds the trip that failed first
+                place, mask = self._access("errors", None, axes, failing)
+                first = self._fresh("v", f"tl.load({place}{mask}, other=0)")
+                failing.append(f"(({first} == 0) | ({first} == trip))")
+                self.line("tl.store({}, trip{})".format(*self._access("errors", None, axes, failing)))
+            place, mask = self._access(f"errors + {site}", None, axes, failing)
+            self.line(f"tl.store({place}, {self._text(effect.report)}{mask})")
+            return
+        if self._must_wait and any(load.attr == effect.buffer for load in self.kernel.loads):
+            self.line("tl.debug_barrier()")  # several threads may load the element that one of them stores
+            self._must_wait = bool(self.kernel.reduced)
+        conditions = [self._text(effect.mask)] if effect.mask else []
+        if effect.scatters:  # a write that doesn't vary along an axis still happens at each point of it
+            axes = sum(axis.bit for axis in self.kernel.axes)
+        place, mask = self._access(self.pointers[effect.buffer], effect.address, axes, conditions)
+        if effect.combine:
+            self.line(f'tl.{_ATOMICS[effect.combine]}({place}, {self._text(effect.value)}{mask}, sem="relaxed")')
+        else:
+            self.line(f"tl.store({place}, {self._text(effect.value)}{mask})")
+
+    def _helper(self, expr: Expr) -> str:
+        name = f"{self.name}_{expr.attr}_{expr.dtype.name}"
+        self.helpers[name] = combiner(expr.attr, expr.dtype).format("a", "b")
+        return name
+
+    def _identity(self, expr: Expr) -> object:
+        return (dtypes.identity if expr.op == "reduce" else dtypes.scan_identity)(expr.attr, expr.dtype)
+
+    def _term(self, expr: Expr) -> str:
+        """What a reduction or a scan takes from each lane."""
+        value = self._text(expr.args[0])
+        if 1 in self.masks:
+            return f"tl.where(y_live, {value}, {self._constant(self._identity(expr))})"
+        return value if 1 in self._sides(expr.args[0].axes) else f"tl.broadcast({value}, y)[0]"
+
+    def _across(self, expr: Expr, block: str) -> str:
+        if expr.attr == "add" and expr.dtype.itemsize >= 4:
+            return f"tl.sum({block}, 1, keep_dims=True)"
+        return f"tl.reduce({block}, 1, {self._helper(expr)}, keep_dims=True)"
+
+    def _scan(self, expr: Expr) -> str:
+        terms = self._fresh("v", self._term(expr))
+        scanned = f"tl.associative_scan({terms}, 1, {self._helper(expr)})"
+        if self.in_one_trip:
+            return scanned
+        carry = self.carries[expr]
+        result = self._fresh("v", f"{self._helper(expr)}({carry}, {scanned})")
+        self.line(f"{carry} = {self._helper(expr)}({carry}, {self._across(expr, terms)})")
+        return result
+
+    def _pass(self, walk: Pass) -> None:
+        if self.in_one_trip:
+            self._statements(walk.body, None)
+            for expr in walk.reductions:
+                self.names[expr] = self._fresh("v", self._across(expr, self._term(expr)))
+            return
+        side, totals, errors = self.blocks.sides[1], {}, {}
+        rows = {expr: self._sides(expr.axes) | ({0} if self.kernel.split else set()) for expr in walk.reductions}
+        for expr in walk.reductions:
+            start = literal(self._identity(expr), self._shape(rows[expr] | {1}))  # type: ignore[arg-type]
+            totals[expr] = self._fresh("total", start)
+            if expr.attr == "add" and expr.dtype.kind == "f" and side.trips > PLAIN_SUM:
+                errors[expr] = self._fresh("lost", start)
+        for expr in walk.body:
+            if isinstance(expr, Expr) and expr.op == "scan":
+                shape = self._shape(self._sides(expr.args[0].axes) - {1})
+                self.carries[expr] = self._fresh("carry", literal(self._identity(expr), shape))  # type: ignore[arg-type]
+        with contextlib.ExitStack() as loop:
+            loop.enter_context(self.writer.block(f"for start in range(0, {self._count(side.axes)}, {side.block})"))
+            self._open_side(1, "start + ")
+            self._statements(walk.body, None)
+            for expr, total in totals.items():
+                term = self._fresh("v", self._term(expr))
+                if expr in errors:
+                    self.line(f"{errors[expr]} += ({total} - ({total} + {term})) + {term}")
+                self.line(f"{total} = {combiner(expr.attr, expr.dtype).format(total, term)}")
+        for expr, total in totals.items():
+            if lost := errors.get(expr):  # once the total is infinite its error is NaN
+                self.line(f"{total} += tl.where({lost} - {lost} == 0, {lost}, 0.0)")
+            self.names[expr] = self._fresh("v", self._across(expr, total))

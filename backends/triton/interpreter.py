@@ -1,0 +1,58 @@
+"""Runs generated Triton in Triton's interpreter, on copies of host memory.
+
+The interpreter must be switched on before Triton is imported, so it lives in a child process, which
+runs `interpreter_worker.py`.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from fusee.backends.triton.compiler import triton_version
+from fusee.backends.triton.generate import TritonKernel
+from fusee.ir.errors import CompilerError
+
+_lock = threading.Lock()
+_workers: dict[int, subprocess.Popen[bytes]] = {}  # by the process that started each
+
+
+def run(kernel: TritonKernel, programs: int, arguments: Sequence[Any]) -> None:
+    """`arguments` has a flat array for each pointer and a NumPy scalar for each other parameter."""
+    with _lock:
+        worker = _workers.pop(os.getpid(), None) or _start()
+        assert worker.stdin and worker.stdout
+        try:
+            pickle.dump((kernel.name, kernel.text, list(kernel.signature.values()), programs, arguments), worker.stdin)
+            worker.stdin.flush()
+            reply = pickle.load(worker.stdout)
+        except (EOFError, BrokenPipeError):
+            raise CompilerError(f"Triton's interpreter stopped with status {worker.wait()} in\n{kernel.text}") from None
+        except BaseException:
+            worker.kill()  # its next reply would answer the wrong request
+            raise
+        _workers[os.getpid()] = worker
+    if isinstance(reply, str):
+        raise CompilerError(f"Triton's interpreter failed:\n{reply}\n{kernel.text}")
+    for position, changed in reply.items():
+        arguments[position][...] = changed
+
+
+def _start() -> subprocess.Popen[bytes]:
+    triton_version()
+    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    words = [sys.executable, "-P", "-m", "fusee.backends.triton.interpreter_worker"]
+    return subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+
+
+@atexit.register
+def _stop() -> None:
+    if worker := _workers.pop(os.getpid(), None):
+        worker.kill()
+        worker.communicate()

@@ -1,0 +1,103 @@
+"""The child process of `interpreter.py`: reads launches from stdin and writes back what they changed."""
+
+from __future__ import annotations
+
+import functools
+import os
+import pickle
+import signal
+import sys
+import traceback
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+sys.modules["torch"] = None  # type: ignore[assignment]
+
+import triton.language as tl  # noqa: E402
+from triton.runtime import interpreter  # noqa: E402
+
+from fusee.backends.triton.compiler import define  # noqa: E402
+from fusee.backends.triton.spelling import LIBDEVICE  # noqa: E402
+from fusee.ir.scalar import FUNCTIONS  # noqa: E402
+
+MARGIN = 4096  # bytes around each buffer, which must come back untouched
+
+
+def _tensor(data: Any, dtype: Any, shape: Any = ()) -> Any:
+    return tl.tensor(interpreter.TensorHandle(data, dtype), tl.block_type(dtype, list(shape)) if shape else dtype)
+
+
+def _stand_in(name: str) -> Any:
+    """The interpreter has no libdevice."""
+
+    def apply(*operands: Any) -> Any:
+        data = FUNCTIONS[name].reference(*(operand.handle.data for operand in operands))
+        return _tensor(data, operands[0].dtype, data.shape if any(operand.shape for operand in operands) else ())
+
+    return apply
+
+
+def _combine(ops: Any, like: Any, a: Any, b: Any) -> Any:
+    return ops.combine_fn.fn(_tensor(a, like.dtype, a.shape), _tensor(b, like.dtype, b.shape)).handle.data
+
+
+def _reduce_by_halves(ops: Any, inputs: Any) -> list[Any]:
+    """The interpreter's own way takes a Python call for each element."""
+    data = inputs[0].handle.data
+    while data.shape[1] > 1:
+        data = _combine(ops, inputs[0], data[:, 0::2], data[:, 1::2])
+    return [_tensor(data, inputs[0].dtype, data.shape)]
+
+
+def _scan_by_doubling(ops: Any, inputs: Any) -> list[Any]:
+    data, distance = inputs[0].handle.data.copy(), 1
+    while distance < data.shape[1]:
+        later = _combine(ops, inputs[0], np.roll(data, distance, 1), data)
+        data[:, distance:] = later[:, distance:]
+        distance *= 2
+    return [_tensor(data, inputs[0].dtype, data.shape)]
+
+
+@functools.lru_cache(256)
+def _function(name: str, text: str) -> Any:
+    namespace = define(text)
+    namespace["libdevice"] = SimpleNamespace(**{function: _stand_in(op) for op, function in LIBDEVICE.items()})
+    return namespace[name]
+
+
+def _launch(name: str, text: str, types: list[str], programs: int, arguments: list[Any]) -> dict[int, Any]:
+    padded, passed = {}, []
+    for position, (type_name, argument) in enumerate(zip(types, arguments, strict=True)):
+        dtype = tl.str_to_ty(type_name, None)
+        if type_name.startswith("*"):
+            padded[position] = np.pad(argument, MARGIN, constant_values=0xA5)
+            argument = np.uint64(padded[position].ctypes.data + MARGIN)
+        passed.append(_tensor(np.array([argument]), dtype))
+    _function(name, text)[(programs,)](*passed)
+    if any((memory[:MARGIN] != 0xA5).any() or (memory[-MARGIN:] != 0xA5).any() for memory in padded.values()):
+        raise MemoryError("the kernel wrote outside a buffer")
+    results = {position: memory[MARGIN:-MARGIN] for position, memory in padded.items()}
+    return {position: new for position, new in results.items() if not np.array_equal(new, arguments[position])}
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
+    interpreter.ReduceOps.generic_reduce = _reduce_by_halves
+    interpreter.ScanOps.generic_scan = _scan_by_doubling
+    np.seterr(all="ignore")
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+        request = pickle.load(sys.stdin.buffer)
+        try:
+            reply: Any = _launch(*request)
+        except Exception:
+            reply = traceback.format_exc()
+        pickle.dump(reply, replies)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""How Triton writes each primitive.
+
+Several of its operators aren't IEEE's: `-x` is `0 - x`, and float32 `/` and `tl.sqrt` are approximate.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from fusee.ir import dtypes
+from fusee.ir.dtypes import BOOL, F32, DType
+from fusee.ir.kernel.expr import Expr
+from fusee.ir.kernel.legalise import combination
+
+# libdevice's name for each function that it supplies.
+LIBDEVICE = {
+    **{name: name for name in "floor ceil trunc rint fmod sqrt hypot cbrt erf".split()},
+    **{name: name for name in "exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh".split()},
+    **{f"arc{name}": f"a{name}" for name in "sin cos tan tan2 sinh cosh tanh".split()},
+    "power": "pow",
+}
+
+SPELLINGS = {
+    "add": "{0} + {1}",
+    "subtract": "{0} - {1}",
+    "multiply": "{0} * {1}",
+    "divide": "{0} / {1}",
+    "quotient": "{0} // {1}",
+    "modulo": "{0} % {1}",
+    "negative": "({0}.to({u}, bitcast=True) ^ {sign}).to({t}, bitcast=True)",
+    "bitwise_and": "{0} & {1}",
+    "bitwise_or": "{0} | {1}",
+    "bitwise_xor": "{0} ^ {1}",
+    "invert": "~{0}",
+    "shift_left": "{0} << {1}",
+    "shift_right": "{0} >> {1}",
+    "equal": "{0} == {1}",
+    "not_equal": "{0} != {1}",
+    "less": "{0} < {1}",
+    "less_equal": "{0} <= {1}",
+    "where": "tl.where({0}, {1}, {2})",
+    "absolute": "tl.abs({0})",
+    **{name: f"libdevice.{function}({{all}})" for name, function in LIBDEVICE.items()},
+}
+_FLOAT32 = {"divide": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
+_FAST_FLOAT32 = {"sqrt": "tl.sqrt({0})"}
+
+
+def triton_type(dtype: DType) -> str:
+    return "tl.int1" if dtype == BOOL else f"tl.{dtype.name}"
+
+
+def signature_type(dtype: DType) -> str:
+    return f"{'fp' if dtype.kind == 'f' else dtype.kind}{8 * dtype.itemsize}"
+
+
+def literal(value: np.generic, shape: str = "()") -> str:
+    """A typed constant: a bare Python float would be float32."""
+    dtype = value.dtype
+    if dtype.kind == "f" and (not np.isfinite(value) or (value == 0 and np.signbit(value))):
+        bits = dtypes.unsigned(dtype)
+        return f"tl.full({shape}, {value.view(bits):#x}, {triton_type(bits)}).to({triton_type(dtype)}, bitcast=True)"
+    return f"tl.full({shape}, {value.item()!r}, {triton_type(dtype)})"
+
+
+def spell(expr: Expr, operands: Sequence[str], fast_math: bool = False) -> str:
+    """`expr`, a scalar function or a conversion, of operands that need no parentheses."""
+    dtype = expr.args[-1].dtype
+    if expr.op in ("cast", "bitcast"):
+        return f"{operands[0]}.to({triton_type(expr.dtype)}{', bitcast=True' * (expr.op == 'bitcast')})"
+    if expr.op == "invert" and dtype.kind == "u":
+        return f"{operands[0]} ^ {literal(~dtype.type(0))}"
+    special = (_FAST_FLOAT32 if fast_math else _FLOAT32) if dtype == F32 else {}
+    template = special.get(expr.op, SPELLINGS[expr.op])
+    bits = dtypes.unsigned(dtype)
+    sign = literal(bits.type(1 << (8 * bits.itemsize - 1)))
+    return template.format(*operands, all=", ".join(operands), t=triton_type(dtype), u=triton_type(bits), sign=sign)
+
+
+@functools.cache
+def combiner(combine: str, dtype: DType) -> str:
+    """A template that combines {0}, the running total, with {1}."""
+    total, _, result = combination(combine, dtype)
+
+    def nested(expr: Expr) -> str:
+        if expr.op == "param":
+            return "{0}" if expr is total else "{1}"
+        return f"({spell(expr, [nested(arg) for arg in expr.args])})"
+
+    return nested(result)[1:-1]

@@ -1,0 +1,121 @@
+"""Joins the backends to the runtime: a plan's kernels as source, and then as machine code."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from fusee.backends.c import compiler as c_compiler
+from fusee.backends.c import generate as c
+from fusee.backends.text import comment
+from fusee.backends.triton import compiler as triton_compiler
+from fusee.backends.triton import generate as triton
+from fusee.backends.triton import interpreter
+from fusee.ir.errors import CompilerError
+from fusee.ir.kernel.kernel import Kernel
+from fusee.ir.plan.explain import loops_of, source_lines
+from fusee.ir.plan.steps import Launch, Plan
+from fusee.runtime import devices, support
+from fusee.runtime.table import CpuKernel, GpuKernel, HostKernel, Machine
+
+support.build_library = c_compiler.build_library
+FILE_CHARACTERS = 6000  # of C that is worth a compiler process of its own
+
+
+class Code:
+    def __init__(self, plan: Plan, backend: str, fast_math: bool) -> None:
+        self.is_interpreted, self.fast_math = backend == "triton-interpreter", fast_math
+        self.launches: dict[Kernel, list[Launch]] = {}
+        for launch in plan.launches:
+            self.launches.setdefault(launch.binding.kernel, []).append(launch)
+        self.names = {kernel: f"kernel{number}" for number, kernel in enumerate(self.launches)}
+        self.c: dict[Kernel, c.CKernel] = {}
+        self.triton: dict[Kernel, triton.TritonKernel] = {}
+        for kernel, name in self.names.items():
+            if self.launches[kernel][0].device == "cpu" and not self.is_interpreted:
+                self.c[kernel] = c.generate(kernel, name)
+            else:
+                self.triton[kernel] = triton.generate(kernel, name, fast_math)
+
+    def source(self) -> str:
+        """With the user's lines as comments. They are left out of what is compiled and cached."""
+        parts = []
+        for header, marker, generated in ((triton.HEADER, "#", self.triton), (c.HEADER, "//", self.c)):
+            parts += [header] * bool(generated)
+            for kernel, code in generated.items():
+                launches = self.launches[kernel]
+                title = f"{code.name}: {loops_of(kernel)}" + f", launched {len(launches)} times" * (len(launches) > 1)
+                lines = source_lines([line for launch in launches for line in launch.lines])
+                parts.append("".join(comment(marker, text) + "\n" for text in [title, *lines]) + code.text)
+        return "\n".join(parts)
+
+    def build(self) -> Callable[[], dict[Kernel, Machine]]:
+        """Compiles everything. The function that it returns loads it, which needs the GPU if there is GPU code."""
+        files = self._c_files()
+        jobs: list[Callable[[], Any]] = [functools.partial(self._build_c, file) for file in files]
+        jobs += [] if self.is_interpreted else [functools.partial(self._build_cubin, kernel) for kernel in self.triton]
+        needs_support = not support.is_loaded() and (self.c or self.is_interpreted or devices.is_started())
+        built = _in_parallel(jobs + [support.load] * bool(needs_support))
+        return functools.partial(self._load, dict(zip(map(tuple, files), built)), built[len(files) :])
+
+    def _c_files(self) -> list[list[Kernel]]:
+        """Dealt out by size alone, so that the cache's keys don't depend on the number of cores."""
+        files: list[list[Kernel]] = []
+        size = FILE_CHARACTERS
+        for kernel, code in self.c.items():
+            if size >= FILE_CHARACTERS:
+                files.append([])
+                size = 0
+            files[-1].append(kernel)
+            size += len(code.text)
+        return files
+
+    def _build_c(self, kernels: Sequence[Kernel]) -> Path:
+        return c_compiler.build_library(c.HEADER + "".join(self.c[kernel].text for kernel in kernels), self.fast_math)
+
+    def _build_cubin(self, kernel: Kernel) -> triton_compiler.Cubin:
+        device = self.launches[kernel][0].device
+        is_there = devices.number(device) < devices.gpu_count()
+        capability = devices.capability(device) if is_there else triton_compiler.DEFAULT_CAPABILITY
+        return triton_compiler.build_cubin(self.triton[kernel], capability, self.fast_math)
+
+    def _load(self, libraries: dict[tuple[Kernel, ...], Path], cubins: Sequence[Any]) -> dict[Kernel, Machine]:
+        machines: dict[Kernel, Machine] = {}
+        for kernels, path in libraries.items():
+            try:
+                library = support.Library(path if path.exists() else self._build_c(kernels))
+            except OSError as error:
+                raise CompilerError(
+                    f"compiled code can't be loaded ({error}). Set FUSEE_CACHE_DIR to another folder."
+                ) from None
+            machines |= {k: CpuKernel(library.address(self.names[k]), self.c[k].tiling.tasks) for k in kernels}
+        for number, (kernel, code) in enumerate(self.triton.items()):
+            if self.is_interpreted:
+                machines[kernel] = HostKernel(functools.partial(_interpret, code))
+            else:
+                cubin = cubins[number]
+                function = _gpu_function(self.launches[kernel][0].device, cubin.code, code.name, cubin.shared_bytes)
+                machines[kernel] = GpuKernel(function, cubin.threads, cubin.shared_bytes, code.blocks.programs)
+        return machines
+
+
+_gpu_function = functools.lru_cache(1024)(devices.GpuFunction)
+
+
+def _interpret(code: triton.TritonKernel, extents: Sequence[int], arguments: list[Any]) -> None:
+    interpreter.run(code, code.blocks.programs(extents), arguments)
+
+
+def _in_parallel(jobs: Iterable[Callable[[], Any]]) -> list[Any]:
+    jobs = list(jobs)
+    if len(jobs) < 2:
+        return [job() for job in jobs]
+    from concurrent.futures import ThreadPoolExecutor  # slow to import
+
+    pool = ThreadPoolExecutor(support.thread_count())
+    try:
+        return list(pool.map(lambda job: job(), jobs))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

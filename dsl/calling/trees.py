@@ -1,0 +1,263 @@
+"""Pytrees: nested containers and plain objects, taken apart into leaves and a hashable structure.
+
+Unlike optree's own traversal this one keeps identity, since an object that is reached twice, or
+from itself, must be one object in the trace, and must be found again to write its attributes back.
+optree supplies the registry, and the containers other than tuple, list and dict.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from types import MethodType, SimpleNamespace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fusee.ir.errors import UnsupportedError
+from fusee.tracing.proxies import is_library, real_of
+
+# A structure is LEAF, or a kind, what distinguishes it, and its children's structures.
+Structure: TypeAlias = tuple[Any, Any, tuple[Any, ...]]
+LEAF: Structure = ("leaf", None, ())
+MOST_DEPTH = 200
+
+_NAMESPACE = "fusee"
+_kinds: dict[type, str] = {tuple: "tuple", list: "list", dict: "dict", slice: "slice", MethodType: "method"}
+_kinds |= {np.ndarray: "leaf", int: "leaf", float: "leaf"}
+_registered: set[type] = {collections.deque}
+
+
+def register_pytree_node(
+    cls: type, flatten: Callable[[Any], tuple[Any, Any]], unflatten: Callable[[Any, Any], Any]
+) -> None:
+    """Makes `cls` a container. `flatten(x)` gives (children, static data), and `unflatten(data, children)` rebuilds it."""
+    import optree
+
+    optree.register_pytree_node(cls, flatten, unflatten, namespace=_NAMESPACE)  # type: ignore[arg-type]
+    _registered.add(cls)
+    _kinds.pop(cls, None)
+
+
+def leaf_types(*types: type) -> None:
+    _kinds.update(dict.fromkeys(types, "leaf"))
+
+
+class Static:
+    """A value that is part of the structure. 1, 1.0 and True differ, and what can't be hashed goes by identity."""
+
+    __slots__ = ("value", "key")
+
+    def __init__(self, value: Any) -> None:
+        self.value = value = real_of(value)
+        self.key = _static_key(value)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Static and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+
+def _static_key(value: Any) -> Any:
+    if isinstance(value, (float, complex, np.inexact)):
+        return type(value), repr(value)
+    if type(value) in (tuple, list):
+        return type(value), *map(_static_key, value)
+    if type(value) in (set, bytearray):
+        return type(value), frozenset(value) if type(value) is set else bytes(value)
+    try:
+        hash(value)
+    except TypeError:
+        return id(value)
+    return type(value), value
+
+
+def _classify(value: Any) -> str:
+    cls = type(value)
+    if cls is Static:
+        return "wrapped"
+    if cls in _registered:
+        return "custom"
+    if issubclass(cls, np.generic):
+        return "leaf" if np.dtype(cls).kind in "iufc" or cls.__name__ in ("bool", "bfloat16") else "static"
+    if issubclass(cls, np.ndarray) or hasattr(cls, "__dlpack__") or hasattr(cls, "__cuda_array_interface__"):
+        return "leaf"
+    if cls in (collections.OrderedDict, collections.defaultdict):
+        return "dict"
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        return "tuple"
+    if cls in (SimpleNamespace, argparse.Namespace) or dataclasses.is_dataclass(cls):
+        return "object"
+    is_plain = cls.__new__ is object.__new__ and cls is not object and not issubclass(cls, enum.Enum)  # type: ignore[comparison-overlap]
+    if is_plain and is_library(cls.__module__):  # an installed model, but not a logger or a figure
+        is_plain = any(_kinds.get(type(x)) == "leaf" and hasattr(x, "shape") for x in attributes(value).values())
+    return "object" if is_plain and not cls.__module__.startswith("fusee") else "static"
+
+
+@functools.cache
+def _slots(cls: type) -> tuple[str, ...]:
+    members = (item for base in cls.__mro__ for item in vars(base).items())
+    return tuple(
+        name for name, member in members if type(member).__name__ == "member_descriptor" and name != "__dict__"
+    )
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    own, slots = getattr(value, "__dict__", {}), _slots(type(value))  # type: ignore[arg-type]
+    return own | {name: getattr(value, name) for name in slots if hasattr(value, name)} if slots else own
+
+
+def items_of(container: Any) -> dict[Any, Any]:
+    """What a mutable container holds, by key, position or attribute name."""
+    kind = _kinds[type(container)]
+    return (
+        dict(enumerate(container)) if kind == "list" else dict(container if kind == "dict" else attributes(container))
+    )
+
+
+def put(container: Any, key: Any, value: Any) -> None:
+    if isinstance(container, (list, dict)):
+        container[key] = value
+    elif key in _slots(type(container)):  # type: ignore[arg-type]
+        object.__setattr__(container, key, value)
+    else:
+        container.__dict__[key] = value
+
+
+class Flattener:
+    """Collects `leaves`, and with `identity`, the mutable `containers` in the order that they are first met."""
+
+    __slots__ = ("leaves", "containers", "_numbers", "_identity")
+
+    def __init__(self, identity: bool = True, containers: Sequence[Any] = ()) -> None:
+        self.leaves: list[Any] = []
+        self.containers = list(containers)
+        self._numbers = {id(container): number for number, container in enumerate(containers)}
+        self._identity = identity
+
+    def flatten(self, value: Any, depth: int = 0) -> Structure:
+        cls = type(value)
+        kind = _kinds.get(cls) or _kinds.setdefault(cls, _classify(value))
+        if kind == "leaf":
+            self.leaves.append(value)
+            return LEAF
+        if kind in ("static", "wrapped"):
+            return "static", value if kind == "wrapped" else Static(value), ()
+        if depth > MOST_DEPTH:
+            raise UnsupportedError(f"containers nest more than {MOST_DEPTH} deep. Flatten them.")
+        if self._identity and kind in ("list", "dict", "object"):
+            if id(value) in self._numbers:
+                return "again", self._numbers[id(value)], ()
+            self._numbers[id(value)] = len(self.containers)
+            self.containers.append(value)
+        detail: Any = cls
+        if kind in ("dict", "object"):
+            items = value if kind == "dict" else attributes(value)
+            keys, value = tuple(items), items.values()
+            kinds = None if kind == "object" else tuple(map(type, keys))
+            detail = cls, keys, kinds, getattr(items, "default_factory", None)
+        elif kind == "slice":
+            value = value.start, value.stop, value.step
+        elif kind == "method":
+            detail, value = value.__func__, (value.__self__,)
+        elif kind == "custom":
+            import optree
+
+            one_level = optree.tree_structure(value, lambda x: x is not value, none_is_leaf=True, namespace=_NAMESPACE)
+            detail, value = one_level, one_level.flatten_up_to(value)
+        return kind, detail, tuple([self.flatten(child, depth + 1) for child in value])
+
+
+def flatten(value: Any) -> tuple[list[Any], Structure]:
+    flattener = Flattener(identity=False)
+    structure = flattener.flatten(value)
+    return flattener.leaves, structure
+
+
+def unflatten(structure: Structure, leaves: Iterator[Any], containers: list[Any] | None = None) -> Any:
+    """Builds a value. `containers` gains each mutable one, and supplies those that the structure meets again."""
+    kind, detail, children = structure
+    if kind == "leaf":
+        return next(leaves)
+    if kind in ("static", "again"):
+        return detail.value if kind == "static" else (containers or [])[detail]
+    if kind in ("list", "dict", "object"):
+        cls = detail if kind == "list" else detail[0]
+        container = (
+            cls.__new__(cls) if kind == "object" else cls(detail[3]) if cls is collections.defaultdict else cls()
+        )
+        if containers is not None:
+            containers.append(container)
+        values = [unflatten(child, leaves, containers) for child in children]
+        if kind == "list":
+            container += values
+        for key, value in zip(() if kind == "list" else detail[1], values):
+            put(container, key, value)
+        return container
+    values = [unflatten(child, leaves, containers) for child in children]
+    if kind == "tuple":
+        return tuple(values) if detail is tuple else tuple.__new__(detail, values)
+    return (
+        slice(*values)
+        if kind == "slice"
+        else MethodType(detail, *values)
+        if kind == "method"
+        else detail.unflatten(values)
+    )
+
+
+def _steps(structure: Structure) -> list[str]:
+    kind, detail, children = structure
+    names = detail[1] if kind == "object" else getattr(detail, "_fields", None) if kind == "tuple" else None
+    if names is not None:
+        return [f".{name}" for name in names]
+    return [f"[{key!r}]" for key in (detail[1] if kind == "dict" else range(len(children)))]
+
+
+def paths(structure: Structure, prefix: str) -> list[str]:
+    """Where each leaf is, as Python would spell it."""
+    if structure is LEAF or structure == LEAF:
+        return [prefix]
+    return [path for step, child in zip(_steps(structure), structure[2]) for path in paths(child, prefix + step)]
+
+
+def statics(structure: Structure) -> Iterator[Any]:
+    """The static values and the classes in a structure."""
+    kind, detail, children = structure
+    if kind in ("static", "object", "method"):
+        yield detail.value if kind == "static" else detail[0] if kind == "object" else detail
+    for child in children:
+        yield from statics(child)
+
+
+def difference(a: Structure, b: Structure, prefix: str) -> str | None:
+    """The first place where two structures differ."""
+    if a == b:
+        return None
+    if a[:2] == b[:2] and len(a[2]) == len(b[2]):
+        return next(filter(None, (difference(x, y, prefix + step) for step, x, y in zip(_steps(a), a[2], b[2]))))
+    return prefix
+
+
+def flatten_like(structure: Structure, value: Any, name: str) -> list[Any]:
+    """The leaves of `value` in the order of `structure`, which it must have but for the order of dict keys."""
+    leaves, own = flatten(value)
+    if own != structure:
+        if place := difference(_sorted(own), _sorted(structure), name):
+            raise TypeError(f"{place} has another structure than expected. Return the same containers and keys.")
+        by_path = dict(zip(paths(own, ""), leaves))
+        leaves = [by_path[path] for path in paths(structure, "")]
+    return leaves
+
+
+def _sorted(structure: Structure) -> Structure:
+    kind, detail, children = structure
+    if kind in ("dict", "object"):
+        order = sorted(range(len(children)), key=lambda position: repr(detail[1][position]))
+        detail, children = (detail[0], tuple(detail[1][n] for n in order)), tuple(children[n] for n in order)
+    return kind, detail, tuple(map(_sorted, children))

@@ -1,0 +1,112 @@
+"""Operations on `fusee.Array` outside jit. On the CPU NumPy does them. On a GPU each is a small jitted call."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusee import arrays, modes
+from fusee.arrays import Array
+from fusee.calling import trees
+from fusee.calling.jitted import jit
+from fusee.ir.errors import DeviceError, TracedValueError, UnsupportedError
+from fusee.ir.layout import Layout, NDArray
+from fusee.ir.source import user_line
+from fusee.runtime import pools
+from fusee.tracing import dispatch
+from fusee.tracing.context import active_trace
+from fusee.tracing.tracer import lift
+
+_WRITES_FIRST = {operator.setitem, np.copyto, np.put, np.putmask, np.place, np.fill_diagonal, np.put_along_axis}
+
+
+def traced(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """`function` in the active trace, whether or not any argument is traced yet."""
+    ufunc = function if isinstance(function, np.ufunc) else getattr(function, "__self__", None)
+    if isinstance(ufunc, np.ufunc):
+        return dispatch.call_ufunc(ufunc, "__call__" if ufunc is function else function.__name__, args, kwargs)
+    if function in (operator.getitem, operator.setitem):
+        return function(lift(args[0]) if function is operator.getitem else dispatch.writable(args[0]), *args[1:])
+    return dispatch.call_function(function, args, kwargs)
+
+
+def _jitted(function: Callable[..., Any], device: str) -> Any:
+    key = function, device
+    if key not in _cache:
+        _cache[key] = jit(lambda *args, **kwargs: traced(function, args, kwargs), device=device)
+    return _cache[key]
+
+
+_cache: dict[Any, Any] = {}
+
+
+def run(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if active_trace():
+        return traced(function, args, kwargs)
+    leaves, structure = trees.flatten((tuple(args), dict(kwargs)))
+    if len(places := sorted({x.device for x in leaves if type(x) is Array})) > 1 and function is not operator.setitem:
+        error = DeviceError(
+            f"mixed devices: operands are on {places[0]} and {places[1]}. Move one with fusee.device_put."
+        )
+        error.line = user_line()
+        raise error
+    target = args[0].device if function is operator.setitem else places[0] if places else "cpu"
+    if target != "cpu":
+        with modes.changed(jit_disabled=False):
+            try:
+                return _jitted(function, target)(*args, **kwargs)
+            except (UnsupportedError, TracedValueError) as error:
+                if "depends on the data" not in str(error) and not isinstance(error, TracedValueError):
+                    raise
+    return _in_numpy(function, leaves, structure, target)
+
+
+def _in_numpy(function: Callable[..., Any], leaves: Sequence[Any], structure: trees.Structure, device: str) -> Any:
+    """For a GPU, this is how a result whose shape depends on the data is found: through the host."""
+    args, kwargs = trees.unflatten(structure, iter(leaves))
+    writes = function in _WRITES_FIRST or getattr(function, "__name__", "") == "at"
+    written = [x for x in trees.flatten([args[0] if writes else None, kwargs.get("out")])[0] if type(x) is Array]
+    views = {id(x): x._numpy(any(x is y for y in written)) for x in leaves if type(x) is Array}
+    args, kwargs = trees.unflatten(structure, (views.get(id(x), x) for x in leaves))
+    with np.errstate(all="ignore"):
+        result = function(*args, **kwargs)
+    for x in written:
+        if x.device != "cpu":
+            x[...] = views[id(x)]
+    owners = [(x, views[id(x)]) for x in leaves if type(x) is Array]
+    return wrapped(result, device, owners)
+
+
+def wrapped(result: Any, device: str, owners: Sequence[tuple[Array, NDArray]] = ()) -> Any:
+    """NumPy's result with its arrays as ours. A view of one of `owners` shares that one's storage."""
+    if isinstance(result, (list, tuple)):
+        items = [wrapped(item, device, owners) for item in result]
+        return type(result)(*items) if hasattr(result, "_fields") else type(result)(items)
+    if not isinstance(result, (np.ndarray, np.number, np.bool_)) and type(result).__name__ != "bfloat16":
+        return result
+    result = np.asarray(result)
+    for owner, view in owners:
+        if result is view:
+            return owner
+        memory, size = owner._memory, result.itemsize
+        if result.base is not None and device == "cpu" and result.size and arrays.is_regular(result):
+            distance = pools.address_of(result) - memory.address
+            if 0 <= distance < memory.nbytes and distance % size == 0:
+                layout = Layout(result.shape, tuple(stride // size for stride in result.strides), distance // size)
+                return Array(memory, layout, result.dtype, result.flags.writeable)
+    array = arrays.from_numpy(result)
+    return array if device == "cpu" else arrays.moved(array, device, False)
+
+
+def as_array(value: Any) -> Array:
+    """Anything that NumPy would make an array of, or any foreign array, without a copy if it has memory."""
+    if type(value) is not Array and not isinstance(value, (np.ndarray, np.generic)):
+        is_foreign = hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
+        value = arrays.adopted(value) if is_foreign else np.asarray(value)
+    return value if type(value) is Array else arrays.from_numpy(np.asanyarray(value))
+
+
+arrays.run_eagerly = run

@@ -1,0 +1,193 @@
+"""Functions that make arrays. Under jit the result is traced, so traced values can be written into it."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusee import modes
+from fusee.functions import shapes
+from fusee.functions.indexing import fitted
+from fusee.functions.shapes import memory_axes, shape_of
+from fusee.ir import dtypes, ops
+from fusee.ir.dtypes import F64, I64
+from fusee.ir.errors import ShapeError
+from fusee.ir.graph import Type
+from fusee.ir.layout import Shape
+from fusee.tracing import context, dispatch
+from fusee.tracing.dispatch import implements
+from fusee.tracing.scalars import Scalar
+from fusee.tracing.tracer import Tracer, constant, contains_traced, converted, copied, from_node, lift
+
+
+def _placed(x: Tracer, device: Any) -> Tracer:
+    return x if device is None or device == x.device else x.to_device(device)
+
+
+def _new(shape: Shape, value: Any, dtype: Any, order: Shape | None, device: Any) -> Tracer:
+    """Filled with `value`, or uninitialised if that is None."""
+    dtype = dtypes.supported(F64 if dtype is None else dtype)
+    if value is None:
+        op = ops.Empty(Type(tuple(shape[axis] for axis in order) if order else shape, dtype), modes.current.get().fills)
+        return _placed(from_node(context.current().graph.add(op), order), device)
+    return _placed(copied(fitted(value, converted(False, dtype), shape), order), device)
+
+
+def _fortran(shape: Shape, order: Any) -> Shape | None:
+    return tuple(range(len(shape)))[::-1] if str(order).upper() == "F" else None
+
+
+def _maker(value: Any) -> Callable[..., Tracer]:
+    def make(shape: Any, dtype: Any = None, order: Any = "C", *, device: Any = None, like: Any = None) -> Tracer:
+        return _new(shape_of(shape), value, dtype, _fortran(shape_of(shape), order), device)
+
+    return make
+
+
+def _like_maker(value: Any) -> Callable[..., Tracer]:
+    def make(
+        prototype: Any,
+        dtype: Any = None,
+        order: Any = "K",
+        subok: bool = True,
+        shape: Any = None,
+        *,
+        device: Any = None,
+    ) -> Tracer:
+        return full_like(prototype, value, dtype, order, subok, shape, device=device)
+
+    return make
+
+
+empty = implements(np.empty, creates=True)(_maker(None))
+implements(np.zeros, creates=True)(_maker(False))
+implements(np.ones, creates=True)(_maker(True))
+implements(np.empty_like, creates=True)(_like_maker(None))
+implements(np.zeros_like, creates=True)(_like_maker(False))
+implements(np.ones_like, creates=True)(_like_maker(True))
+
+
+@implements(np.ndarray, creates=True)
+def ndarray(shape: Any, dtype: Any = None, *, order: Any = "C") -> Tracer:
+    return empty(shape, dtype, order)
+
+
+@implements(np.full, creates=True)
+def full(
+    shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", *, device: Any = None, like: Any = None
+) -> Tracer:
+    dtype = lift(fill_value).dtype if dtype is None else dtype
+    return _new(shape_of(shape), fill_value, dtype, _fortran(shape_of(shape), order), device)
+
+
+@implements(np.full_like, creates=True)
+def full_like(
+    a: Any,
+    fill_value: Any,
+    dtype: Any = None,
+    order: Any = "K",
+    subok: bool = True,
+    shape: Any = None,
+    *,
+    device: Any = None,
+) -> Tracer:
+    # Only the prototype's form matters, so an untraced one isn't frozen into the program.
+    x = _form_of(a) if type(a) is np.ndarray else lift(a)
+    wanted = x.shape if shape is None else shape_of(shape)
+    axes = memory_axes(x, order) if len(wanted) == x.ndim else _fortran(wanted, order)
+    return _new(wanted, fill_value, x.dtype if dtype is None else dtype, axes, device or x.device)
+
+
+def _form_of(a: Any) -> Tracer:
+    return empty(a.shape, a.dtype, "F" if a.flags.f_contiguous and not a.flags.c_contiguous else "C")
+
+
+def _nested(value: Any, dtype: Any) -> Tracer:
+    if not (isinstance(value, (list, tuple)) and contains_traced(value)):
+        is_python = isinstance(value, (list, tuple, range, int, float)) and type(value) is not Scalar
+        return (
+            constant(np.array(value, dtype)) if is_python else lift(value) if dtype is None else converted(value, dtype)
+        )
+    rows = [_nested(row, dtype) for row in value]
+    if len({row.shape for row in rows}) > 1:
+        raise ShapeError("setting an array element with a sequence: the rows have different shapes.")
+    return copied(shapes.stack(rows))
+
+
+@implements(np.array, creates=True)
+def array(
+    object: Any,
+    dtype: Any = None,
+    *,
+    copy: bool | None = True,
+    order: Any = "K",
+    subok: bool = False,
+    ndmin: int = 0,
+    like: Any = None,
+) -> Any:
+    if (
+        not contains_traced(object)
+        and not hasattr(object, "_takes_over")
+        and not hasattr(object, "__cuda_array_interface__")
+    ):
+        value = np.array(object, dtype, copy=None, order=order, ndmin=ndmin)
+        if value.dtype.kind in "OSUMm" or value.dtype.names:  # strings and the like never reach a kernel
+            return np.array(value, copy=copy)
+        return copied(constant(value)) if 0 in value.strides else constant(value)
+    x = _nested(object, None if dtype is None else dtypes.supported(dtype))
+    wanted = memory_axes(x, order or "K")
+    is_ordered = str(order or "K").upper() in "KA" or x._layout.transpose(wanted or range(x.ndim)).is_contiguous
+    if copy is False and (x is not object or not is_ordered):
+        raise ValueError("Unable to avoid copy while creating an array as requested.")
+    if copy or not is_ordered or x._is_scalar or (x is not object and not x._writeable):
+        x = copied(x, wanted)
+    return x[(None,) * (ndmin - x.ndim)] if ndmin > x.ndim else x
+
+
+@implements(np.asarray, np.asanyarray, creates=True)
+def asarray(
+    a: Any, dtype: Any = None, order: Any = None, *, device: Any = None, copy: bool | None = None, like: Any = None
+) -> Any:
+    result = array(a, dtype, copy=copy, order=order or "K")
+    return _placed(result, device) if type(result) is Tracer else result
+
+
+implements(np.ascontiguousarray, creates=True)(lambda a, dtype=None: array(a, dtype, copy=None, order="C", ndmin=1))
+implements(np.asfortranarray, creates=True)(lambda a, dtype=None: array(a, dtype, copy=None, order="F", ndmin=1))
+
+
+def iota(length: int) -> Tracer:
+    return from_node(context.current().graph.add(ops.Iota(length)))
+
+
+@implements(np.arange, creates=True)
+def arange(
+    start: Any = 0, stop: Any = None, step: Any = None, dtype: Any = None, *, device: Any = None, like: Any = None
+) -> Any:
+    bounds = [0, start, step] if stop is None else [start, stop, step]
+    if all(isinstance(bound, int) or bound is None for bound in bounds):
+        first, last, stride = (1 if bound is None else operator.index(bound) for bound in bounds)
+        if (
+            stride
+            and max(abs(first), abs(last)) < 2**62
+            and (dtype is None or np.dtype(dtype).kind in "iu" or max(abs(first), abs(last)) < 2**11)
+        ):
+            np.arange(first, first + stride * min(2, len(range(first, last, stride))), stride, dtype)  # NumPy's checks
+            counted = iota(len(range(first, last, stride))) * stride + first
+            return _placed(converted(counted, I64 if dtype is None else dtypes.supported(dtype)), device)
+    return _placed(dispatch.on_constants(np.arange, "np.arange of a traced bound", bounds, {"dtype": dtype}), device)
+
+
+@implements(np.eye, creates=True)
+def eye(
+    N: Any, M: Any = None, k: Any = 0, dtype: Any = None, order: Any = "C", *, device: Any = None, like: Any = None
+) -> Tracer:
+    rows, columns = shape_of((N, N if M is None else M))
+    diagonal = iota(rows)[:, None] + k == iota(columns)
+    return _placed(diagonal.astype(F64 if dtype is None else dtype, order), device)
+
+
+implements(np.identity, creates=True)(lambda n, dtype=None: eye(n, dtype=dtype))

@@ -1,0 +1,334 @@
+"""Ufuncs and the other elementwise functions, with NumPy's type promotion."""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusee.functions import indexing, reductions
+from fusee.ir import dtypes, ops
+from fusee.ir.dtypes import BOOL, F64, I64, U64, DType
+from fusee.ir.errors import ShapeError
+from fusee.ir.scalar import FUNCTIONS
+from fusee.methods import OWN_FUNCTIONS
+from fusee.tracing import context, dispatch
+from fusee.tracing.dispatch import implements
+from fusee.tracing.scalars import Scalar, answer
+from fusee.tracing.tracer import (
+    Tracer,
+    broadcast_shape,
+    converted,
+    copied,
+    elementwise,
+    from_node,
+    is_weak,
+    lift,
+    order_of,
+)
+
+COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+_WEAK_KINDS = {"i": int, "f": float, "c": complex}
+
+# Ufuncs that aren't in the IR's table, as functions of operands that have the loop's dtypes.
+COMPOSED: dict[str, Callable[..., Any]] = {}
+
+
+def operand(value: Any) -> Any:
+    """A traced array, or a Python scalar, which stays one until its dtype is known."""
+    return value if type(value) is Tracer or is_weak(value) else lift(value)
+
+
+def promotion_type(value: Any) -> Any:
+    """Of an `operand`: its dtype, or int, float or complex."""
+    if type(value) is Tracer:
+        return _WEAK_KINDS[value.dtype.kind] if value._is_weak else value.dtype
+    return value.__class__
+
+
+def common_type(*operands: Any) -> DType:
+    kinds = map(promotion_type, operands)
+    return dtypes.supported(np.result_type(*(kind(0) if isinstance(kind, type) else kind for kind in kinds)))
+
+
+def promoted(*values: Any) -> list[Tracer]:
+    operands = list(map(operand, values))
+    dtype = common_type(*operands)
+    return [converted(x, dtype) for x in operands]
+
+
+@functools.lru_cache(4096)
+def _loop_types(ufunc: np.ufunc, types: tuple[Any, ...], dtype: Any, casting: str) -> tuple[DType, ...]:
+    signature = {} if dtype is None else {"signature": (None,) * ufunc.nin + (dtype,) * ufunc.nout}
+    return tuple(map(dtypes.supported, ufunc.resolve_dtypes(types, casting=casting, **signature)))  # type: ignore[arg-type]
+
+
+def call(
+    ufunc: np.ufunc,
+    *inputs: Any,
+    out: Any = None,
+    where: Any = True,
+    casting: str = "same_kind",
+    order: str = "K",
+    dtype: Any = None,
+    subok: bool = True,
+) -> Any:
+    name, operands = ufunc.__name__, list(map(operand, inputs))
+    outs = [None] * ufunc.nout if out is None else list(out) if isinstance(out, tuple) else [out]
+    if name in COMPARISONS:
+        operands = _comparable(*operands)
+    types = (*map(promotion_type, operands), *(None if x is None else dispatch.writable(x).dtype for x in outs))
+    loop = _loop_types(ufunc, types, None if dtype is None else np.dtype(dtype), casting)
+    if name == "power":
+        operands[1] = _exponent(operands[1], loop[1])
+    results = _compute(name, [converted(x, wanted) for x, wanted in zip(operands, loop)])
+    results = list(results) if ufunc.nout > 1 else [results]
+    for number, target in enumerate(outs):
+        if target is not None:
+            _store(target, results[number], where)
+            results[number] = target
+        elif order in ("C", "F") and results[number].ndim > 1:
+            results[number] = np.copy(results[number], order)  # type: ignore[call-overload]
+    return tuple(results) if ufunc.nout > 1 else results[0]
+
+
+def _store(target: Tracer, result: Tracer, mask: Any) -> None:
+    if broadcast_shape(target.shape, result.shape) != target.shape:
+        raise ShapeError(
+            f"non-broadcastable output operand with shape {target.shape} doesn't match the broadcast shape "
+            f"{broadcast_shape(target.shape, result.shape)}. Assign the result to a new name instead."
+        )
+    result = converted(result, target.dtype)
+    indexing.assign(target, result if mask is True else where(mask, result, target))
+
+
+def _compute(name: str, operands: Sequence[Tracer]) -> Any:
+    kind = dtypes.kind(operands[0].dtype)
+    if name in COMPARISONS and operands[0].dtype != operands[1].dtype:
+        return _compare_mixed_signs(name, *operands)
+    if name in FUNCTIONS and kind in FUNCTIONS[name].kinds:
+        return elementwise(name, *operands)
+    if name in ("isnan", "isinf", "isfinite"):
+        return np.full_like(operands[0], name == "isfinite", BOOL)[()]
+    return _fresh(operands[0]) if name in ("floor", "ceil", "trunc", "conjugate") else COMPOSED[name](*operands)
+
+
+def _fresh(x: Tracer) -> Tracer:
+    result = copied(x, order_of([x._layout]))
+    result._is_scalar = not x.ndim
+    return result
+
+
+def _side_of_range(value: int, lowest: int, highest: int) -> int:
+    return (value > highest) - (value < lowest)
+
+
+def _comparable(a: Any, b: Any) -> list[Any]:
+    """NumPy compares an integer array with any Python int, even one that its dtype can't hold."""
+    for x, number, flip in ((a, b, 1), (b, a, -1)):
+        if type(x) is Tracer and x.dtype.kind in "iu" and promotion_type(number) is int:
+            if type(number) is Tracer:
+                return [x, from_node(number._node())][::flip]
+            side = answer(_side_of_range, number, *dtypes.limits(x.dtype))
+            return ([np.zeros_like(x, np.int8), lift(np.int8(side))] if side else [x, converted(number, x.dtype)])[
+                ::flip
+            ]
+    return [a, b]
+
+
+def _compare_mixed_signs(name: str, a: Tracer, b: Tracer) -> Tracer:
+    signed, negative_first = (a, True) if a.dtype == I64 else (b, False)
+    if_negative = bool(getattr(np, name)(*([-1, 0] if negative_first else [0, -1])))
+    return where(signed < 0, if_negative, elementwise(name, converted(a, U64), converted(b, U64)))[()]
+
+
+def _special_exponent(exponent: Any) -> Any:
+    return exponent if exponent in (-1, 0, 0.5, 1, 2) else None
+
+
+def _exponent(exponent: Any, dtype: DType) -> Any:
+    """Makes a constant of an exponent that NumPy treats specially, and checks an integer one."""
+    if type(exponent) is Scalar and (special := answer(_special_exponent, exponent)) is not None:
+        exponent = special
+    if dtype.kind == "i":
+        message = "Integers to negative integer powers are not allowed."
+        if type(exponent) is not Tracer and exponent < 0:
+            raise ValueError(f"{message} Use a float base or exponent.")
+        if type(exponent) is Tracer:
+            indexing.check(exponent >= 0, message, ValueError, exponent)
+    return exponent
+
+
+def _truth(x: Tracer) -> Tracer:
+    return converted(x, BOOL)
+
+
+def _reciprocal(x: Tracer) -> Tracer:
+    return 1 / x if dtypes.is_inexact(x.dtype) else converted(1.0 / converted(x, F64), x.dtype)
+
+
+def _scaled(factor: float) -> Callable[[Tracer], Tracer]:
+    return lambda x: elementwise("multiply", x, converted(factor, x.dtype))
+
+
+COMPOSED.update(
+    positive=_fresh,
+    square=lambda x: elementwise("multiply", x, x),
+    reciprocal=_reciprocal,
+    fabs=lambda x: elementwise("absolute", x),
+    float_power=lambda a, b: elementwise("power", a, b),
+    logical_and=lambda a, b: _truth(a) & _truth(b),
+    logical_or=lambda a, b: _truth(a) | _truth(b),
+    logical_xor=lambda a, b: _truth(a) ^ _truth(b),
+    logical_not=lambda x: ~_truth(x),
+    deg2rad=_scaled(math.pi / 180),
+    radians=_scaled(math.pi / 180),
+    rad2deg=_scaled(180 / math.pi),
+    degrees=_scaled(180 / math.pi),
+    divmod=lambda a, b: (a // b, a % b),
+    modf=lambda x: (np.copysign(np.where(np.isinf(x), 0, x - np.trunc(x)), x), np.trunc(x)),
+    heaviside=lambda x, middle: np.where(x == 0, middle, np.where(x < 0, 0, np.where(x > 0, 1, x)))[()],
+    expit=lambda x: 1 / (1 + np.exp(-x)),
+    logit=lambda x: np.log(x / (1 - x)),
+    xlogy=lambda x, y: np.where((x == 0) & ~np.isnan(y), 0, x * np.log(y))[()],
+)
+
+
+def _outer(ufunc: np.ufunc, a: Any, b: Any, **options: Any) -> Any:
+    a, b = lift(a), lift(b)
+    return call(ufunc, a[(..., *[None] * b.ndim)], b, **options)
+
+
+def _ufunc_method(ufunc: np.ufunc, method: str) -> Callable[..., Any] | None:
+    name = ufunc.__name__
+    if ufunc in dispatch.IMPLEMENTATIONS:  # matmul and the other ufuncs with core dimensions
+        return (lambda *args, **kwargs: dispatch.call_function(ufunc, args, kwargs)) if method == "__call__" else None
+    is_known = any(getattr(sys.modules.get(module), name, None) is ufunc for module in ("numpy", "scipy.special"))
+    if not is_known or not (name in FUNCTIONS or name in COMPOSED):
+        return None
+    if method in ("reduce", "accumulate") and name not in reductions.COMBINERS:
+        return None
+    methods = {
+        "__call__": call,
+        "outer": _outer,
+        "at": indexing.ufunc_at,
+        "reduce": reductions.ufunc_reduce,
+        "accumulate": reductions.ufunc_accumulate,
+    }
+    return functools.partial(methods[method], ufunc) if method in methods else None  # type: ignore[arg-type]
+
+
+dispatch.ufunc_method = _ufunc_method
+
+
+@implements(np.where)
+def where(condition: Any, *choices: Any) -> Any:
+    if not choices:
+        return dispatch.on_constants(np.nonzero, "np.where(condition), like nonzero,", [condition], {})
+    if len(choices) != 2:
+        raise ValueError("either both or neither of x and y should be given")
+    operands = list(map(operand, choices))
+    dtype = common_type(*operands)
+    # NumPy wraps a Python int that doesn't fit here, where its ufuncs raise.
+    fitted = [lift(x) if promotion_type(x) is int and dtype.kind in "iu" and dtype != U64 else x for x in operands]
+    result = elementwise("where", converted(lift(condition), BOOL), *(converted(x, dtype) for x in fitted))
+    result._is_scalar = False
+    return result
+
+
+@implements(np.clip)
+def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    result, bounds = lift(a), [min if a_min is None else a_min, max if a_max is None else a_max]
+    for side, bound in enumerate(bounds):  # a Python int beyond an integer dtype's range clips nothing
+        if result.dtype.kind in "iu" and type(bound) is not Tracer and bound.__class__ is int:
+            bounds[side] = (
+                None if answer(_side_of_range, bound, *dtypes.limits(result.dtype)) == 2 * side - 1 else bound
+            )
+    dtype = common_type(result, *(operand(bound) for bound in bounds if bound is not None))
+    result = converted(result, dtype)
+    for name, bound in zip(("maximum", "minimum"), bounds):
+        result = result if bound is None else elementwise(name, result, converted(bound, dtype))
+    return dispatch.into(out, result if any(bound is not None for bound in bounds) else _fresh(result))
+
+
+@implements(np.astype)
+def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tracer:
+    x, dtype = lift(x), dtypes.supported(dtype)
+    result = converted(x, dtype)
+    if (result is x and copy) or (result is not x and not result._writeable):
+        result = copied(result, order_of([result._layout]))
+        result._is_scalar = x._is_scalar
+    return result if device is None else result.to_device(device)
+
+
+def _read_only(x: Tracer) -> Tracer:
+    """For what NumPy gives as a view and fusee as a copy, so that no write to it is lost."""
+    x._writeable = False
+    return x
+
+
+@implements(np.real)
+def real(val: Any) -> Tracer:
+    x = lift(val)
+    return _read_only(elementwise("real", x)) if x.dtype.kind == "c" else x
+
+
+@implements(np.imag)
+def imag(val: Any) -> Tracer:
+    x = lift(val)
+    return _read_only(elementwise("imag", x) if x.dtype.kind == "c" else np.zeros_like(x))
+
+
+@implements(OWN_FUNCTIONS["with_parts"])
+def with_parts(like: Tracer, real: Any, imag: Any) -> Tracer:
+    parts = [converted(part, dtypes.real_part(like.dtype)) for part in (real, imag)]
+    return elementwise("complex", *parts) if like.dtype.kind == "c" else parts[0]
+
+
+@implements(OWN_FUNCTIONS["reinterpret"])
+def reinterpret(x: Tracer, dtype: DType) -> Tracer:
+    dtype = dtypes.supported(dtype)
+    if dtype.itemsize != x.itemsize or "c" in (dtype.kind, x.dtype.kind):
+        return dispatch.on_constants(
+            np.ndarray.view, "a view with a complex dtype or another item size", (x, dtype), {}
+        )
+    node = x._node()
+    return _read_only(from_node(context.current().graph.add(ops.Cast(dtype, bits=True), node), scalar=x._is_scalar))
+
+
+@implements(np.round, np.around)
+def round_(a: Any, decimals: Any = 0, out: Any = None) -> Any:
+    x, decimals = lift(a), int(decimals)
+    if x.dtype.kind == "c":
+        return dispatch.into(out, elementwise("complex", round_(x.real, decimals), round_(x.imag, decimals)))
+    if x.dtype.kind in "iu" and decimals >= 0:
+        return dispatch.into(out, _fresh(x))
+    scale = 10.0 ** abs(decimals)
+    rounded = np.rint(x) if not decimals else np.rint(x * scale) / scale if decimals > 0 else np.rint(x / scale) * scale
+    return dispatch.into(out, converted(rounded, x.dtype) if x.dtype.kind in "iu" else rounded)
+
+
+def erf(x: Any) -> Any:
+    """The error function."""
+    return FUNCTIONS["erf"].reference(
+        np.asarray(x, np.result_type(x, np.float32) if np.asarray(x).dtype.kind == "f" else F64)
+    )[()]
+
+
+@implements(erf, math.erf)
+def _traced_erf(x: Any) -> Tracer:
+    x = lift(x)
+    return elementwise("erf", converted(x, np.result_type(x.dtype, np.float32) if dtypes.kind(x.dtype) == "f" else F64))
+
+
+for _name in "sqrt exp exp2 expm1 log2 log10 log1p sin cos tan sinh cosh tanh fabs fmod cbrt copysign hypot".split():
+    implements(getattr(math, _name))(getattr(np, _name))
+for _name in "isnan isinf isfinite degrees radians nextafter pow asin acos atan atan2 asinh acosh atanh".split():
+    implements(getattr(math, _name))(getattr(np, _name))
+for _name in ("floor", "ceil", "trunc"):
+    implements(getattr(math, _name))(lambda x, rounded=getattr(np, _name): rounded(x).astype(I64))
+implements(math.log)(lambda x, *base: np.log(x) / np.log(base[0]) if base else np.log(x))

@@ -1,0 +1,1 @@
+"""Internal: the stand-ins for arrays and scalars that record a function as a graph."""

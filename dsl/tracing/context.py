@@ -1,0 +1,157 @@
+"""A trace: the graph being recorded, and what is known about its values."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fusee import modes
+from fusee.ir import ops
+from fusee.ir.errors import DeviceError, EscapedTracerError, FuseeError, UnsupportedError, located
+from fusee.ir.graph import Graph, Node, Op, Type
+from fusee.ir.interpreter import evaluate
+from fusee.ir.layout import NDArray
+from fusee.ir.source import Line, failing_line, user_line
+from fusee.tracing.prologue import Prologue
+
+MOST_NODES = 1_500_000  # a NumPy operation takes a few
+MOST_NESTING = 32
+
+
+class _CheckedGraph(Graph):
+    def add(self, op: Op, *inputs: Node) -> Node:
+        node = Node(op, inputs, self.line)
+        for operand in inputs if len(inputs) > 1 else ():
+            if operand.device and operand.device != node.device:
+                raise DeviceError(
+                    f"{op.name} has operands on both {node.device} and {operand.device}. "
+                    "Move one with fusee.device_put, or give jit a device so that host arguments are uploaded."
+                )
+        if len(self.nodes) >= MOST_NODES:
+            raise UnsupportedError(
+                f"the trace is too long: it has reached {MOST_NODES:,} nodes. "
+                "Write its long Python loops with fusee.fori_loop, or jit one step and loop in Python."
+            )
+        return self.append(node)
+
+
+class Trace:
+    """The trace of one jitted call or, with a `parent`, of a region inside it."""
+
+    def __init__(self, device: str, parent: Trace | None = None) -> None:
+        self.device, self.parent = device, parent
+        self.graph: Graph = _CheckedGraph()
+        self.is_open = True
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.captures: dict[Node, Node] = {}  # from the parent's nodes to this graph's inputs
+        self.prologue: Prologue = parent.prologue if parent else Prologue()
+        self.constants: dict[Any, ops.Constant] = parent.constants if parent else {}
+        self._values: dict[Node, Any] = parent._values if parent else {}
+        self._origins: dict[Node, Node] = parent._origins if parent else {}
+        if self.depth > MOST_NESTING:
+            raise UnsupportedError(
+                f"control flow and transformations nest more than {MOST_NESTING} deep. Flatten them."
+            )
+
+    def region(self) -> Trace:
+        return Trace(self.device, self)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[Trace]:
+        try:
+            with modes.changed(trace=self):
+                yield self
+        finally:
+            self.is_open = False
+
+    def input(self, value: Type, device: str | None, label: str = "", aligned: bool = True) -> Node:
+        self.graph.inputs.append(self.graph.add(ops.Input(value, device, label, aligned)))
+        return self.graph.inputs[-1]
+
+    def adopt(self, node: Node, owner: Trace) -> Node:
+        """`node`, of the trace `owner`, as a node of this one."""
+        if owner is self:
+            return node
+        if self.parent is None or not owner.is_open:
+            raise escaped(node.line)
+        outer = self.parent.adopt(node, owner)
+        if outer not in self.captures:
+            source = outer.inputs[0] if isinstance(outer.op, ops.View) else outer
+            if isinstance(source.op, (ops.Constant, ops.Parameter, ops.Iota)):
+                inner = self.graph.add(source.op)
+                return inner if source is outer else self.graph.add(outer.op, inner)
+            self.captures[outer] = self.graph.add(ops.Input(outer.type, outer.device))
+            self._origins[self.captures[outer]] = outer
+        return self.captures[outer]
+
+    def value_of(self, node: Node) -> NDArray | None:
+        """What `node` holds, if that follows from constants and Python arguments. It pins those arguments."""
+        values, pending, order = self._values, [node], {}
+        while pending:  # first find whether it can be known at all
+            top = pending.pop()
+            if top in order or values.get(top) is not None:
+                continue
+            if top in values or top.op.regions or (isinstance(top.op, ops.Input) and top not in self._origins):
+                values[node] = None
+                return None
+            operands = [self._origins[top]] if top in self._origins else top.inputs
+            if missing := [x for x in operands if x not in order and values.get(x) is None]:
+                pending += [top, *missing]
+            else:
+                order[top] = operands
+        for top, operands in order.items():
+            if isinstance(top.op, ops.Parameter):
+                values[top] = np.asarray(self.prologue.pin_parameter(top.op.number))
+            elif top in self._origins:
+                values[top] = values[operands[0]]
+            else:
+                values[top] = evaluate(top, [values[x] for x in operands])
+        return values[node]
+
+
+def escaped(line: Line | None) -> EscapedTracerError:
+    made = f" It was made {line.describe()}\n" if line else " "
+    error = EscapedTracerError(
+        f"a traced array was used outside the trace that it belongs to.{made}"
+        "Return it from the function, or assign it to an attribute of an argument, "
+        "instead of saving it in a global, a closure or another thread."
+    )
+    error.line = user_line()
+    return error
+
+
+def active_trace() -> Trace | None:
+    return modes.current.get().trace
+
+
+def current() -> Trace:
+    """The active trace, set to give the user's present line to the nodes added next."""
+    trace = modes.current.get().trace
+    if trace is None:
+        raise escaped(None)
+    trace.graph.line = user_line()
+    return trace
+
+
+@contextlib.contextmanager
+def locating_errors() -> Iterator[None]:
+    """Whatever fusee raises on behalf of a line of the user's becomes a FuseeError that names that line."""
+    try:
+        yield
+    except Exception as error:
+        # NumPy hides our refusal to give a value behind an error of its own.
+        hidden = (
+            isinstance(error.__cause__, FuseeError) and not isinstance(error, FuseeError) and type(error) is ValueError
+        )
+        cause = error.__cause__ if hidden and "array element" in str(error) else error
+        line, from_fusee = failing_line(error.__traceback__)
+        if isinstance(cause, FuseeError):
+            cause.line = cause.line or line or user_line()
+            raise cause.with_traceback(error.__traceback__) from None if cause is not error else error.__cause__
+        if not (line and from_fusee) or isinstance(error, (RecursionError, MemoryError)):
+            raise
+        typed = located(type(error), str(error), line)
+        raise typed.with_traceback(error.__traceback__) from None

@@ -1,0 +1,120 @@
+"""Routes NumPy's protocols to the implementations in `fusee.functions`, which register here."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fusee.ir.errors import TracedValueError, UnsupportedError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
+CREATORS: set[Any] = set()  # functions that must make a traced array even when they are given none
+
+# Set by the modules that define them, which import this one.
+lift: Callable[[Any], Any]
+ufunc_method: Callable[[np.ufunc, str], Callable[..., Any] | None]
+
+_DATA_DEPENDENT = ("nonzero", "flatnonzero", "argwhere", "unique", "extract", "compress", "trim_zeros", "1d")
+
+
+def implements(*functions: Any, creates: bool = False) -> Callable[[Function], Function]:
+    """Registers a function under NumPy's. If NumPy's takes `out` and it doesn't, `out` is handled here."""
+
+    def register(implementation: Function) -> Function:
+        IMPLEMENTATIONS.update(dict.fromkeys(functions, implementation))
+        CREATORS.update(functions if creates else ())
+        return implementation
+
+    return register
+
+
+def call_function(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    name = f"{getattr(function, '__module__', None) or 'numpy'}.{function.__name__}"
+    implementation = IMPLEMENTATIONS.get(function)
+    if implementation is None:
+        return on_constants(function, name, args, kwargs)
+    options = {key: value for key, value in kwargs.items() if value is not np._NoValue}  # type: ignore[attr-defined]
+    accepted = _keywords(implementation) if options else None
+    out = options.pop("out", None) if accepted is not None and "out" not in accepted else None
+    if accepted is not None and (unknown := [key for key in options if key not in accepted]):
+        return on_constants(function, f"{name} with {unknown[0]}=", args, kwargs)
+    return into(out, implementation(*args, **options))
+
+
+@functools.cache
+def _keywords(implementation: Callable[..., Any]) -> frozenset[str] | None:
+    parameters = inspect.signature(implementation).parameters
+    return None if any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else frozenset(parameters)
+
+
+def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    implementation = ufunc_method(ufunc, method)
+    if implementation is None:
+        name = f"the ufunc {ufunc.__name__}" + (f".{method}" if method != "__call__" else "")
+        return on_constants(getattr(ufunc, method), name, inputs, options)
+    return implementation(*inputs, **options)
+
+
+def into(out: Any, result: Any) -> Any:
+    """`result`, or `out` with the result written into it."""
+    out = out[0] if isinstance(out, tuple) else out
+    if out is None:
+        return result
+    if writable(out).shape != result.shape:
+        raise ValueError(f"output has shape {out.shape}, but the result has shape {result.shape}")
+    out[...] = result
+    return out
+
+
+def writable(target: Any) -> Any:
+    if not hasattr(target, "_cell"):
+        raise UnsupportedError(
+            f"a traced value can't be written into an untraced {type(target).__name__}. Pass the array as an argument, "
+            "or make it inside the function with fusee.zeros, fusee.empty or fusee.asarray."
+        )
+    return target
+
+
+def on_constants(function: Callable[..., Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Calls what fusee has no implementation of, which works if no argument depends on an array's data."""
+    try:
+        args, kwargs = _mapped(_known, (args, dict(kwargs)))
+    except TracedValueError:
+        if any(word in name for word in _DATA_DEPENDENT):
+            raise data_dependent(name) from None
+        raise unsupported(name) from None
+    return _mapped(
+        lambda x: lift(x) if type(x) is np.ndarray and x.dtype.kind in "biufc" else x, function(*args, **kwargs)
+    )
+
+
+def unsupported(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{name} is not supported under jit. Call it outside the jitted function, "
+        "or write it with the functions that docs/numpy.md lists."
+    )
+
+
+def data_dependent(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"the shape of the result of {name} depends on the data, which jit can't compile. "
+        "Keep the shape fixed with np.where(condition, a, b), or call it outside the jitted function."
+    )
+
+
+def _known(value: Any) -> Any:
+    known = getattr(type(value), "_pinned", None)
+    return known(value) if known else value
+
+
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        items = [_mapped(function, item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return {key: _mapped(function, item) for key, item in value.items()} if type(value) is dict else function(value)

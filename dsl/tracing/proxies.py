@@ -1,0 +1,229 @@
+"""Makes `np.zeros(n)`, `np.float32(t)` and `math.sqrt(t)` traceable, although no protocol fires for them.
+
+While anything is being traced, names in the user's modules and closures that refer to NumPy, to
+`math` or to one of their functions refer to proxies instead. A proxy acts as the real thing in any
+context that isn't tracing. NumPy itself is never patched.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import sys
+import sysconfig
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from fusee.ir.dtypes import F64
+from fusee.tracing import dispatch
+from fusee.tracing.context import active_trace
+from fusee.tracing.scalars import Scalar, replayed
+from fusee.tracing.tracer import Tracer, contains_traced, converted, lift, weak
+
+_SCALAR_TYPES = [np.dtype(code).type for code in "?bhilBHILefdFD"]
+_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+
+_lock = threading.RLock()
+_tracing = 0
+_swapped: list[tuple[Any, Any, Any]] = []  # a namespace and a name, or a cell and None; and what was there
+
+
+class _ModuleProxy(ModuleType):
+    def __init__(self, module: ModuleType) -> None:
+        super().__init__(module.__name__)
+        self.__dict__["__wrapped__"] = module
+
+    def __getattr__(self, name: str) -> Any:
+        real = getattr(self.__wrapped__, name)
+        return _proxies().get(id(real), real) if active_trace() else real
+
+    def __reduce__(self) -> Any:
+        return __import__, (self.__name__, None, None, ["_"])
+
+
+class _ClassProxy(type):
+    """The metaclass of a subclass that passes for its base."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        real = cls.__base__
+        if real is np.ndarray and active_trace():
+            return dispatch.call_function(real, args, kwargs)
+        if not (active_trace() and contains_traced(args)):
+            return real(*args, **kwargs)  # type: ignore[misc]
+        if type(args[0]) is Scalar:
+            return replayed(real, *args)  # type: ignore[arg-type]
+        result = lift(args[0]).astype(real)
+        return result if result.ndim else result[()]
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        if type(value) is Tracer:
+            return cls.__base__ is (value.dtype.type if value._is_scalar else np.ndarray) and not value._is_weak
+        return isinstance(value, cls.__base__)  # type: ignore[arg-type]
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return issubclass(other, cls.__base__)  # type: ignore[arg-type]
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or cls.__base__ == other
+
+    def __hash__(cls) -> int:
+        return hash(cls.__base__)
+
+    def __repr__(cls) -> str:
+        return repr(cls.__base__)
+
+
+class _IndexProxy:
+    """For np.mgrid, np.r_ and their kin."""
+
+    def __init__(self, real: Any) -> None:
+        self.real = real
+
+    def __getitem__(self, key: Any) -> Any:
+        return dispatch.IMPLEMENTATIONS[type(self.real)](key) if active_trace() else self.real[key]
+
+
+def _function_proxy(real: Any) -> Callable[..., Any]:
+    @functools.wraps(real)
+    def proxy(*args: Any, **kwargs: Any) -> Any:
+        operands = [*args, *kwargs.values()]
+        if active_trace() and (real in dispatch.CREATORS or _hides_traced(operands)):
+            return dispatch.call_function(real, args, kwargs)
+        return real(*args, **kwargs)
+
+    return proxy
+
+
+def _hides_traced(operands: list[Any]) -> bool:
+    """Whether there is a traced value that NumPy's own dispatch might not see."""
+    first_is_seen = operands and (type(operands[0]) in (Tracer, Scalar) or getattr(operands[0], "_takes_over", False))
+    return not first_is_seen and contains_traced(operands) and not any(hasattr(x, "_takes_over") for x in operands)
+
+
+def _math_proxy(real: Any, name: str) -> Callable[..., Any]:
+    @functools.wraps(real)
+    def proxy(*args: Any, **kwargs: Any) -> Any:
+        if kwargs or not any(type(x) in (Tracer, Scalar) for x in args):
+            return real(*args, **kwargs)
+        if not any(type(x) is Tracer for x in args) and name not in ("frexp", "modf"):
+            return replayed(real, *args)
+        traced = dispatch.IMPLEMENTATIONS.get(real)
+        if traced is None:
+            return real(*args)
+        if any(np.ndim(x) for x in args):
+            raise TypeError(f"math.{name} takes only scalars. Use NumPy's function for an array.")
+        return weak(traced(*(converted(x, F64) for x in args)))
+
+    return proxy
+
+
+@functools.cache
+def _proxies() -> dict[int, Any]:
+    """By the identity of what each stands for."""
+    proxies: dict[int, Any] = {id(module): _ModuleProxy(module) for module in (np, np.linalg, math)}
+    for real in (np.ndarray, *_SCALAR_TYPES):
+        proxies[id(real)] = _ClassProxy(real.__name__, (real,), {"__module__": "numpy", "__slots__": ()})
+    for real in dispatch.IMPLEMENTATIONS:
+        if not isinstance(real, (type, np.ufunc)) and str(getattr(real, "__module__", "")).startswith("numpy"):
+            proxies[id(real)] = _function_proxy(real)
+    for real in (np.mgrid, np.ogrid, np.r_, np.c_):
+        if type(real) in dispatch.IMPLEMENTATIONS:
+            proxies[id(real)] = _IndexProxy(real)
+    for name, real in vars(math).items():
+        if callable(real) and not name.startswith("_"):
+            proxies[id(real)] = _math_proxy(real, name)
+    return proxies
+
+
+def real_of(value: Any) -> Any:
+    """What a proxy stands for, so that none outlives a trace."""
+    if type(value) is _ClassProxy:
+        return value.__base__
+    return value.__wrapped__ if type(value) is _ModuleProxy else value
+
+
+@functools.cache
+def is_library(module: str | None) -> bool:
+    """Whether a module is installed, rather than one of the user's own files."""
+    if not isinstance(module, str) or module == "__main__":
+        return False
+    package = module.partition(".")[0]
+    if package in ("fusee", "numpy") or (package in sys.stdlib_module_names and package not in sys.modules):
+        return True
+    loaded = sys.modules.get(module)
+    file = loaded.__dict__.get("__file__") if type(loaded) is ModuleType else None
+    if not isinstance(file, str):
+        return module in sys.modules and (package in sys.stdlib_module_names or type(loaded) is not ModuleType)
+    return file.startswith(_LIBRARY_FOLDERS) or "site-packages" in file or "dist-packages" in file
+
+
+def _holders(functions: Iterable[Any]) -> Iterator[dict[str, Any] | CellType]:
+    """The namespaces and closure cells of the user's modules, of `functions`, and of what those can reach."""
+    roots = list(functions)
+    packages = {str(getattr(root, "__module__", "")).partition(".")[0] for root in roots} - {"fusee", "numpy"}
+    packages -= sys.stdlib_module_names
+
+    def is_users(module: Any) -> bool:
+        return not is_library(module) or module.partition(".")[0] in packages
+
+    pending = roots + [module for name, module in list(sys.modules.items()) if is_users(name)]
+    seen: dict[int, Any] = {}
+    while pending:
+        item = pending.pop()
+        if seen.setdefault(id(item), pending) is not pending:
+            continue
+        seen[id(item)] = item
+        if type(item) is dict:
+            yield item
+            pending += [value for value in list(item.values()) if type(value) is not dict]
+        elif type(item) is ModuleType and is_users(item.__name__):
+            pending.append(item.__dict__)
+        elif type(item) is FunctionType and is_users(item.__globals__.get("__name__")):
+            pending += [item.__globals__, *(item.__closure__ or ())]
+        elif type(item) is CellType:
+            with contextlib.suppress(ValueError):  # an empty cell
+                pending.append(item.cell_contents if type(item.cell_contents) is not dict else None)
+                yield item
+        elif type(item) in (type, _ABC) and is_users(item.__module__):
+            pending += [*item.__bases__, *(value for value in vars(item).values() if type(value) is not dict)]
+        elif type(item) is functools.partial:
+            pending.append(item.func)
+        elif type(item).__name__ in ("Jitted", "function", "staticmethod", "classmethod", "method"):
+            pending.append(getattr(item, "__func__", None) or getattr(item, "__wrapped__", None))
+
+
+_ABC = type(Iterable)
+
+
+@contextlib.contextmanager
+def installed(*functions: Any) -> Iterator[None]:
+    global _tracing
+    proxies = _proxies()
+    try:
+        with _lock:
+            _tracing += 1
+            for holder in list(_holders(functions)):
+                if isinstance(holder, CellType):
+                    if id(real := holder.cell_contents) in proxies:
+                        _swapped.append((holder, None, real))
+                        holder.cell_contents = proxies[id(real)]
+                    continue
+                for name, real in [item for item in list(holder.items()) if id(item[1]) in proxies]:
+                    _swapped.append((holder, name, real))
+                    holder[name] = proxies[id(real)]
+        yield
+    finally:
+        with _lock:
+            _tracing -= 1
+            while _swapped and not _tracing:
+                holder, name, real = _swapped.pop()
+                if name is None and holder.cell_contents is proxies[id(real)]:
+                    holder.cell_contents = real
+                elif name is not None and holder.get(name) is proxies[id(real)]:
+                    holder[name] = real

@@ -1,0 +1,170 @@
+"""The stand-in for an int, a float or a NumPy scalar that was passed as an argument."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusee.tracing import context, dispatch
+from fusee.tracing.context import Trace
+
+NUMBERS = (int, float, complex, np.number, np.bool_)
+
+
+class Scalar:
+    """Arithmetic with other numbers stays Python and is replayed on each call. With arrays it is a parameter.
+
+    It is not a subclass of int or float, since C code would read the value out of one unseen.
+    """
+
+    __slots__ = ("_trace", "_number")
+    __array_priority__ = 100
+
+    def __init__(self, trace: Trace, number: int) -> None:
+        self._trace, self._number = trace, number
+
+    @property
+    def _value(self) -> Any:
+        """For its type only: the program must not depend on it."""
+        return self._trace.prologue.values[self._number]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._value)  # what isinstance sees
+
+    def _ask(self, question: Callable[..., Any], *others: Any) -> Any:
+        return self._trace.prologue.ask(question, *_numbers(self._trace, (self, *others)))
+
+    def _pinned(self) -> Any:
+        return self._trace.prologue.pin(*_numbers(self._trace, (self,)))
+
+    def __bool__(self) -> bool:
+        return bool(self._ask(bool))
+
+    def __int__(self) -> int:
+        return int(self._ask(int))
+
+    def __index__(self) -> int:
+        return int(self._ask(operator.index))
+
+    def __float__(self) -> float:
+        return float(self._pinned())
+
+    def __complex__(self) -> complex:
+        return complex(self._pinned())
+
+    def __hash__(self) -> int:
+        return hash(self._pinned())
+
+    def __repr__(self) -> str:
+        return repr(self._pinned() if context.active_trace() else self._value)
+
+    def __str__(self) -> str:
+        return str(self._pinned())
+
+    def __format__(self, specification: str) -> str:
+        return format(self._pinned(), specification)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.array(self._pinned(), dtype)
+
+    def __copy__(self) -> Scalar:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Scalar:
+        return self
+
+    def __round__(self, *digits: Any) -> Any:
+        return replayed(round, self, *digits)
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other  # type: ignore[operator]
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or not (hasattr(self._value, name) or name == "at"):
+            raise AttributeError(f"{type(self._value).__name__!r} object has no attribute {name!r}")
+        if name in ("real", "imag", "numerator", "denominator"):
+            return replayed(getattr, self, name)
+        if name in ("dtype", "shape", "ndim", "size", "itemsize", "nbytes"):
+            return getattr(self._value, name)
+        if name in ("item", "astype", "conjugate", "is_integer", "bit_length"):
+            return functools.partial(replayed, getattr(type(self._value), name), self)
+        return getattr(dispatch.lift(self) if isinstance(self._value, np.generic) else self._pinned(), name)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if method == "__call__" and not options and ufunc.nout == 1 and all(map(is_number, inputs)):
+            return replayed(_quiet(ufunc), *inputs)
+        return dispatch.call_ufunc(ufunc, method, inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function in _OF_SCALARS and not kwargs and all(map(is_number, args)):
+            return replayed(function, *args)
+        return dispatch.call_function(function, args, kwargs)
+
+
+_OF_SCALARS = {np.clip, np.round, np.around, np.isclose, np.real, np.imag, np.sinc, np.fix}
+
+
+@functools.cache
+def _quiet(ufunc: np.ufunc) -> Callable[..., Any]:
+    return np.errstate(all="ignore")(lambda *operands: ufunc(*operands))
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, NUMBERS)
+
+
+def _numbers(trace: Trace, operands: tuple[Any, ...]) -> list[int]:
+    active, prologue = context.active_trace(), trace.prologue
+    if active is None or any(type(x) is Scalar and x._trace.prologue is not active.prologue for x in operands):
+        raise context.escaped(None)
+    return [x._number if type(x) is Scalar else prologue.constant(x) for x in operands]
+
+
+def replayed(function: Callable[..., Any], *operands: Any) -> Any:
+    """`function` of some numbers, computed again on each call if any of them comes from an argument."""
+    trace = next((x._trace for x in operands if type(x) is Scalar), None)
+    if trace is None:
+        return function(*operands)
+    result = Scalar(trace, trace.prologue.apply(function, *_numbers(trace, operands)))
+    if function is operator.pow:  # 2 ** -1 is a float, and (-1) ** 0.5 is complex
+        result._ask(type)
+    return result
+
+
+def answer(question: Callable[..., Any], *operands: Any) -> Any:
+    """`question` of some numbers, as a plain value that the program may depend on."""
+    trace = next((x._trace for x in operands if type(x) is Scalar), None)
+    return question(*operands) if trace is None else trace.prologue.ask(question, *_numbers(trace, operands))
+
+
+def _binary(function: Callable[[Any, Any], Any], flipped: bool = False) -> Callable[[Scalar, Any], Any]:
+    def method(self: Scalar, other: Any) -> Any:
+        if is_number(other):
+            return replayed(function, other, self) if flipped else replayed(function, self, other)
+        if isinstance(other, (list, tuple, str, bytes)) or type(other).__module__ in ("fractions", "decimal"):
+            return function(other, self._pinned()) if flipped else function(self._pinned(), other)
+        return NotImplemented
+
+    return method
+
+
+def _unary(function: Callable[[Any], Any]) -> Callable[[Scalar], Any]:
+    return lambda self: replayed(function, self)
+
+
+for _name in "add sub mul truediv floordiv mod pow lshift rshift and or xor".split():
+    setattr(Scalar, f"__{_name}__", _binary(getattr(operator, f"__{_name}__")))
+    setattr(Scalar, f"__r{_name}__", _binary(getattr(operator, f"__{_name}__"), flipped=True))
+for _name in "lt le gt ge eq ne".split():
+    setattr(Scalar, f"__{_name}__", _binary(getattr(operator, _name)))
+for _name in "neg pos abs invert floor ceil trunc".split():
+    setattr(Scalar, f"__{_name}__", _unary(getattr(operator, _name, None) or getattr(math, _name)))

@@ -1,0 +1,163 @@
+"""The typed SSA graph. Nodes are immutable, and a graph lists them in program order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from fusee.ir.dtypes import DType
+from fusee.ir.errors import InvalidIRError
+from fusee.ir.layout import Shape
+from fusee.ir.source import Line
+
+
+class Type(NamedTuple):
+    shape: Shape
+    dtype: DType
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
+
+
+NOTHING = Type((), np.dtype("V0"))  # the type of an effect, and of a node with several results
+
+
+class Op:
+    """The record of an operation. An instance holds its parameters, and equal instances do the same."""
+
+    # An impure op is never merged with an equal one, or folded.
+    pure: ClassVar[bool] = True
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    @property
+    def regions(self) -> tuple[Graph, ...]:
+        return ()
+
+    @property
+    def has_effects(self) -> bool:
+        return any(region.has_effects for region in self.regions)
+
+    def with_regions(self, regions: Sequence[Graph]) -> Op:
+        return self
+
+    def infer(self, *inputs: Node) -> Type:
+        """The type of the result. Raises InvalidIRError if the inputs don't suit."""
+        raise NotImplementedError
+
+    def result_types(self, *inputs: Node) -> Sequence[Type]:
+        """The types of the results, for an op that has several."""
+        return ()
+
+    def evaluate(self, *inputs: Any) -> Any:
+        """The reference meaning, in NumPy."""
+        raise NotImplementedError
+
+    def place(self, *inputs: Node) -> str | None:
+        """The device of the result. None means that it can be made wherever it is needed."""
+        return next((node.device for node in inputs if node.device), None)
+
+    def describe(self) -> str:
+        return self.name
+
+    def require(self, condition: object, what: str) -> None:
+        if not condition:
+            raise InvalidIRError(f"{self.describe()}: {what}")
+
+
+class Node:
+    """One value. Its elements are numbered in C order, which is what a `Layout` over it counts."""
+
+    __slots__ = ("op", "inputs", "shape", "dtype", "size", "device", "line")
+
+    def __init__(self, op: Op, inputs: tuple[Node, ...], line: Line | None) -> None:
+        self.op, self.inputs, self.line = op, inputs, line
+        self.shape, self.dtype = op.infer(*inputs)
+        self.size = math.prod(self.shape)
+        self.device = op.place(*inputs)
+
+    @property
+    def type(self) -> Type:
+        return Type(self.shape, self.dtype)
+
+    def __repr__(self) -> str:
+        return f"<{self.op.describe()}: {self.type}>"
+
+
+class Graph:
+    """A function from `inputs` to `outputs`. `writes` gives the final value of each input it changes."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.inputs: list[Node] = []
+        self.outputs: list[Node] = []
+        self.writes: dict[int, Node] = {}
+        self.has_effects = False
+        self.line: Line | None = None  # given to the nodes added next
+
+    def add(self, op: Op, *inputs: Node) -> Node:
+        return self.append(Node(op, inputs, self.line))
+
+    def reuse(self, node: Node, inputs: Sequence[Node]) -> Node:
+        """Adds `node`'s op on `inputs`, as the very same node if they are its own."""
+        return self.append(node if node.inputs == tuple(inputs) else Node(node.op, tuple(inputs), node.line))
+
+    def append(self, node: Node) -> Node:
+        self.nodes.append(node)
+        self.has_effects |= node.op.has_effects
+        return node
+
+    @property
+    def roots(self) -> list[Node]:
+        """The values that outlive a run."""
+        return [*self.outputs, *self.writes.values()]
+
+    def rebuild(self, into: Graph, visit: Callable[[Node, list[Node]], Node] | None = None) -> Graph:
+        """Copies this graph `into` an empty one. `visit(node, new_inputs)` makes each node's stand-in."""
+        into.inputs = [into.append(node) for node in self.inputs]
+        new = self.replay(into, into.inputs, visit)
+        into.outputs = [new[node] for node in self.outputs]
+        into.writes = {position: new[node] for position, node in self.writes.items()}
+        return into
+
+    def replay(
+        self, into: Graph, arguments: Sequence[Node], visit: Callable[[Node, list[Node]], Node] | None = None
+    ) -> dict[Node, Node]:
+        new = dict(zip(self.inputs, arguments, strict=True))
+        for node in self.nodes:
+            if node not in new:
+                into.line = node.line
+                inputs = [new[operand] for operand in node.inputs]
+                new[node] = visit(node, inputs) if visit else into.add(node.op, *inputs)
+        return new
+
+    def inline(self, into: Graph, arguments: Sequence[Node]) -> list[Node]:
+        """Adds this graph's nodes to `into`, applied to `arguments`, and returns its outputs there."""
+        line, new = into.line, self.replay(into, arguments)
+        into.line = line
+        return [new[node] for node in self.outputs]
+
+    def remove_dead_nodes(self) -> Graph:
+        """Keeps only what the results or an effect need."""
+        live = {*self.inputs, *self.roots}
+        for node in reversed(self.nodes):
+            if node in live or node.op.has_effects:
+                live.add(node)
+                live.update(node.inputs)
+        self.nodes = [node for node in self.nodes if node in live]
+        return self
+
+
+def users_of(nodes: Iterable[Node]) -> dict[Node, list[Node]]:
+    """Each node's users in program order, once for each use."""
+    users: dict[Node, list[Node]] = {}
+    for node in nodes:
+        users[node] = []
+        for operand in node.inputs:
+            users[operand].append(node)
+    return users

@@ -1,0 +1,1 @@
+"""The loop-level IR that both backends print."""

@@ -1,0 +1,130 @@
+"""Rewrites the ops that a target can't run as they stand in terms of ones that it can."""
+
+from __future__ import annotations
+
+import math
+
+from fusee.ir import build, dtypes, ops
+from fusee.ir.build import apply
+from fusee.ir.dtypes import I64
+from fusee.ir.graph import Graph, Node, Type
+from fusee.ir.layout import Layout, contiguous
+from fusee.ir.plan.target import Options
+
+WIDEST_CONCATENATE = 8  # parts that are worth choosing between inside a kernel
+SCAN_BLOCK = 4096
+
+
+def expand(graph: Graph, options: Options) -> Graph:
+    new = Graph()
+
+    def visit(node: Node, inputs: list[Node]) -> Node:
+        unordered = not options.target(node.device).ordered_stores
+        match node.op:
+            case ops.Transfer(device) if (inputs[0].device or options.device) == device:
+                return new.add(ops.Copy(), *inputs)
+            case ops.Concatenate(axis) if len(inputs) > WIDEST_CONCATENATE:
+                return _concatenate_by_parts(new, node, inputs, axis)
+            case ops.Cumulative(combine, axis) if unordered and node.shape[axis] > max(
+                8 * SCAN_BLOCK, node.size // 256
+            ):
+                return _scan_in_blocks(new, inputs[0], combine, axis)
+            case ops.Update() as op if len(inputs) > 2 and inputs[2].size > 1 and not op.unique:
+                if op.combine is None and unordered:
+                    return _scatter_last_wins(new, op, *inputs)
+                if op.combine and not _combines_in_memory(op.combine, node, unordered, options.deterministic):
+                    return _scatter_sorted(new, op, *inputs)
+        return new.reuse(node, inputs)
+
+    return graph.rebuild(new, visit)
+
+
+def _concatenate_by_parts(graph: Graph, node: Node, parts: list[Node], axis: int) -> Node:
+    result, start = graph.add(ops.Empty(node.type)), 0
+    for part in parts:
+        result = graph.add(ops.Update(contiguous(node.shape).narrow(axis, start, part.shape[axis])), result, part)
+        start += part.shape[axis]
+    return result
+
+
+def _scan_in_blocks(graph: Graph, x: Node, combine: str, axis: int) -> Node:
+    """A long scan as many short ones, each started from the total of the blocks before it."""
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    blocks = -(-length // SCAN_BLOCK)
+
+    def neutral(extent: int) -> Node:
+        return build.full(graph, (*before, extent, *after), dtypes.scan_identity(combine, x.dtype), x.dtype)
+
+    if padding := blocks * SCAN_BLOCK - length:
+        x = build.concatenate(graph, [x, neutral(padding)], axis)
+    x = build.reshape(graph, x, (*before, blocks, SCAN_BLOCK, *after))
+    totals = graph.add(ops.Cumulative(combine, axis), graph.add(ops.Reduce(combine, (axis + 1,)), x))
+    starts = build.concatenate(graph, [neutral(1), build.narrow(graph, totals, axis, 0, blocks - 1)], axis)
+    starts = build.spread(graph, starts, x.shape, [a for a in range(len(x.shape)) if a != axis + 1])
+    scanned = apply(graph, combine, starts, graph.add(ops.Cumulative(combine, axis + 1), x))
+    return build.narrow(graph, build.reshape(graph, scanned, (*before, blocks * SCAN_BLOCK, *after)), axis, 0, length)
+
+
+def _combines_in_memory(combine: str, node: Node, atomically: bool, deterministic: bool) -> bool:
+    if not atomically and node.dtype.char in "bhilqBHILQfd":
+        return True
+    if node.dtype.kind in "iu":
+        return node.dtype.itemsize >= 4 and combine != "multiply"
+    return combine == "add" and node.dtype.char in "fdFD" and not (atomically and deterministic)
+
+
+def _slots(graph: Graph, layout: Layout, indices: tuple[Node, ...]) -> tuple[Node, int]:
+    """One number for the slot that each tuple of indices picks, and the count, which marks a bad tuple."""
+    count = math.prod(layout.shape[: len(indices)])
+    slot, valid = build.scalar(graph, 0, I64), build.scalar(graph, True, dtypes.BOOL)
+    for index, extent in zip(indices, layout.shape):
+        wrapped = apply(graph, "where", apply(graph, "less", index, 0), apply(graph, "add", index, extent), index)
+        inside = apply(graph, "less", build.cast(graph, wrapped, dtypes.U64), extent)
+        slot = apply(graph, "add", apply(graph, "multiply", slot, extent), wrapped)
+        valid = apply(graph, "bitwise_and", valid, inside)
+    return apply(graph, "where", valid, slot, count), count
+
+
+def _only_where(graph: Graph, op: ops.Update, chosen: Node, base: Node, value: Node, *indices: Node) -> Node:
+    """The scatter of just the `chosen` elements, which must not meet. The others go out of range."""
+    first = apply(graph, "where", chosen, indices[0], op.layout.shape[0])
+    return graph.add(ops.Update(op.layout, op.combine, unique=True), base, value, first, *indices[1:])
+
+
+def _scatter_last_wins(graph: Graph, op: ops.Update, base: Node, value: Node, *indices: Node) -> Node:
+    """Finds the last writer of each slot first. Only the slots that are written are ever touched."""
+    shape = indices[0].shape
+    if isinstance(value.op, ops.View) and not any(value.op.layout.strides[: len(shape)]):
+        return graph.add(ops.Update(op.layout, unique=True), base, value, *indices)  # any writer will do
+    slot, count = _slots(graph, op.layout, indices)
+    table, turn = contiguous((count,)), build.reshape(graph, graph.add(ops.Iota(slot.size)), shape)
+    last = graph.add(ops.Empty(Type((count,), I64)))
+    last = graph.add(ops.Update(table, unique=True), last, build.full(graph, shape, 0, I64), slot)
+    last = graph.add(ops.Update(table, "maximum"), last, turn, slot)
+    wins = apply(graph, "equal", graph.add(ops.Gather(table), last, slot), turn)
+    return _only_where(graph, op, wins, base, value, *indices)
+
+
+def _scatter_sorted(graph: Graph, op: ops.Update, base: Node, value: Node, *indices: Node) -> Node:
+    """Sorts the writes by slot and combines each run in a fixed tree, so that every run gives the same bits."""
+    assert op.combine
+    length, rest = indices[0].size, op.layout.shape[len(indices) :]
+    slot = build.reshape(graph, _slots(graph, op.layout, indices)[0], (length,))
+    (order,) = build.call(graph, ops.Library("argsort", (("kind", "stable"),), (slot.type,)), slot)
+
+    def in_order(x: Node, row: tuple[int, ...] = ()) -> Node:
+        return graph.add(ops.Gather(contiguous((length, *row))), x, order)
+
+    def same_slot(distance: int) -> Node:
+        earlier, later = (build.narrow(graph, slot, 0, start, length - distance) for start in (0, distance))
+        return apply(graph, "equal", earlier, later)
+
+    slot, value, distance = in_order(slot), in_order(value, rest), 1
+    while distance < length:
+        earlier, later = (build.narrow(graph, value, 0, start, length - distance) for start in (0, distance))
+        joins = build.spread(graph, same_slot(distance), later.shape, [0])
+        later = apply(graph, "where", joins, apply(graph, op.combine, earlier, later), later)
+        value = build.concatenate(graph, [build.narrow(graph, value, 0, 0, distance), later], 0)
+        distance *= 2
+    ends = [apply(graph, "invert", same_slot(1)), build.full(graph, (1,), True, dtypes.BOOL)]
+    return _only_where(graph, op, build.concatenate(graph, ends, 0), base, value, *map(in_order, indices))

@@ -1,0 +1,63 @@
+"""A plan as text: each step, where it comes from, what it moves, and why it stands alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from fusee.ir import ops
+from fusee.ir.index import Axis
+from fusee.ir.kernel.kernel import Kernel
+from fusee.ir.plan.steps import Buffer, Call, Choose, Launch, Plan, Repeat, Step
+from fusee.ir.source import Line
+
+
+def explain(plan: Plan, kernel_names: Mapping[Kernel, str]) -> str:
+    stats = ", ".join(f"{name}={value}" for name, value in plan.stats._asdict().items())
+    return "\n".join([*_Explainer(kernel_names).lines(plan.steps), stats]) + "\n"
+
+
+def source_lines(lines: Sequence[Line]) -> list[str]:
+    return [f"{line}: {line.text}" if line.text else str(line) for line in sorted(set(lines))]
+
+
+def loops_of(kernel: Kernel) -> str:
+    def extents(axes: Sequence[Axis]) -> str:
+        return " x ".join(str(axis.extent) for axis in axes)
+
+    parallel = f"{extents(kernel.parallel) or 1} in parallel"
+    return f"{parallel}, reducing {extents(kernel.reduced)}" if kernel.reduced else parallel
+
+
+class _Explainer:
+    def __init__(self, kernel_names: Mapping[Kernel, str]) -> None:
+        self.kernel_names = kernel_names
+        self.names: dict[Buffer, str] = {}
+
+    def _buffers(self, buffers: Sequence[Buffer]) -> str:
+        names = [b.label or self.names.setdefault(b, f"{b.role}{len(self.names)}") for b in buffers]
+        return ", ".join(f"{name} ({buffer.nbytes:,} bytes)" for name, buffer in zip(names, buffers))
+
+    def _title(self, step: Step) -> str:
+        if isinstance(step, Launch):
+            return f"kernel {self.kernel_names[step.binding.kernel]} on {step.device}: {loops_of(step.kernel)}"
+        if isinstance(step, Call):
+            return step.op.describe() if isinstance(step.op, ops.Transfer) else f"library call: {step.op.describe()}"
+        if isinstance(step, Repeat):
+            return "loop while a condition holds" if step.trips is None else f"loop of {step.trips} trips"
+        assert isinstance(step, Choose)
+        return "branch"
+
+    def lines(self, steps: Sequence[Step]) -> Iterator[str]:
+        for number, step in enumerate(steps, 1):
+            yield f"{number}. {self._title(step)}"
+            yield from (f"     {line}" for line in source_lines(step.lines))
+            for verb, buffers in (("reads", step.reads), ("writes", step.writes)):
+                if buffers:
+                    yield f"   {verb} {self._buffers(buffers)}"
+            for buffer in step.writes:
+                if buffer.note and buffer.role == "temporary":
+                    yield f"   {self.names[buffer]} is stored because {buffer.note}"
+            yield from (f"   {note}" for note in step.notes)
+            for position, block in enumerate(step.blocks):
+                yield from ["   otherwise"] * position
+                yield from (f"     {line}" for line in self.lines(block))

@@ -1,0 +1,248 @@
+"""From a simplified graph to a plan. `make_plan` lists the stages."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fusee.ir import ops
+from fusee.ir.control import Cond, Loop
+from fusee.ir.errors import UnsupportedError
+from fusee.ir.graph import Graph, Node, Type
+from fusee.ir.index import Axis, flatten
+from fusee.ir.kernel.expr import Builder, Rewriter, in_order
+from fusee.ir.kernel.kernel import Kernel, Store
+from fusee.ir.kernel.loops import normalise
+from fusee.ir.kernel.share import share
+from fusee.ir.layout import contiguous
+from fusee.ir.plan.expand import expand
+from fusee.ir.plan.fusion import Fuser, reads_other_elements
+from fusee.ir.plan.lowering import Lowering
+from fusee.ir.plan.memory import pack_temporaries, remove_dead_stores
+from fusee.ir.plan.ownership import assign_ownership
+from fusee.ir.plan.splitting import split
+from fusee.ir.plan.steps import Buffer, Call, Choose, Launch, Place, Plan, Repeat, Site, Step
+from fusee.ir.plan.storage import Storage, flat_view
+from fusee.ir.plan.target import Options
+
+MOST_DISTINCT_KERNELS = 1000
+
+
+def make_plan(graph: Graph, options: Options) -> Plan:
+    program = _Program(options)
+    arguments = [
+        Buffer(node.dtype, node.size, node.device or options.device, "argument", op.label, aligned=op.aligned)
+        for node in graph.inputs
+        if isinstance(op := node.op, ops.Input)
+    ]
+    region = _Region(program, graph, arguments)
+    results = [region.place(node) for node in region.graph.outputs]
+    for number, (buffer, _) in enumerate(results):
+        buffer.role, buffer.label = "result", f"out{number}" if len(results) > 1 else "out"
+    steps = program.tune(remove_dead_stores(region.steps, set()))
+    plan = Plan(steps, arguments, results, program.sites, pack_temporaries(steps), program.fills)
+    for device in {launch.device for launch in plan.launches}:
+        launches = [launch for launch in plan.launches if launch.device == device]
+        for launch, binding in zip(launches, share([launch.kernel for launch in launches])):
+            launch.binding = binding
+    if (count := len({launch.binding.kernel for launch in plan.launches})) > MOST_DISTINCT_KERNELS:
+        raise UnsupportedError(
+            f"the function needs {count} distinct kernels, and the limit is {MOST_DISTINCT_KERNELS}. "
+            "Write its long Python loops with fusee.fori_loop, or jit one step and loop in Python."
+        )
+    return plan
+
+
+class _Program:
+    """What all the regions of one plan have in common."""
+
+    def __init__(self, options: Options) -> None:
+        self.options, self.builder = options, Builder()
+        self.sites: list[Site] = []
+        self.fills = 0
+        self.counters = itertools.count(-1, -1)  # parameter numbers, apart from the call's own
+        self.constants: dict[tuple[ops.Constant, str], Buffer] = {}
+
+    def tune(self, steps: list[Step], in_loop: bool = False) -> list[Step]:
+        """Gives each finished kernel its final loops, and splits long reductions."""
+        tuned: list[Step] = []
+        for step in steps:
+            tuned.append(step)
+            for block in step.blocks:
+                block[:] = self.tune(block, in_loop or isinstance(step, Repeat))
+            if isinstance(step, Launch):
+                target = self.options.target(step.device)
+                step.kernel = normalise(step.kernel, self.builder, target.ordered_stores)
+                if in_loop and not target.ordered_stores:
+                    step.kernel = replace(step.kernel, in_loop=True)
+                if halves := split(step.kernel, self.builder, target, step.device):
+                    step.kernel, finish = halves[0], normalise(halves[1], self.builder, target.ordered_stores)
+                    note = "combines the parts of a long reduction that was split across the machine"
+                    tuned += [Launch(finish, step.device, lines=step.lines, notes=[note])] if finish.effects else []
+        return tuned
+
+
+class _Region:
+    """Plans one graph, whose inputs are in `arguments`."""
+
+    def __init__(self, program: _Program, graph: Graph, arguments: Sequence[Buffer]) -> None:
+        self.program, self.options = program, program.options
+        self.graph = assign_ownership(expand(graph, self.options))
+        self.storage = Storage(self.graph)
+        self.buffers = dict(zip(self.graph.inputs, arguments))
+        self._results: dict[Node, list[Buffer]] = {}
+        self._moved: dict[tuple[Node, str], Buffer] = {}
+        self._fuser = Fuser(program.builder, self.options)
+        for node, following in itertools.zip_longest(self.graph.nodes, self.graph.nodes[1:]):
+            if node in self.storage.stored and node not in self.buffers:
+                self._plan(node, following)
+        self.steps = self._fuser.finish()
+
+    def _device(self, node: Node) -> str:
+        return node.device or self.options.device
+
+    def _fresh(self, value: Type, device: str, note: str = "") -> Buffer:
+        return Buffer(value.dtype, contiguous(value.shape).size, device, note=note)
+
+    def _memory(self, node: Node, device: str) -> Buffer | None:
+        """The buffer on `device` that holds `node`, or None if it isn't stored."""
+        if isinstance(node.op, ops.Constant) and node in self.storage.stored:
+            constant = Buffer(node.dtype, node.size, device, "constant", value=node.op.value)
+            return self.program.constants.setdefault((node.op, device), constant)
+        buffer = self.buffers.get(node)
+        if buffer is None or buffer.device == device:
+            return buffer
+        if (node, device) not in self._moved:  # it could have been made anywhere, and was made elsewhere
+            self._moved[node, device] = moved = Buffer(node.dtype, node.size, device, is_transferred=True)
+            self._call(node, ops.Transfer(device), [Place(buffer, contiguous(node.shape))], [moved], [node.type])
+        return self._moved[node, device]
+
+    def place(self, node: Node, device: str | None = None) -> Place:
+        source, layout = flat_view(node, self.storage.stored) or (node, contiguous(node.shape))
+        buffer = self._memory(source, device or self._device(source))
+        assert buffer is not None
+        return Place(buffer, layout)
+
+    def _plan(self, node: Node, following: Node | None) -> None:
+        op, device = node.op, self._device(node)
+        lowering = Lowering(self.program.builder, lambda operand: self._memory(operand, device))
+        match op:
+            case ops.Constant():
+                pass
+            case ops.Result(number):
+                self.buffers[node] = self._results[node.inputs[0]][number]
+            case ops.Assert():
+                self.program.sites.append(Site(op, None if node.inputs[1:] else node.inputs[0].shape))
+                self._launch(lowering, lowering.check(node, len(self.program.sites) - 1), device)
+            case ops.Update() if self.storage.is_in_place(node):
+                self._update(node, lowering, device)
+            case ops.Transfer():
+                self._transfer(node, op, following)
+            case ops.Matmul() | ops.Library():
+                types = op.result_types() or [node.type]
+                self._results[node] = [self._fresh(each, device) for each in types]
+                self._call(node, op, [self.place(x, device) for x in node.inputs], self._results[node], types)
+                self.buffers[node] = self._results[node][0]
+            case Cond():
+                self._cond(node, op, device)
+            case Loop():
+                self._loop(node, op, device)
+            case _:
+                buffer = self._fresh(node.type, device, self.storage.stored[node])
+                self.program.fills += isinstance(op, ops.Empty) and op.filled
+                if node.size and (not isinstance(op, ops.Empty) or op.filled):
+                    self._launch(lowering, lowering.store(node, buffer), device)
+                self.buffers[node] = buffer
+
+    def _launch(self, lowering: Lowering, kernel: Kernel, device: str, *notes: str) -> None:
+        self._fuser.add(Launch(kernel, device, lines=[line for line in lowering.lines if line], notes=list(notes)))
+
+    def _call(
+        self,
+        node: Node,
+        op: ops.Matmul | ops.Library | ops.Transfer,
+        inputs: list[Place],
+        outputs: Sequence[Buffer],
+        types: Sequence[Type],
+    ) -> None:
+        places = [Place(buffer, contiguous(each.shape)) for buffer, each in zip(outputs, types)]
+        self._fuser.add(Call(op, inputs, places, lines=[node.line] if node.line else []))
+
+    def _transfer(self, node: Node, op: ops.Transfer, following: Node | None) -> None:
+        target = Buffer(node.dtype, node.size, op.device, is_transferred=True)
+        if following and self.storage.users[node] == [following] and node not in self.graph.outputs:
+            update = following.op
+            if isinstance(update, ops.Update) and update == ops.Update(contiguous(following.shape)):
+                if node is following.inputs[1] and following.inputs[0] in self.buffers:
+                    target = self.buffers[following] = self.buffers[following.inputs[0]]  # a write-back
+        self._call(node, op, [self.place(node.inputs[0])], [target], [node.type])
+        self.buffers[node] = target
+
+    def _update(self, node: Node, lowering: Lowering, device: str) -> None:
+        buffer, builder = self.place(node.inputs[0], device).buffer, self.program.builder
+        kernel = lowering.update(node, buffer, self.options.target(device).ordered_stores)
+        (store,) = kernel.stores
+        if reads_other_elements(kernel):
+            staging, kernel = _stage(kernel, builder, device)
+            self._launch(lowering, staging, device)
+        if store.combine or store.value is not builder.load(buffer, store.address.attr):
+            self._launch(lowering, kernel, device)
+        self.buffers[node] = buffer
+
+    def _nested(self, graph: Graph, arguments: Sequence[Buffer]) -> list[Step]:
+        return _Region(self.program, graph.remove_dead_nodes(), arguments).steps
+
+    def _cond(self, node: Node, op: Cond, device: str) -> None:
+        predicate, *operands = (self.place(operand, device) for operand in node.inputs)
+        types = op.result_types()
+        self._results[node] = results = [self._fresh(each, device) for each in types]
+        blocks = []
+        for region in op.regions:
+            graph = Graph()
+            graph.inputs = [graph.add(ops.Input(each, device)) for each in [*types, *(x.type for x in node.inputs[1:])]]
+            graph.writes = dict(enumerate(region.inline(graph, graph.inputs[len(types) :])))
+            blocks.append(self._nested(graph, [*results, *(operand.buffer for operand in operands)]))
+        self._fuser.add(Choose(predicate, *blocks, lines=[node.line] if node.line else []))
+
+    def _loop(self, node: Node, op: Loop, device: str) -> None:
+        """The body becomes a graph that updates the carries, and a row of each stacked output, in place."""
+        operands = [self.place(operand, device).buffer for operand in node.inputs]
+        stack_types = op.result_types()[op.carried :]
+        stacks = [self._fresh(each, device) for each in stack_types]
+        self._results[node] = operands[: op.carried] + stacks
+        if op.trips == 0:
+            return
+        graph, counter = Graph(), next(self.program.counters)
+        graph.line = node.line
+        graph.inputs = [graph.add(ops.Input(each, device)) for each in [*(x.type for x in node.inputs), *stack_types]]
+        step = graph.add(ops.Parameter(op.body.inputs[0].type, counter))
+        carries, sequences, invariants = op.split(graph.inputs[: len(operands)])
+        rows = [graph.add(ops.Gather(contiguous(sequence.shape)), sequence, step) for sequence in sequences]
+        outputs = op.body.inline(graph, [step, *carries, *rows, *invariants])
+        graph.writes = {n: output for n, output in enumerate(outputs[: op.carried]) if output is not carries[n]}
+        for position, row in enumerate(outputs[op.carried :], len(operands)):
+            stack = graph.inputs[position]
+            graph.writes[position] = graph.add(ops.Update(contiguous(stack.shape)), stack, row, step)
+        graph.writes = {position: final for position, final in graph.writes.items() if final.size}
+        outer = [*operands, *stacks]
+        condition = Place(operands[0], contiguous(())) if op.trips is None else None
+        lines = [node.line] if node.line else []
+        self._fuser.add(Repeat(self._nested(graph, outer), counter, op.trips, condition, outer, lines=lines))
+
+
+def _stage(update: Kernel, builder: Builder, device: str) -> tuple[Kernel, Kernel]:
+    """Splits an update that reads what it overwrites into a kernel that reads and one that writes."""
+    (store,) = update.stores
+    position = flatten([axis.index for axis in update.axes], [axis.extent for axis in update.axes])
+    rewriter, saved = Rewriter(builder, {}), []
+    for expr in (store.value, *store.address.args, *filter(None, [store.mask])):
+        if any(inner.op == "load" and inner.attr is store.buffer for inner in in_order([expr])):
+            stage = Buffer(expr.dtype, update.size, device, note="the update reads what it overwrites")
+            saved.append(Store(stage, builder.index(position), expr))
+            rewriter.new[expr] = builder.load(stage, position)
+    new = rewriter.run(expr for expr in update.exprs if expr not in rewriter.new)
+    parallel = [Axis(axis.number, axis.extent) for axis in update.axes]
+    unordered = {old: axis.index for old, axis in zip(update.axes, parallel)}
+    staging = Kernel(update.axes, tuple(saved)).rewritten(builder, parallel, unordered)
+    return staging, Kernel(update.axes, (store.rebuilt(new),))

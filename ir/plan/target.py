@@ -1,0 +1,26 @@
+"""What fusion needs to know about the hardware that a kernel will run on."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    # These are constants rather than measurements, so that results don't depend on the thread count.
+    parallelism: int  # independent pieces of work that keep the machine busy
+    piece: int  # the fewest elements worth making a piece of
+    columns: int  # how many neighbouring columns one piece reduces together
+    ordered_stores: bool  # a scatter's stores can be made in order
+
+
+CPU = Target(parallelism=64, piece=1 << 15, columns=1024, ordered_stores=True)
+GPU = Target(parallelism=2048, piece=1 << 13, columns=128, ordered_stores=False)
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str = "cpu"  # where values that could be made anywhere are made
+    host: Target = CPU  # Triton's interpreter runs GPU kernels on host memory
+    deterministic: bool = False
+
+    def target(self, device: str | None) -> Target:
+        return self.host if (device or self.device) == "cpu" else GPU

@@ -1,0 +1,1 @@
+"""Internal: devices, memory, streams, library calls, and running a plan."""

@@ -1,0 +1,115 @@
+"""Device names, and the one place where CuPy is imported."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from fusee.ir.errors import DeviceError
+from fusee.runtime.support import Library, ffi
+
+_WAY_OUT = 'Use device="cpu". To try the GPU code without a GPU, use backend="triton-interpreter" or .lower().'
+_threads = threading.local()
+
+
+def parse(device: object) -> str:
+    """The canonical name: "cpu" or "cuda:N"."""
+    found = re.fullmatch(r"cpu|cuda(?::([0-9]+))?", device) if isinstance(device, str) else None
+    if not found:
+        raise DeviceError(f'unknown device {device!r}. Use "cpu", "cuda" or "cuda:N".')
+    return "cpu" if device == "cpu" else f"cuda:{int(found[1] or 0)}"
+
+
+def number(device: str) -> int:
+    return int(device.partition(":")[2])
+
+
+@functools.cache
+def _probe() -> tuple[int, str]:
+    """The number of GPUs, and why there are none."""
+    try:
+        import cupy
+    except ImportError as error:
+        return 0, f"CuPy can't be imported ({error}); with an NVIDIA GPU, install fusee's cuda12 or cuda13 extra"
+    try:
+        return cupy.cuda.runtime.getDeviceCount(), "CUDA found no GPU"
+    except Exception as error:
+        return 0, f"CUDA found no GPU ({error})"
+
+
+def gpu_count() -> int:
+    return _probe()[0]
+
+
+def is_started() -> bool:
+    """Whether anything has used a GPU yet."""
+    return bool(_probe.cache_info().currsize and gpu_count())
+
+
+def require(device: str = "cuda:0") -> Any:
+    """CuPy, if `device` is there."""
+    count, reason = _probe()
+    if not count:
+        raise DeviceError(f"no GPU is available: {reason}. {_WAY_OUT}")
+    if number(device) >= count:
+        raise DeviceError(f"there is no {device}: this machine has {count} GPU(s). Use a lower number.")
+    return sys.modules["cupy"]
+
+
+@functools.cache
+def cuda() -> Any:
+    """CuPy's bindings of the CUDA runtime."""
+    return require().cuda.runtime
+
+
+@functools.cache
+def driver() -> Library:
+    require()
+    return Library("libcuda.so.1")
+
+
+def is_current(index: int) -> bool:
+    """Whether this thread's CUDA calls go to GPU `index`. Driver calls need it to have been set once."""
+    if not getattr(_threads, "has_context", False):
+        cuda().setDevice(cuda().getDevice())
+        cuda().free(0)
+        _threads.has_context = True
+    return gpu_count() == 1 or bool(cuda().getDevice() == index)
+
+
+@contextlib.contextmanager
+def using(device: str) -> Iterator[None]:
+    cupy = require(device)
+    with contextlib.nullcontext() if is_current(number(device)) else cupy.cuda.Device(number(device)):
+        yield
+
+
+def capability(device: str) -> int:
+    return int(require(device).cuda.Device(number(device)).compute_capability)
+
+
+class GpuFunction:
+    """A kernel loaded from a cubin."""
+
+    def __init__(self, device: str, cubin: bytes, name: str, shared_bytes: int) -> None:
+        with using(device):
+            self._module = require().cuda.function.Module()
+            self._module.load(cubin)
+            self.handle = int(self._module.get_function(name).ptr)
+            if shared_bytes > 48 << 10:  # more must be asked for
+                allow = driver().function("cuFuncSetAttribute", "int (*)(void *, int, int)")
+                check(allow(ffi.cast("void *", self.handle), 8, shared_bytes))
+
+
+def check(status: int) -> None:
+    """Raises for a driver status or, from 10000 up, a cuBLAS one."""
+    if status in (2, 10003):
+        raise MemoryError("the GPU is out of memory")
+    if status:
+        what = f"cuBLAS failed with status {status - 10000}" if status > 10000 else f"CUDA failed with error {status}"
+        raise DeviceError(f'{what}. Use device="cpu" to run without the GPU.')

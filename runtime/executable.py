@@ -1,0 +1,277 @@
+"""Runs a plan. Each call has slots, an arena and an error record of its own, so threads may share a plan."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusee.ir import ops
+from fusee.ir.dtypes import U8
+from fusee.ir.errors import DeviceError, located
+from fusee.ir.kernel.legalise import parameter_type
+from fusee.ir.layout import NDArray
+from fusee.ir.plan.steps import Buffer, Call, Launch, Place, Plan, walk
+from fusee.runtime import checks, devices, matmul, pools, storage, streams, transfers
+from fusee.runtime import table as tables
+from fusee.runtime.storage import Storage
+from fusee.runtime.streams import Fence, Queue
+from fusee.runtime.support import ffi
+from fusee.runtime.table import ERRORS_SLOT, FIRST_BLOCK, HostKernel, HostStep, Machine, ReadFlag, Table
+from fusee.runtime.transfers import Span
+
+_PAUSED = -1
+_SLOTS = ffi.typeof("int64_t[]")
+_new = ffi._backend.newp  # type: ignore[attr-defined]
+
+
+def gpu_of(plan: Plan) -> str | None:
+    used = {buffer.device for step in walk(plan.steps) for buffer in (*step.reads, *step.writes)}
+    used |= {place.buffer.device for place in plan.results} | {step.device for step in plan.launches}
+    if len(gpus := sorted(used - {"cpu"})) > 1:
+        raise DeviceError(f"one function uses both {gpus[0]} and {gpus[1]}. Call fusee.device_put outside jit.")
+    return gpus[0] if gpus else None
+
+
+class Executable:
+    def __init__(self, plan: Plan, machines: Mapping[Any, Machine], parameters: int, data_offset: int | None) -> None:
+        self.sites, self.table = plan.sites, Table(plan, machines, parameters)
+        self.code, self._run = self.table.write(plan.steps, data_offset), self.table.native.run
+        self.counters = [0] * self.table.counters
+
+    def _memory(self, slots: Any, buffer: Buffer) -> NDArray:
+        slot, offset = self.table.locate(buffer)
+        return pools.bytes_at(slots[slot] + offset, buffer.nbytes, None)
+
+    def _on_host(self, step: HostStep, slots: Any) -> None:
+        """A library call in NumPy, or a kernel in Triton's interpreter."""
+        if isinstance(step, Launch):
+            kernel, buffers, scalars, extents = step.binding
+            arguments: list[Any] = [self._memory(slots, buffer) for buffer in buffers]
+            for (slot, offset), dtype in zip(map(self.table.scalar, scalars), kernel.scalars):
+                arguments.append(np.array([slots[slot] + offset], np.int64).view(parameter_type(dtype))[0])
+            record = pools.bytes_at(slots[ERRORS_SLOT], 8 * (1 + len(self.sites)), None) if kernel.has_checks else None
+            arguments += [record, np.int64(slots[tables.TICK_SLOT] + 1)][: kernel.has_checks + kernel.checks_in_loop]
+            machine = self.table.machines[kernel]
+            assert isinstance(machine, HostKernel)
+            machine.run(extents, arguments)
+            return
+        assert isinstance(step, Call)
+        inputs, outputs = (
+            [layout.of(self._memory(slots, buffer).view(buffer.dtype)) for buffer, layout in places]
+            for places in (step.inputs, step.outputs)
+        )
+        with np.errstate(all="ignore"):
+            if isinstance(step.op, ops.Library):
+                _call_library(step, np, inputs, outputs)
+            else:
+                np.matmul(*inputs, out=outputs[0])
+
+
+def _call_library(step: Call, namespace: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    assert isinstance(step.op, ops.Library)
+    try:
+        results = step.op.call(namespace, *inputs)
+    except np.linalg.LinAlgError as error:
+        raise located(type(error), str(error), step.lines[0] if step.lines else None) from None
+    for output, result in zip(outputs, results):
+        output[...] = result
+
+
+class HostExecutable(Executable):
+    """A plan that never leaves the CPU: one foreign call, unless it has steps that run in Python."""
+
+    def __init__(self, plan: Plan, machines: Mapping[Any, Machine], parameters: int) -> None:
+        super().__init__(plan, machines, parameters, tables.numpy_data_offset())
+        self.fresh = [
+            (layout.shape if layout.size == buffer.size else (buffer.size,), buffer.dtype, buffer.nbytes)
+            for buffer, layout in plan.results
+        ]
+        self.fresh += [((nbytes,), U8, nbytes) for nbytes in plan.arenas.values()]
+        self.head = [0] * FIRST_BLOCK
+
+    def run(self, arguments: list[NDArray], parameters: Sequence[int]) -> list[NDArray]:
+        """The result buffers, and then any arena. Each argument's buffer lies at its `offset` from its data."""
+        fresh = [
+            np.empty(shape, dtype) if nbytes < pools.POOLED_FROM else pools.pooled_empty(shape, dtype, nbytes)
+            for shape, dtype, nbytes in self.fresh
+        ]
+        slots = _new(_SLOTS, [*self.head, *map(id, arguments), *map(id, fresh), *parameters, *self.counters])
+        if self.sites:
+            record = np.zeros(1 + len(self.sites), np.int64)
+            slots[ERRORS_SLOT] = pools.address_of(record)
+        try:
+            while status := self._run(self.code, slots):
+                if status != _PAUSED:
+                    self._on_host(self.table.host_steps[status - 1], slots)
+        finally:  # a failed check comes before whatever its garbage went on to cause
+            if self.sites and np.count_nonzero(record):
+                raise checks.first_failure(record, self.sites) or AssertionError from None
+        return fresh
+
+
+class GpuExecutable(Executable):
+    """A plan with steps on a GPU. It queues them and returns, unless a step needs the host."""
+
+    def __init__(self, plan: Plan, machines: Mapping[Any, Machine], parameters: int, device: str) -> None:
+        with devices.using(device):
+            super().__init__(plan, machines, parameters, None)
+        self.device, self.index, self.results = device, devices.number(device), [place.buffer for place in plan.results]
+        steps = list(walk(plan.steps))
+        self.last_step = plan.steps[-1] if plan.steps else None
+        self.written = {buffer for step in steps for buffer in step.writes}
+        self.computed = {b for step in steps if not _is_transfer(step) for b in (*step.reads, *step.writes)}
+        self.arguments = [(b.device != "cpu", b in self.written, b in self.computed) for b in plan.arguments]
+        self.waits = any(written and not on_gpu for on_gpu, written, _ in self.arguments)
+        self.computes = any(buffer.device != "cpu" for buffer in self.computed) or bool(self.sites)
+        self.fresh = [
+            (slot, block, plan.arenas[block]) if isinstance(block, str) else (slot, block.device, block.nbytes)
+            for block, slot in self.table.blocks.items()
+            if isinstance(block, str) or (block.role == "result" and not block.is_transferred)
+        ]
+        self.later = [0] * (len(self.table.blocks) - len(plan.arguments))
+        self.result_slots = [self.table.blocks[buffer] for buffer in self.results]
+
+    def run(self, arguments: Sequence[Span], parameters: Sequence[int]) -> list[Storage]:
+        queue = streams.cupy_queue(self.device)
+        if streams.chosen.get() or not devices.is_current(self.index):
+            queue = streams.current(self.device)
+            with queue.entered():
+                return _GpuCall(self, queue, arguments, parameters).run()
+        return _GpuCall(self, queue, arguments, parameters).run()
+
+
+def _is_transfer(step: object) -> bool:
+    return isinstance(step, Call) and isinstance(step.op, ops.Transfer)
+
+
+class _GpuCall:
+    __slots__ = ("plan", "queue", "arguments", "blocks", "slots", "record", "earlier", "flag")
+
+    def __init__(self, plan: GpuExecutable, queue: Queue, arguments: Sequence[Span], parameters: Sequence[int]) -> None:
+        self.plan, self.queue, self.arguments, self.earlier = plan, queue, arguments, list[checks.Outcome]()
+        words = [0, 0, 0, 0, queue.handle, matmul.cublas_handle(plan.device) if plan.table.uses_cublas else 0, 0]
+        self.blocks = blocks = {}
+        for (memory, offset), (on_gpu, written, computed) in zip(arguments, plan.arguments):
+            if on_gpu:
+                memory.acquire(queue, written)
+            elif computed:
+                memory.wait(written)
+            if (outcome := memory.outcome) and outcome.matters and outcome not in self.earlier:
+                self.earlier.append(outcome)
+            blocks[len(words)] = memory
+            words.append(memory.address + offset)
+        words += plan.later
+        for slot, device, nbytes in plan.fresh:
+            blocks[slot] = memory = storage.on_host(nbytes) if device == "cpu" else storage.on_gpu(queue, nbytes)
+            words[slot] = memory.address
+        self.record = checks.take_record(len(plan.sites)) if plan.sites else None
+        words[ERRORS_SLOT] = self.record[1] if self.record else 0
+        self.slots = _new(_SLOTS, [*words, *parameters, *plan.counters])
+
+    def run(self) -> list[Storage]:
+        plan = self.plan
+        try:
+            while status := plan._run(plan.code, self.slots):
+                if status > 0:
+                    self._host_step(plan.table.host_steps[status - 1])
+                elif status != _PAUSED:
+                    devices.check(-1 - status)
+        except Exception:
+            if outcome := self._finish():
+                outcome.raise_failure()  # a failed check comes before whatever its garbage went on to cause
+            raise
+        except BaseException:
+            self._finish()
+            raise
+        outcome = self._finish()
+        if outcome and plan.waits:
+            outcome.raise_failure()
+        return [self.blocks[slot] for slot in plan.result_slots]
+
+    def _finish(self) -> checks.Outcome | None:
+        plan, blocks, fence = self.plan, self.blocks, Fence(self.queue)
+        outcome = self.earlier[0] if self.earlier else None
+        if self.record or len(self.earlier) > 1:
+            outcome = checks.Outcome(fence, self.earlier, self.record, plan.sites)
+        for (memory, _), (on_gpu, written, _) in zip(self.arguments, plan.arguments):
+            if on_gpu:
+                memory.release(fence, written)
+                if written:
+                    memory.outcome = outcome
+        for buffer, slot in zip(plan.results, plan.result_slots):
+            if slot not in blocks:  # a failed check ended the call early
+                blocks[slot] = storage.allocate(buffer.device, buffer.nbytes)
+            memory = blocks[slot]
+            memory.outcome = outcome
+            if buffer.device != "cpu" and (buffer in plan.computed or not buffer.is_transferred):
+                memory.written = fence
+        for slot in (
+            range(FIRST_BLOCK + len(self.arguments), plan.table.first_parameter) if plan.table.host_steps else ()
+        ):
+            if slot in blocks and blocks[slot].device != "cpu":  # uploads live in the copy stream's pool
+                blocks[slot].release(fence, wrote=False)
+        return outcome
+
+    def _span(self, place: Place) -> Span:
+        buffer, table = place.buffer, self.plan.table
+        slot, offset = table.locate(buffer)
+        memory = table.constant(buffer) if buffer.role == "constant" else self.blocks[slot]
+        return Span(memory, self.slots[slot] + offset + place.layout.offset * buffer.dtype.itemsize - memory.address)
+
+    def _host_step(self, step: HostStep) -> None:
+        if isinstance(step, ReadFlag):
+            self._read_flag(step.place)
+        elif isinstance(step, Call) and isinstance(step.op, ops.Transfer):
+            self._transfer(step, step.op)
+        elif isinstance(step, Call) and step.outputs[0].buffer.device != "cpu":
+            inputs, outputs = ([self._cupy(place) for place in places] for places in (step.inputs, step.outputs))
+            with _cupy_raises_like_numpy():
+                _call_library(step, devices.require(), inputs, outputs)
+        else:
+            self.plan._on_host(step, self.slots)
+
+    def _cupy(self, place: Place) -> Any:
+        memory, offset = self._span(place)
+        return memory.cupy(place.layout._replace(offset=0), place.buffer.dtype, offset)
+
+    def _read_flag(self, place: Place) -> None:
+        cuda, self.flag = devices.cuda(), np.zeros(1, U8)
+        self.slots[tables.FLAG_SLOT] = address = pools.address_of(self.flag)
+        cuda.memcpyAsync(address, self._span(place).address, 1, cuda.memcpyDeviceToHost, self.queue.handle)
+        cuda.streamSynchronize(self.queue.handle)
+        for outcome in self.earlier:
+            outcome.settle()
+        if any(outcome.error for outcome in self.earlier) or (self.record and np.count_nonzero(self.record[0])):
+            self.slots[tables.RESUME_SLOT] = len(self.plan.code) - 1  # the condition is garbage: stop
+
+    def _transfer(self, step: Call, op: ops.Transfer) -> None:
+        plan, queue, (source,), (target,) = self.plan, self.queue, step.inputs, step.outputs
+        origin, buffer = self._span(source), target.buffer
+        into = None if buffer.is_transferred else self._span(target)
+        for span in filter(None, (origin, into)):
+            if span.storage.device != "cpu" and plan.computes:  # the copy stream must see this call's work so far
+                span.storage.acquire(queue, writing=True)
+                span.storage.release(Fence(queue), wrote=True)
+        blocking = not op.non_blocking or (op.device == "cpu" and (buffer in plan.computed or into is not None))
+        nbytes = target.layout.size * buffer.dtype.itemsize
+        arrived = transfers.transfer(origin, nbytes, op.device, not blocking, into)
+        if buffer.is_transferred:
+            slot = plan.table.blocks[buffer]
+            if slot in self.blocks and op.device != "cpu":  # from the last trip of a loop
+                self.blocks[slot].release(Fence(queue), wrote=False)
+            self.blocks[slot], self.slots[slot] = arrived, arrived.address
+        if step is not plan.last_step and plan.computes:  # later kernels read the target, or reuse the source
+            queue.wait_for(arrived.written)
+        if source.buffer.device == "cpu" and source.buffer in plan.written and arrived.written:
+            arrived.written.wait()
+
+
+@contextlib.contextmanager
+def _cupy_raises_like_numpy() -> Any:
+    import cupyx
+
+    with cupyx.errstate(linalg="raise"):
+        yield

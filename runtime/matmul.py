@@ -1,0 +1,88 @@
+"""Finds BLAS and cuBLAS, and lays out a matmul step as `native/matmul.c` reads it."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from typing import Any
+
+import numpy as np
+
+from fusee.ir.dtypes import DType
+from fusee.ir.errors import DeviceError
+from fusee.ir.layout import Layout
+from fusee.ir.plan.storage import blas_order
+from fusee.runtime import devices
+from fusee.runtime.support import Library, ffi
+
+_LETTERS = {"f": "s", "d": "d", "F": "c", "D": "z"}
+_threads = threading.local()
+
+
+@functools.cache
+def blas_functions(dtype: DType) -> list[int] | None:
+    """The BLAS that NumPy has loaded, if it takes 64-bit sizes as the one in NumPy's wheels does."""
+    core: Any = np._core  # type: ignore[attr-defined]
+    library, letter = Library(core._multiarray_umath.__file__), _LETTERS[dtype.char]
+    names = [f"cblas_{letter}gemm", f"cblas_{letter}gemv", "openblas_get_num_threads", "openblas_set_num_threads"]
+    for pattern in ("scipy_{}64_", "{}64_", "{}$NEWLAPACK$ILP64"):
+        addresses = [library.address(pattern.format(name)) for name in names]
+        if all(addresses[:2]):
+            return addresses if all(addresses) else [*addresses[:2], 0, 0]
+    return None
+
+
+@functools.cache
+def _cublas() -> Library:
+    """The copy that CuPy has found."""
+    devices.require().cuda.device.get_cublas_handle()
+    with open("/proc/self/maps") as maps:
+        paths = [line.split(maxsplit=5)[5].strip() for line in maps if "/libcublas.so" in line]
+    if not paths:
+        raise DeviceError("cuBLAS was not found. Install it with CuPy's ctk extra.")
+    return Library(paths[0])
+
+
+def cublas_functions(dtype: DType) -> list[int]:
+    names = (f"cublas{_LETTERS[dtype.char].upper()}gemmStridedBatched", "cublasSetStream_v2")
+    return [_cublas().address(name) for name in names]
+
+
+class _Handle:
+    def __init__(self) -> None:
+        handle = ffi.new("intptr_t *")
+        status = _cublas().function("cublasCreate_v2", "int (*)(intptr_t *)")(handle)
+        devices.check(status and 10000 + status)
+        self.address, self._destroy = int(handle[0]), _cublas().function("cublasDestroy_v2", "int (*)(intptr_t)")
+
+    def __del__(self) -> None:
+        if hasattr(self, "_destroy") and threading.main_thread().is_alive():
+            self._destroy(self.address)
+
+
+def cublas_handle(device: str) -> int:
+    """This thread's own, so that nobody else's settings, such as TF32, apply to it."""
+    handles = _threads.__dict__
+    if device not in handles:
+        handles[device] = _Handle()
+    return int(handles[device].address)
+
+
+def dimensions(a: Layout, b: Layout) -> list[int]:
+    """From `m` on, the fields of a `product`."""
+    orders = blas_order(a), blas_order(b)
+    assert orders[0] and orders[1]
+    (a_transposed, lda), (b_transposed, ldb) = orders[0], orders[1]
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    batch: list[tuple[int, int, int]] = []
+    for extent, a_step, b_step in zip(a.shape[:-2], a.strides, b.strides):
+        if batch and batch[-1][1:] == (a_step * extent, b_step * extent):
+            batch[-1] = batch[-1][0] * extent, a_step, b_step
+        elif extent > 1:
+            batch.append((extent, a_step, b_step))
+    if batch and batch[-1][2] == 0 and not a_transposed:  # one matrix against a stack is one taller product
+        extent, step, _ = batch[-1]
+        if (step == m * lda or (m == 1 and k <= step)) and m * extent < 2**31 and step < 2**31:
+            lda, m, batch = lda if m > 1 else step, m * extent, batch[:-1]
+    batch = batch or [(1, 0, 0)]
+    return [m, n, k, a_transposed, lda, b_transposed, ldb, len(batch), *(n for axis in batch for n in axis)]

@@ -1,0 +1,123 @@
+/* Batched matrix products through BLAS and cuBLAS. `matmul.py` lays out the arguments. */
+
+typedef struct {
+    int64_t library[4]; /* BLAS: gemm, gemv, get and set the thread count. cuBLAS: gemm, set the stream, handle, stream. */
+    int64_t size, is_complex; /* of an element */
+    char *a, *b, *c;
+    int64_t m, n, k, a_transposed, lda, b_transposed, ldb, rank;
+    struct { int64_t extent, a_step, b_step; } batch[]; /* in elements, outermost first */
+} product;
+
+static const float ONE_F32[2] = {1, 0}, ZERO_F32[2];
+static const double ONE_F64[2] = {1, 0}, ZERO_F64[2];
+
+static int is_single(const product *p) { return p->size == (p->is_complex ? 8 : 4); }
+static const void *one(const product *p) { return is_single(p) ? (const void *)ONE_F32 : ONE_F64; }
+static const void *zero(const product *p) { return is_single(p) ? (const void *)ZERO_F32 : ZERO_F64; }
+
+static int64_t batch_size(const product *p) {
+    int64_t size = 1;
+    for (int axis = 0; axis < p->rank; axis++) size *= p->batch[axis].extent;
+    return size;
+}
+
+static void operands(const product *p, int64_t item, char **a, char **b, char **c) {
+    *a = p->a, *b = p->b, *c = p->c + item * p->m * p->n * p->size;
+    for (int axis = p->rank - 1; axis >= 0; item /= p->batch[axis--].extent) {
+        *a += item % p->batch[axis].extent * p->batch[axis].a_step * p->size;
+        *b += item % p->batch[axis].extent * p->batch[axis].b_step * p->size;
+    }
+}
+
+enum { ROW_MAJOR = 101, PLAIN = 111 }; /* CBLAS's numbers; PLAIN + 1 is transposed */
+#define BY_TYPE(CALL)                                           \
+    if (p->is_complex) CALL(const void *, one(p), zero(p));     \
+    else if (is_single(p)) CALL(float, 1, 0);                   \
+    else CALL(double, 1, 0)
+
+static void gemm(const product *p, int64_t m, int64_t n, char *a, char *b, char *c) {
+#define GEMM(scalar, alpha, beta)                                                                                   \
+    ((void (*)(int, int, int, int64_t, int64_t, int64_t, scalar, void *, int64_t, void *, int64_t, scalar, void *,  \
+               int64_t))p->library[0])(ROW_MAJOR, PLAIN + p->a_transposed, PLAIN + p->b_transposed, m, n, p->k,     \
+                                       alpha, a, p->lda, b, p->ldb, beta, c, p->n)
+    BY_TYPE(GEMM);
+}
+
+/* y = matrix x, for a matrix of `length` by k that is stored as its transpose if `transposed`. */
+static void gemv(const product *p, int64_t length, int transposed, char *matrix, int64_t ld, char *x, int64_t step, char *y) {
+    memset(y, 0, length * p->size); /* some BLAS releases multiply what is there by zero */
+#define GEMV(scalar, alpha, beta)                                                                                   \
+    ((void (*)(int, int, int64_t, int64_t, scalar, void *, int64_t, void *, int64_t, scalar, void *,                \
+               int64_t))p->library[1])(ROW_MAJOR, PLAIN + transposed, transposed ? p->k : length,                   \
+                                       transposed ? length : p->k, alpha, matrix, ld, x, step, beta, y, 1)
+    BY_TYPE(GEMV);
+}
+
+/* arguments: the product, and the rows and columns of one tile of a result. */
+static void multiply_tiles(const int64_t *arguments, int64_t begin, int64_t end) {
+    const product *p = (const product *)arguments[0];
+    int64_t rows = arguments[1], columns = arguments[2];
+    int64_t down = (p->m + rows - 1) / rows, across = (p->n + columns - 1) / columns;
+    for (int64_t task = begin; task < end; task++) {
+        int64_t i = task / across % down * rows, j = task % across * columns;
+        int64_t m = p->m - i < rows ? p->m - i : rows, n = p->n - j < columns ? p->n - j : columns;
+        char *a, *b, *c;
+        operands(p, task / across / down, &a, &b, &c);
+        a += i * (p->a_transposed ? 1 : p->lda) * p->size;
+        b += j * (p->b_transposed ? p->ldb : 1) * p->size;
+        c += (i * p->n + j) * p->size;
+        if (p->n == 1) gemv(p, m, p->a_transposed, a, p->lda, b, p->b_transposed ? 1 : p->ldb, c);
+        else if (p->m == 1) gemv(p, n, !p->b_transposed, b, p->ldb, a, p->a_transposed ? p->lda : 1, c);
+        else gemm(p, m, n, a, b, c);
+    }
+}
+
+/* While any product is running, the BLAS's own threads are off and ours share the tiles: two pools would fight. */
+static void hold_blas_threads(const product *p, int change) {
+    static int lock, holders, before;
+    if (!p->library[2]) return;
+    while (__atomic_exchange_n(&lock, 1, __ATOMIC_ACQUIRE)) sched_yield();
+    if (!holders) before = ((int (*)(void))p->library[2])();
+    if (!holders || !(holders + change)) ((void (*)(int))p->library[3])(holders ? before : 1);
+    holders += change;
+    __atomic_store_n(&lock, 0, __ATOMIC_RELEASE);
+}
+
+#define PRODUCT_CHUNK 1000000 /* multiplications that are worth handing to another thread */
+
+int fz_blas(const int64_t *arguments) {
+    const product *p = (const product *)arguments;
+    int64_t items = batch_size(p), rows = p->m, columns = p->n, tiles = 1;
+    int64_t work = p->m * p->n * p->k * (p->m == 1 || p->n == 1 ? 16 : 1) + 2000;
+    /* Each tile packs its operands anew, so there are only as many as keep every thread equally busy. */
+    while (p->library[2] && items * tiles < 4 * thread_limit && items * tiles % thread_limit && work / tiles > 2 * PRODUCT_CHUNK) {
+        int64_t *longer = rows >= columns ? &rows : &columns;
+        if (*longer <= 32) break;
+        *longer = (*longer + 31) / 32 * 16;
+        tiles = ((p->m + rows - 1) / rows) * ((p->n + columns - 1) / columns);
+    }
+    int is_small = items * work < PRODUCT_CHUNK / 8; /* the BLAS won't thread it either */
+    if (!is_small) hold_blas_threads(p, 1);
+    int64_t grain = p->library[2] ? 1 + PRODUCT_CHUNK * tiles / work : items;
+    fz_parallel(multiply_tiles, (int64_t[]){(int64_t)p, rows, columns}, items * tiles, grain);
+    if (!is_small) hold_blas_threads(p, -1);
+    return 0;
+}
+
+/* cuBLAS is column-major, so it is asked for the transposed product, b' a'. */
+int fz_cublas(const int64_t *arguments) {
+    typedef int batched(void *, int, int, int, int, int, const void *, void *, int, long long, void *, int, long long,
+                        const void *, void *, int, long long, int);
+    const product *p = (const product *)arguments;
+    void *handle = (void *)p->library[2];
+    int status = ((int (*)(void *, void *))p->library[1])(handle, (void *)p->library[3]);
+    int64_t together = p->batch[p->rank - 1].extent, items = batch_size(p);
+    for (int64_t item = 0; item < items && !status; item += together) {
+        char *a, *b, *c;
+        operands(p, item, &a, &b, &c);
+        status = ((batched *)p->library[0])(handle, p->b_transposed, p->a_transposed, p->n, p->m, p->k, one(p), b, p->ldb,
+                                            p->batch[p->rank - 1].b_step, a, p->lda, p->batch[p->rank - 1].a_step,
+                                            zero(p), c, p->n, p->m * p->n, together);
+    }
+    return status ? 10000 + status : 0;
+}

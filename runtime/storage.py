@@ -1,0 +1,160 @@
+"""A block of memory on a device, with what must happen before it is read, written or reused."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+import numpy as np
+
+from fusee.ir.dtypes import U8, DType
+from fusee.ir.layout import Layout, NDArray
+from fusee.runtime import devices, pools, streams
+from fusee.runtime.checks import Outcome
+from fusee.runtime.streams import Fence, Parking, Queue
+
+MOST_PARKED = 1 << 32  # bytes of freed GPU memory that may wait for other streams before the host does
+_parked = Parking()
+
+
+class Storage:
+    __slots__ = ("device", "address", "nbytes", "owner", "home", "is_pinned", "writeable", "is_foreign")
+    __slots__ += ("written", "reads", "outcome", "is_donated")  # type: ignore[assignment]
+
+    def __init__(self, device: str, address: int, nbytes: int, owner: object, home: Queue | None = None) -> None:
+        self.device, self.address, self.nbytes, self.owner = device, address, nbytes, owner
+        self.home = home  # the stream whose later work may reuse the memory without waiting
+        self.written: Fence | None = None
+        self.reads: dict[object, Fence] = {}  # the latest on each stream
+        self.outcome: Outcome | None = None
+        self.is_pinned = self.is_foreign = self.is_donated = False
+        self.writeable = True
+
+    def __del__(self) -> None:
+        if self.is_pinned or self.reads or (self.written and self.written.queue is not self.home):
+            with contextlib.suppress(Exception):  # the interpreter may be shutting down
+                self._retire()
+
+    def _retire(self) -> None:
+        home, owner = self.home and self.home.key, self.owner
+        fences = [fence for fence in self.fences if not fence.passed and fence.queue.key != home]
+        if isinstance(owner, pools.Block):
+            release = functools.partial(pools.pinned.give, owner)
+            pools.pinned_in_flight.park(fences, self.nbytes, release) if fences else release()
+        elif fences:
+            _parked.park(fences, self.nbytes, lambda: owner)
+
+    @property
+    def fences(self) -> list[Fence]:
+        return [*self.reads.values(), self.written] if self.written else [*self.reads.values()]
+
+    def acquire(self, queue: Queue, writing: bool) -> None:
+        """Orders the work about to go on `queue` after whatever it conflicts with."""
+        if self.is_foreign and self.home and self.home.key != queue.key:
+            queue.wait_for(Fence(self.home))
+        if self.written is not None and self.written.queue is not queue:
+            queue.wait_for(self.written)
+        for fence in list(self.reads.values()) if writing else ():
+            queue.wait_for(fence)
+
+    def release(self, fence: Fence, wrote: bool) -> None:
+        if wrote:
+            self.written, self.reads = fence, {}
+        else:
+            if len(self.reads) > 8:
+                self.reads = {key: old for key, old in list(self.reads.items()) if not old.poll()}
+            self.reads[fence.queue.key] = fence
+        if self.is_foreign and self.home:  # its owner knows nothing of fences
+            self.home.wait_for(fence)
+
+    def successor(self) -> Storage:
+        """The same memory for a new owner, once this one has been donated."""
+        heir = Storage(self.device, self.address, self.nbytes, self, self.home)
+        heir.written, heir.reads, heir.outcome = self.written, dict(self.reads), self.outcome
+        heir.is_pinned, heir.is_foreign = self.is_pinned, self.is_foreign
+        if isinstance(self.owner, Storage):  # so that a loop of donations builds no chain
+            heir.owner = self.owner
+        return heir
+
+    def is_ready(self) -> bool:
+        return self.written is None or self.written.poll()
+
+    def wait(self, writing: bool = False) -> None:
+        """Blocks until the host may read it, or write it, and raises any failure that it carries."""
+        for fence in self.fences if writing else filter(None, [self.written]):
+            fence.wait()
+        if self.outcome:
+            self.outcome.raise_failure()
+            self.outcome = None
+
+    def numpy(self, layout: Layout, dtype: DType) -> NDArray:
+        """A view of host memory. It doesn't wait."""
+        return layout.of(pools.bytes_at(self.address, self.nbytes, self, self.writeable).view(dtype))
+
+    def cupy(self, layout: Layout, dtype: DType, offset: int = 0) -> Any:
+        """A view of GPU memory, `offset` bytes in. It doesn't wait."""
+        cupy, size = devices.require(), dtype.itemsize
+        memory = cupy.cuda.UnownedMemory(self.address, self.nbytes, self, devices.number(self.device))
+        pointer = cupy.cuda.MemoryPointer(memory, offset + layout.offset * size)
+        return cupy.ndarray(layout.shape, dtype, pointer, tuple(stride * size for stride in layout.strides))
+
+
+def on_gpu(queue: Queue, nbytes: int) -> Storage:
+    """Fresh memory from CuPy's pool for `queue`, which must be CuPy's current stream."""
+    if _parked:
+        _parked.sweep(MOST_PARKED)
+    cupy = devices.require(queue.device)
+    try:
+        memory = cupy.cuda.alloc(nbytes)
+    except MemoryError:
+        _parked.sweep(0)
+        memory = cupy.cuda.alloc(nbytes)
+    return Storage(queue.device, memory.ptr, nbytes, memory, queue)
+
+
+def on_host(nbytes: int, pinned: bool = False) -> Storage:
+    if not pinned:
+        small = nbytes < pools.POOLED_FROM
+        memory = np.empty(nbytes, U8) if small else pools.pooled_empty((nbytes,), U8, nbytes)
+        return Storage("cpu", pools.address_of(memory), nbytes, memory)
+    block = pools.take_pinned(nbytes)
+    storage = Storage("cpu", block.address, nbytes, block)
+    storage.is_pinned = True
+    return storage
+
+
+def allocate(device: str, nbytes: int) -> Storage:
+    if device == "cpu":
+        return on_host(nbytes)
+    queue = streams.current(device)
+    with queue.entered():
+        return on_gpu(queue, nbytes)
+
+
+def layout_of(shape: tuple[int, ...], byte_strides: tuple[int, ...], itemsize: int) -> tuple[Layout, int]:
+    """A strided array as a window onto the span from its lowest element to its highest, and that span's length."""
+    layout = Layout(shape, tuple(stride // itemsize for stride in byte_strides))
+    lowest, highest = layout.bounds
+    return (layout._replace(offset=-lowest), highest - lowest + 1) if layout.size else (layout, 0)
+
+
+def borrow(device: str, first: int, layout: Layout, span: int, itemsize: int, owner: object) -> Storage:
+    """Someone else's memory, whose first element is at address `first`."""
+    return Storage(device, first - layout.offset * itemsize, span * itemsize, owner)
+
+
+def of_numpy(array: NDArray) -> tuple[Storage, Layout]:
+    layout, span = layout_of(array.shape, array.strides, array.itemsize)
+    storage = borrow("cpu", pools.address_of(array), layout, span, array.itemsize, array)
+    storage.writeable = array.flags.writeable
+    return storage, layout
+
+
+def synchronize() -> None:
+    if devices.is_started():
+        for device in list(streams.devices_in_use()):
+            with devices.using(device):
+                devices.cuda().deviceSynchronize()
+        _parked.sweep()
+        pools.pinned_in_flight.sweep()

@@ -1,0 +1,157 @@
+"""CUDA streams, and fences that mark a point on one."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from fusee.runtime import devices
+
+chosen: ContextVar[tuple[Queue, ...]] = ContextVar("fusee_streams", default=())  # innermost last
+_spare_events: defaultdict[str, list[int]] = defaultdict(list)
+
+
+class Queue:
+    """A CuPy stream on a device."""
+
+    __slots__ = ("device", "stream", "handle", "key")
+
+    def __init__(self, device: str, stream: Any) -> None:
+        self.device, self.stream, self.handle = device, stream, int(stream.ptr)
+        # Handle 2 is a different stream in each thread.
+        self.key = (device, self.handle, threading.get_ident() if self.handle == 2 else 0)
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Makes CuPy's allocations and library calls use this stream."""
+        with devices.using(self.device), self.stream:
+            yield
+
+    def wait_for(self, fence: Fence | None) -> None:
+        if fence is not None and not fence.passed and fence.queue.key != self.key:
+            devices.cuda().streamWaitEvent(self.handle, fence.event)
+
+
+class Fence:
+    """Passes when the work that is on `queue` now has finished. Its device must be the current one."""
+
+    __slots__ = ("queue", "event", "passed", "_spares")
+
+    def __init__(self, queue: Queue) -> None:
+        cuda, spares = devices.cuda(), _spare_events[queue.device]
+        self.queue, self.passed = queue, False
+        try:
+            self.event = spares.pop()
+        except IndexError:
+            self.event = cuda.eventCreateWithFlags(cuda.eventDisableTiming)
+        self._spares = spares
+        cuda.eventRecord(self.event, queue.handle)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_spares"):
+            self._spares.append(self.event)
+
+    def poll(self) -> bool:
+        self.passed = self.passed or devices.cuda().eventQuery(self.event) == 0
+        return self.passed
+
+    def wait(self) -> None:
+        if not self.passed:
+            devices.cuda().eventSynchronize(self.event)
+            self.passed = True
+
+
+def new_queue(device: str) -> Queue:
+    with devices.using(device):
+        return Queue(device, devices.require().cuda.Stream(non_blocking=True))
+
+
+@functools.cache
+def copy_queue(device: str, upward: bool) -> Queue:
+    """One for each direction, since the link carries both at once."""
+    return new_queue(device)
+
+
+def cupy_queue(device: str) -> Queue:
+    return _queue_of(
+        device, devices.require(device).cuda.get_current_stream(devices.number(device)), threading.get_ident()
+    )
+
+
+@functools.lru_cache(64)
+def _queue_of(device: str, stream: Any, thread: int) -> Queue:
+    return Queue(device, stream)
+
+
+def current(device: str) -> Queue:
+    """The innermost `fusee.Stream` on the device, or else CuPy's current stream."""
+    for queue in reversed(chosen.get()):
+        if queue.device == device:
+            return queue
+    return cupy_queue(device)
+
+
+class _Foreign:
+    """The CUDA stream protocol, for a stream known only by its handle."""
+
+    def __init__(self, handle: int) -> None:
+        self.handle = handle
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+def foreign_queue(device: str, handle: int) -> Queue:
+    """The stream that DLPack or the CUDA array interface calls `handle`. 1 is the legacy default stream."""
+    streams = devices.require(device).cuda.Stream
+    return Queue(device, streams.null if handle in (0, 1) else streams.from_external(_Foreign(handle)))
+
+
+class Parking:
+    """Holds released memory until the streams that used it have passed, and then lets it go."""
+
+    def __init__(self) -> None:
+        # Finalisers add to this, at any moment and on any thread, so it takes no lock.
+        self._parked: deque[tuple[list[Fence], int, Callable[[], object]]] = deque()
+
+    def park(self, fences: Iterable[Fence], nbytes: int, release: Callable[[], object]) -> None:
+        self._parked.append((list(fences), nbytes, release))
+
+    def sweep(self, most_bytes: float = float("inf")) -> None:
+        """Releases what is finished, and waits for the oldest of the rest while it exceeds `most_bytes`."""
+        waiting, blocked = [], set()
+        with contextlib.suppress(IndexError):
+            while True:
+                entry = self._parked.popleft()
+                late = next((f for f in entry[0] if not f.passed and (f.queue.key in blocked or not f.poll())), None)
+                if late:
+                    blocked.add(late.queue.key)
+                    waiting.append(entry)
+                else:
+                    entry[2]()
+        total = sum(entry[1] for entry in waiting)
+        try:
+            while waiting and (total > most_bytes or len(waiting) > 512):
+                for fence in waiting[0][0]:
+                    fence.wait()
+                _, nbytes, release = waiting.pop(0)
+                total -= nbytes
+                release()
+        finally:
+            self._parked.extendleft(reversed(waiting))
+
+    def __bool__(self) -> bool:
+        return bool(self._parked)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry[1] for entry in list(self._parked))
+
+
+def devices_in_use() -> list[str]:
+    return list(_spare_events)
