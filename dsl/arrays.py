@@ -23,7 +23,7 @@ from fusee.tracing.tracer import Tracer, check_plain
 
 _DL_CPU, _DL_CUDA, _DL_PINNED, _DL_MANAGED = 1, 2, 3, 13
 
-run_eagerly: Callable[[Any, Any, Any], Any]  # set by `eager.py`, which needs jit
+run_eagerly: Callable[[Any, Any, Any], Any] = NotImplemented  # set by `eager.py`, which needs jit
 
 
 class Array(ArrayMethods):

@@ -25,7 +25,7 @@ _lock = threading.Lock()
 _loaded: list[Support] = []
 
 # Builds a shared library from C source. The runtime may not import a backend, so `fusee` supplies it.
-build_library: Callable[[str], Path]
+build_library: Callable[[str], Path] = NotImplemented
 
 
 class Library:

@@ -200,6 +200,5 @@ class _Reference:
         scalars = [np.array([word], np.int64).view(dtype)[0] for word, dtype in zip(parameters, types)]
         roots = [np.array(value, order="C") for value in interpret(graph, memories, scalars)]
         for position, final in zip(graph.writes, roots[len(graph.outputs) :]):
-            memories[position].flags.writeable = True
             memories[position][...] = final
         return roots

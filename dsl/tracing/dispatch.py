@@ -17,8 +17,8 @@ IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 CREATORS: set[Any] = set()  # functions that must make a traced array even when they are given none
 
 # Set by the modules that define them, which import this one.
-lift: Callable[[Any], Any]
-ufunc_method: Callable[[np.ufunc, str], Callable[..., Any] | None]
+lift: Callable[[Any], Any] = NotImplemented
+ufunc_method: Callable[[np.ufunc, str], Callable[..., Any] | None] = NotImplemented
 
 _DATA_DEPENDENT = ("nonzero", "flatnonzero", "argwhere", "unique", "extract", "compress", "trim_zeros", "1d")
 

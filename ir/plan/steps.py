@@ -164,7 +164,8 @@ class Plan:
         launches = self.launches
         calls = [step for step in walk(self.steps) if isinstance(step, Call)]
         transfers = sum(isinstance(call.op, ops.Transfer) for call in calls)
-        arrivals = {buffer for call in calls for buffer in call.writes if buffer.is_transferred}
+        # An uploaded argument is still an argument.
+        arrivals = {b for call in calls for b in call.writes if b.is_transferred and call.reads[0].role != "argument"}
         return Stats(
             kernels=len(launches),
             distinct_kernels=len({launch.binding.kernel for launch in launches}),

@@ -1,0 +1,39 @@
+import functools
+import os
+import sys
+import tempfile
+
+import pytest
+
+# Every test runs as on a machine without them. A test that wants one as an oracle starts a process.
+sys.modules["torch"] = sys.modules["jax"] = None
+if "FUSEE_CACHE_DIR" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="fusee-tests-")
+    os.environ["FUSEE_CACHE_DIR"] = _cache.name
+
+import fusee  # noqa: E402
+from fusee.runtime import devices  # noqa: E402
+
+GPU = pytest.param("triton", marks=pytest.mark.gpu)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not devices.gpu_count():
+        pytest.skip("needs a CUDA GPU and CuPy")
+
+
+@pytest.fixture(params=["numpy", "c", "triton-interpreter", GPU])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def jit(backend):
+    """`fusee.jit` on each backend in turn."""
+    return functools.partial(fusee.jit, backend=backend)
+
+
+@pytest.fixture(params=["c", "triton"])
+def lower(request):
+    """Lowers a call for each code generator, which needs no GPU."""
+    return lambda function, *args: fusee.jit(function, backend=request.param).lower(*args)

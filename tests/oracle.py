@@ -1,0 +1,76 @@
+"""Compares a compiled function with the same function in plain NumPy."""
+
+import copy
+import itertools
+import warnings
+
+import numpy as np
+
+
+def ramp(*shape, dtype=np.float64):
+    """1, 2, 3, ... in the given shape."""
+    return np.arange(1, int(np.prod(shape)) + 1).astype(dtype).reshape(shape)
+
+
+def assert_same(got, want, what="", rtol=None, atol=0):
+    got, want = np.asarray(got), np.asarray(want)
+    assert (got.dtype, got.shape) == (want.dtype, want.shape), (
+        f"{what}: {got.dtype}{got.shape}, not {want.dtype}{want.shape}"
+    )
+    if want.dtype.kind not in "fc":
+        np.testing.assert_array_equal(got, want, err_msg=what)
+        return
+    if rtol is None:
+        rtol = 100 * np.finfo(want.dtype).eps if want.itemsize > 2 else 0
+    np.testing.assert_allclose(got, want, rtol=rtol, atol=atol, err_msg=what)
+    zero = (want == 0) & (atol == 0)
+    assert np.array_equal(np.signbit(got.real)[zero], np.signbit(want.real)[zero]), f"{what}: sign of zero"
+
+
+def _outcome(f, args):
+    try:
+        result = f(*args)
+        results = [] if result is None else list(result) if isinstance(result, tuple) else [result]
+        results = [np.asarray(r) for r in results]  # a GPU call raises when its results are read
+    except Exception as error:
+        return error
+    return results + [a for a in args if isinstance(a, np.ndarray)]
+
+
+def _sharing(values):
+    return [np.shares_memory(a, b) for a, b in itertools.combinations(values, 2)]
+
+
+def check_calls(make, compile_, **tolerance):
+    """Raise unless values, dtypes, shapes, mutation, shared memory and exceptions are NumPy's."""
+    (plain, plain_calls), (f, calls) = make(), make()
+    compiled = compile_(f)
+    with np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for n, (plain_args, args) in enumerate(zip(plain_calls, calls)):
+            want, got = _outcome(plain, plain_args), _outcome(compiled, args)
+            if isinstance(want, Exception):
+                assert isinstance(got, type(want)), f"call {n}: no {type(want).__name__}"
+                continue
+            if isinstance(got, Exception):
+                raise got
+            assert len(got) == len(want), f"call {n}: number of results"
+            for k, (g, w) in enumerate(zip(got, want)):
+                assert_same(g, w, f"call {n}, value {k}", **tolerance)
+            assert _sharing(got) == _sharing(want), f"call {n}: shared memory"
+
+
+def check(jit, function, *args, **tolerance):
+    """One call, on copies of `args`, which NumPy must not refuse."""
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        function(*copy.deepcopy(args))
+    check_calls(lambda: (function, [copy.deepcopy(args)]), jit, **tolerance)
+
+
+def sample(*shape, dtype=np.float32, seed=0):
+    """Seeded values of both signs. Floats are multiples of 1/64, so that their sums are exact in any order."""
+    rng, dtype = np.random.default_rng([seed, *shape]), np.dtype(dtype)
+    if dtype.kind in "biu":
+        return rng.integers(-50 * (dtype.kind == "i"), 2 if dtype.kind == "b" else 50, shape).astype(dtype)
+    real = rng.integers(-128, 128, (2, *shape)) / 64
+    return np.asarray(real[0] + 1j * real[1] if dtype.kind == "c" else real[0]).astype(dtype)
