@@ -3,6 +3,22 @@
 Importing a module here registers its functions with `tracing.dispatch`.
 """
 
-from fusee.functions import creation, indexing, masks, products, reductions, shapes, ufuncs
-
-__all__ = ["creation", "indexing", "masks", "products", "reductions", "shapes", "ufuncs"]
+from fusee.functions import (  # noqa: F401
+    bits,
+    calculus,
+    creation,
+    diagonals,
+    grids,
+    indexing,
+    joining,
+    masks,
+    nans,
+    padding,
+    pointwise,
+    products,
+    reductions,
+    shapes,
+    summaries,
+    ufuncs,
+    writing,
+)

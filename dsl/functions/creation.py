@@ -23,7 +23,7 @@ from fusee.tracing.scalars import Scalar
 from fusee.tracing.tracer import Tracer, constant, contains_traced, converted, copied, from_node, lift
 
 
-def _placed(x: Tracer, device: Any) -> Tracer:
+def placed(x: Tracer, device: Any) -> Tracer:
     return x if device is None or device == x.device else x.to_device(device)
 
 
@@ -32,8 +32,8 @@ def _new(shape: Shape, value: Any, dtype: Any, order: Shape | None, device: Any)
     dtype = dtypes.supported(F64 if dtype is None else dtype)
     if value is None:
         op = ops.Empty(Type(tuple(shape[axis] for axis in order) if order else shape, dtype), modes.current.get().fills)
-        return _placed(from_node(context.current().graph.add(op), order), device)
-    return _placed(copied(fitted(value, converted(False, dtype), shape), order), device)
+        return placed(from_node(context.current().graph.add(op), order), device)
+    return placed(copied(fitted(value, converted(False, dtype), shape), order), device)
 
 
 def _fortran(shape: Shape, order: Any) -> Shape | None:
@@ -152,7 +152,7 @@ def asarray(
     a: Any, dtype: Any = None, order: Any = None, *, device: Any = None, copy: bool | None = None, like: Any = None
 ) -> Any:
     result = array(a, dtype, copy=copy, order=order or "K")
-    return _placed(result, device) if type(result) is Tracer else result
+    return placed(result, device) if type(result) is Tracer else result
 
 
 implements(np.ascontiguousarray, creates=True)(lambda a, dtype=None: array(a, dtype, copy=None, order="C", ndmin=1))
@@ -177,8 +177,8 @@ def arange(
         ):
             np.arange(first, first + stride * min(2, len(range(first, last, stride))), stride, dtype)  # NumPy's checks
             counted = iota(len(range(first, last, stride))) * stride + first
-            return _placed(converted(counted, I64 if dtype is None else dtypes.supported(dtype)), device)
-    return _placed(dispatch.on_constants(np.arange, "np.arange of a traced bound", bounds, {"dtype": dtype}), device)
+            return placed(converted(counted, I64 if dtype is None else dtypes.supported(dtype)), device)
+    return placed(dispatch.on_constants(np.arange, "np.arange of a traced bound", bounds, {"dtype": dtype}), device)
 
 
 @implements(np.eye, creates=True)
@@ -187,7 +187,7 @@ def eye(
 ) -> Tracer:
     rows, columns = shape_of((N, N if M is None else M))
     diagonal = iota(rows)[:, None] + k == iota(columns)
-    return _placed(diagonal.astype(F64 if dtype is None else dtype, order), device)
+    return placed(diagonal.astype(F64 if dtype is None else dtype, order), device)
 
 
 implements(np.identity, creates=True)(lambda n, dtype=None: eye(n, dtype=dtype))

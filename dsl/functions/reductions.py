@@ -247,3 +247,24 @@ def _running(ufunc: np.ufunc) -> Callable[..., Any]:
 
 implements(np.cumsum)(_running(np.add))
 implements(np.cumprod)(_running(np.multiply))
+
+
+def _cumulative(ufunc: np.ufunc) -> Callable[..., Any]:
+    def accumulate(
+        x: Any, /, *, axis: Any = None, dtype: Any = None, out: Any = None, include_initial: bool = False
+    ) -> Any:
+        x = np.atleast_1d(lift(x))
+        if axis is None and x.ndim > 1:
+            raise ValueError("For arrays which have more than one dimension ``axis`` argument is required.")
+        axis = normalize_axis_index(operator.index(axis or 0), x.ndim)
+        totals = ufunc_accumulate(ufunc, x, axis, dtype)
+        if include_initial:
+            first = np.full_like(totals, ufunc.identity, shape=(*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+            totals = np.concatenate([first, totals], axis)
+        return into(out, totals)
+
+    return accumulate
+
+
+implements(np.cumulative_sum)(_cumulative(np.add))
+implements(np.cumulative_prod)(_cumulative(np.multiply))

@@ -2,23 +2,43 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fusee.ir import dtypes, ops
-from fusee.ir.errors import ShapeError
+from fusee.ir.errors import ShapeError, UnsupportedError
 from fusee.ir.layout import Layout, Shape, contiguous
 from fusee.tracing import context, dispatch
-from fusee.tracing.dispatch import implements, into
+from fusee.tracing.dispatch import Function, implements, into
 from fusee.tracing.scalars import Scalar
-from fusee.tracing.tracer import Tracer, broadcast_shape, converted, copied, from_node, lift, order_of
+from fusee.tracing.tracer import Tracer, broadcast_shape, contains_traced, copied, from_node, lift, order_of
 
 MOST_AXES = 64
+
+
+def makes(real: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Like `implements`, for a function whose result is a new array that traced values may be written into."""
+
+    def register(implementation: Function) -> Function:
+        @functools.wraps(implementation)
+        def make(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return implementation(*args, **kwargs)
+            except UnsupportedError:
+                if contains_traced([*args, *kwargs.values()]):
+                    raise
+                return real(*args, **kwargs)  # constant strings and the like, which never reach a kernel
+
+        implements(real, creates=True)(make)
+        return implementation
+
+    return register
 
 
 def integers(value: Any) -> Shape:
@@ -183,11 +203,41 @@ def flip(m: Any, axis: Any = None) -> Tracer:
     return x[tuple(slice(None, None, -1 if axis in flipped else 1) for axis in range(x.ndim))]
 
 
+def _flip_along(axis: int) -> Callable[[Any], Tracer]:
+    def flip_along(m: Any) -> Tracer:
+        if ndim(m) <= axis:
+            raise ValueError(f"Input must be >= {axis + 1}-d.")
+        return flip(m, axis)
+
+    return flip_along
+
+
+implements(np.flipud)(_flip_along(0))
+implements(np.fliplr)(_flip_along(1))
+
+
+@implements(np.rot90)
+def rot90(m: Any, k: Any = 1, axes: Any = (0, 1)) -> Tracer:
+    x, turns = lift(m), int(k % 4)
+    if len(axes) != 2:
+        raise ValueError("len(axes) must be 2.")
+    first, second = normalize_axis_tuple(integers(axes), x.ndim)
+    x = flip(x, [(), second, (first, second), first][turns])
+    return swapaxes(x, first, second) if turns % 2 else x
+
+
+@implements(np.rollaxis)
+def rollaxis(a: Any, axis: Any, start: Any = 0) -> Tracer:
+    x = lift(a)
+    axis, before = axis_of(axis, x.ndim), x.ndim if start == x.ndim else axis_of(start, x.ndim)
+    return moveaxis(x, axis, before - (axis < before))
+
+
 def narrow(x: Tracer, axis: int, start: int, stop: int) -> Tracer:
     return x._viewed(x._layout.narrow(axis, start, stop - start))
 
 
-@implements(np.concatenate)
+@makes(np.concatenate)
 def concatenate(
     arrays: Any, /, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
 ) -> Any:
@@ -211,7 +261,7 @@ def concatenate(
     return into(out, from_node(context.current().graph.add(ops.Concatenate(order.index(axis)), *nodes), order))
 
 
-@implements(np.stack)
+@makes(np.stack)
 def stack(arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind") -> Any:
     parts = list(map(lift, arrays))
     if len({x.shape for x in parts}) != 1:
@@ -219,7 +269,7 @@ def stack(arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None, cas
     return concatenate([expand_dims(x, axis) for x in parts], axis, out, dtype=dtype, casting=casting)
 
 
-@implements(np.roll)
+@makes(np.roll)
 def roll(a: Any, shift: Any, axis: Any = None) -> Tracer:
     x = lift(a)
     if axis is None:
@@ -238,65 +288,45 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Tracer:
     return result
 
 
-def _pairs(value: Any, count: int) -> list[Sequence[Any]]:
-    """A (before, after) for each of `count` axes, from any form that `pad` takes."""
-    if not ndim(value):
-        return [(value, value)] * count
-    rows = [row if ndim(row) else None for row in value]
-    if any(row is None for row in rows):
-        rows = [value]
-    if len(rows) not in (1, count) or any(len(row) not in (1, 2) for row in rows):  # type: ignore[arg-type]
-        raise ShapeError(f"cannot pad {count} axes with a value of shape {shape(value)}. Give a pair for each axis.")
-    return [(row[0], row[-1]) for row in rows] * (count // len(rows) if rows else 0)  # type: ignore[index]
-
-
-def _borders(x: Tracer, axis: int, widths: Shape, mode: str, values: Sequence[Any]) -> list[Tracer]:
-    extent = x.shape[axis]
-
-    def across(part: Any, width: int) -> Tracer:
-        return broadcast_to(part, (*x.shape[:axis], width, *x.shape[axis + 1 :]))
-
-    if mode in ("constant", "empty"):
-        return [across(converted(lift(value), x.dtype), width) for value, width in zip(values, widths)]
-    if extent == 0 and any(widths):
-        raise ValueError(f"can't extend empty axis {axis} using modes other than 'constant' or 'empty'")
-    if mode in ("maximum", "minimum", "mean"):
-        statistic = {"maximum": np.max, "minimum": np.min, "mean": np.mean}[mode](x, axis, keepdims=True)  # type: ignore[operator]
-        return [
-            across(converted(np.round(statistic) if x.dtype.kind in "iu" else statistic, x.dtype), w) for w in widths
-        ]
-    if mode == "edge":
-        return [across(narrow(x, axis, start, start + 1), width) for start, width in zip((0, extent - 1), widths)]
-    skip, (before, after) = int(mode == "reflect"), widths
-    if max(widths) > extent - skip:  # it wraps more than once
-        places = np.pad(np.arange(extent), widths, mode)  # type: ignore[call-overload]
-        return [np.take(x, places[:before], axis), np.take(x, places[before + extent :], axis)]
-    if mode == "wrap":
-        return [narrow(x, axis, extent - before, extent), narrow(x, axis, 0, after)]
-    return [
-        flip(narrow(x, axis, start, start + w), axis) for start, w in ((skip, before), (extent - skip - after, after))
-    ]
-
-
-@implements(np.pad)
-def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Any:
-    x = lift(array)
-    if mode not in ("constant", "empty", "edge", "wrap", "reflect", "symmetric", "maximum", "minimum", "mean"):
-        return dispatch.on_constants(np.pad, f"np.pad with mode={mode!r}", (x, pad_width, mode), {})
-    if isinstance(pad_width, dict):
-        chosen = {axis_of(axis, x.ndim): _pairs(width, 1)[0] for axis, width in pad_width.items()}
-        pad_width = [chosen.get(axis, (0, 0)) for axis in range(x.ndim)]
-    result = copy(x)
-    for axis, (pair, values) in enumerate(zip(_pairs(pad_width, x.ndim), _pairs(constant_values, x.ndim))):
-        widths = integers(pair)
-        if min(widths) < 0:
-            raise ValueError("index can't contain negative values")
-        if any(widths):
-            before, after = _borders(result, axis, widths, mode, values)
-            result = concatenate([before, result, after], axis)
-    return result
-
-
 def strided(x: Tracer, shape: Sequence[int], strides: Sequence[int], writeable: bool = False) -> Tracer:
     """Another window from the same first element, with strides counted in elements."""
     return x._viewed(Layout(tuple(shape), tuple(strides), x._layout.offset), writeable)
+
+
+@implements(np.lib.stride_tricks.sliding_window_view)
+def sliding_window_view(
+    x: Any, window_shape: Any, axis: Any = None, *, subok: bool = False, writeable: bool = False
+) -> Tracer:
+    x, windows = lift(x), shape_of(window_shape)
+    axes = range(x.ndim) if axis is None else [axis_of(each, x.ndim) for each in integers(axis)]
+    if len(windows) != len(axes):
+        raise ShapeError(f"window_shape has {len(windows)} lengths for {len(axes)} axes. Give one for each axis.")
+    extents, strides = list(x.shape), x._layout.strides
+    for along, window in zip(axes, windows):
+        if window > extents[along]:
+            raise ShapeError("window shape cannot be larger than input array shape")
+        extents[along] -= window - 1
+    return _window(x, (*extents, *windows), (*strides, *(strides[along] for along in axes)), writeable)
+
+
+@implements(np.lib.stride_tricks.as_strided, creates=True)  # NumPy has no protocol for it
+def as_strided(x: Any, shape: Any = None, strides: Any = None, subok: bool = False, writeable: bool = True) -> Any:
+    if type(x) is not Tracer:
+        return dispatch.on_constants(np.lib.stride_tricks.as_strided, "as_strided", (x, shape, strides), {})
+    extents = x.shape if shape is None else shape_of(shape)
+    if strides is None:
+        return _window(x, extents, (contiguous(extents) if x._layout.is_contiguous else x._layout).strides, writeable)
+    if any(stride % x.itemsize for stride in integers(strides)):
+        raise UnsupportedError(f"as_strided needs strides that are multiples of the item size, {x.itemsize}.")
+    return _window(x, extents, [stride // x.itemsize for stride in integers(strides)], writeable)
+
+
+def _window(x: Tracer, extents: Shape, strides: Sequence[int], writeable: bool) -> Tracer:
+    """Read-only if it shows an element twice, since parallel writes to that would race."""
+    if len(extents) != len(strides):
+        raise ValueError("mismatch in length of strides and shape")
+    view = strided(x, extents, strides, writeable and not Layout(extents, tuple(strides)).may_repeat)
+    lowest, highest = view._window(view._layout)[0].bounds
+    if view.size and not 0 <= lowest <= highest < view._cell.node.size:
+        raise ShapeError("the strided window reaches outside the array. Pass the whole array that it reads.")
+    return view

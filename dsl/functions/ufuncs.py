@@ -77,6 +77,8 @@ def call(
     dtype: Any = None,
     subok: bool = True,
 ) -> Any:
+    if len(inputs) > ufunc.nin:
+        inputs, out = inputs[: ufunc.nin], (*inputs[ufunc.nin :], *[None] * (ufunc.nargs - len(inputs)))
     name, operands = ufunc.__name__, list(map(operand, inputs))
     outs = [None] * ufunc.nout if out is None else list(out) if isinstance(out, tuple) else [out]
     if name in COMPARISONS:
