@@ -50,6 +50,10 @@ class Tracer(ArrayMethods):
         self._is_scalar = False  # it stands for a NumPy scalar, which is immutable, rather than a 0-d array
         self._is_weak = False  # it stands for a Python scalar, which takes the type of the array that it meets
 
+    def _require_trace(self) -> None:
+        if not self._cell.trace.is_open or not context.active_trace():
+            raise context.escaped(self._cell.node.line)
+
     def _viewed(self, layout: Layout, writeable: bool = True) -> Tracer:
         source = from_node(self._node()) if self._is_scalar else self
         if source is not self:
@@ -65,8 +69,7 @@ class Tracer(ArrayMethods):
     def _node(self, layout: Layout | None = None) -> Node:
         """What it holds now, or what another `layout` of its cell does."""
         cell, layout = self._cell, layout or self._layout
-        if not cell.trace.is_open or not context.active_trace():
-            raise context.escaped(cell.node.line)
+        self._require_trace()
         trace = context.current()
         base = trace.adopt(cell.node, cell.trace)
         if not self._picks:
@@ -113,14 +116,17 @@ class Tracer(ArrayMethods):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if any(getattr(x, "_takes_over", False) for x in inputs if type(x) is not Scalar):
             return NotImplemented
+        self._require_trace()
         return dispatch.call_ufunc(ufunc, method, inputs, options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if any(getattr(kind, "_takes_over", False) for kind in types):
             return NotImplemented
+        self._require_trace()
         return dispatch.call_function(function, args, kwargs)
 
     def __getitem__(self, key: Any) -> Any:
+        self._require_trace()
         return dispatch.IMPLEMENTATIONS[operator.getitem](self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:

@@ -1,0 +1,216 @@
+"""Calling a jitted function: pytrees, the cache, Python scalars and objects."""
+
+import collections
+import dataclasses
+import math
+import pickle
+import threading
+import warnings
+
+import numpy as np
+import pytest
+from oracle import assert_same, check, check_calls, sample
+
+import fusee
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@dataclasses.dataclass
+class State:
+    u: np.ndarray
+    name: str
+    time: float = 0.0
+
+
+class Box:
+    def __init__(self, *contents):
+        self.contents = contents
+
+
+fusee.register_pytree_node(Box, lambda box: (box.contents, None), lambda _, contents: Box(*contents))
+
+
+@fusee.jit
+def doubled(x):
+    return x * 2
+
+
+def test_pytrees_in_and_out(jit):
+    def f(tree, *, scale):
+        pair = tree["z"][0]
+        return {"b": Pair(pair.left * scale, None), "a": [Box(tree["a"].contents[0] + 1), "text", 3]}
+
+    x = sample(3)
+    result = jit(f)({"z": [Pair(x, 1)], "a": Box(x)}, scale=2)
+    assert list(result) == ["b", "a"] and result["b"].right is None and result["a"][1:] == ["text", 3]
+    assert_same(result["b"].left, x * 2)
+    assert_same(result["a"][0].contents[0], x + 1)
+
+
+def test_one_compile_for_each_signature():
+    f = fusee.jit(lambda x, s: x * s)
+    for x, s in [(sample(3), 1.0), (sample(3, seed=1), 2.5), (sample(4), 2.5), (sample(3), 2), (sample(3), 7)]:
+        assert_same(f(x, s), x * s)
+    assert (f.cache_info().hits, f.cache_info().misses) == (2, 3)
+    f.clear_cache()
+    assert f.cache_info() == (0, 0)
+
+
+def test_a_cpu_call_with_numpy_returns_numpy():
+    array, total = fusee.jit(lambda x: (x + 1, x.sum()))(sample(3))
+    assert type(array) is np.ndarray and type(total) is np.float32
+    assert type(doubled(fusee.asarray(sample(3)))) is fusee.Array
+
+
+def test_decorator_forms_and_nesting():
+    @fusee.jit(static_argnames="n")
+    def f(x, n):
+        """Documented."""
+        assert type(n) is int
+        return doubled(x) + n
+
+    assert_same(f(sample(3), 2), sample(3) * 2 + 2)
+    assert_same(f(sample(3), n=3), sample(3) * 2 + 3)
+    assert f.lower(sample(3), 2).stats.kernels == 1
+    assert (f.__name__, f.__doc__, f.__wrapped__(1, 1)) == ("f", "Documented.", 3)
+
+
+def test_scalars_are_specialised_only_as_far_as_python_asks(jit):
+    def f(x, n, dt):
+        assert isinstance(n, int) and isinstance(dt, float)
+        for _ in range(n):
+            x = x + math.sqrt(dt) * x if dt > 0 else x - dt
+        return x
+
+    compiled = jit(f)
+    for n, dt in [(2, 0.25), (2, 4.0), (2, 1.0), (2, -1.0), (2, -3.0), (3, 1.0)]:
+        assert_same(compiled(sample(3), n, dt), f(sample(3), n, dt))
+    assert compiled.cache_info().misses == 3
+
+
+def test_an_int_argument_indexes_without_recompiling(jit):
+    def f(x, k):
+        row = x[k]
+        row += 1
+        x[k - 1 : k + 1, 0] = 5
+        return x[k] * x[:, k][:4]
+
+    compiled = jit(f)
+    check_calls(lambda: (f, [(sample(6, 4), k) for k in (1, 2, 3)]), lambda _: compiled)
+    assert compiled.cache_info().misses == 1
+    with pytest.raises(IndexError, match="index 6 is out of bounds"):
+        compiled(sample(6, 4), 6)
+
+
+def test_attributes_are_read_on_each_call_and_written_back(jit):
+    class Simulation:
+        def __init__(self):
+            self.state, self.rate, self.myself = State(sample(5), "heat"), 0.5, self
+
+        def step(self):
+            self.state.u = self.myself.state.u * self.rate
+            self.state.time += self.rate
+
+        compiled = jit(step)
+
+    plain, ours = Simulation(), Simulation()
+    for rate in (0.5, 2.0, 4.0):
+        plain.rate = ours.rate = rate
+        plain.step(), ours.compiled()
+    assert_same(ours.state.u, plain.state.u)
+    assert type(ours.state.time) is float and ours.state.time == 6.5
+
+
+def test_changing_an_arguments_structure_raises():
+    with pytest.raises(fusee.UnsupportedError, match="adds 1 to an argument's list"):
+        fusee.jit(lambda history: history.append(history[0] + 1))([sample(2)])
+
+
+def test_views_of_arguments_are_returned_as_views():
+    x = sample(4, 6)
+    same, view, row = fusee.jit(lambda x, k: (x, x[::-1, 1:].T, x[k]))(x, 2)
+    assert same is x and np.shares_memory(view, x) and np.shares_memory(row, x[2])
+    assert_same(view, x[::-1, 1:].T)
+
+
+def test_creation_in_helpers_and_closures(jit):
+    from math import exp
+
+    from numpy import zeros
+
+    def laplacian(u):
+        out = zeros(u.shape)
+        out[1:-1] = u[2:] - 2 * u[1:-1] + u[:-2]
+        return out
+
+    def f(u):
+        assert isinstance(u, np.ndarray) and u.dtype == np.float64
+        weights = np.array([u[0], 1.0, exp(u[1])]) * np.float32(u[2])
+        return laplacian(u)[np.arange(u.size) % 2 == 0], weights, np.eye(2) * np.full(2, u[3])
+
+    check(jit, f, sample(7, dtype=np.float64))
+    assert zeros is np.zeros and type(np.zeros(1)) is np.ndarray
+
+
+def test_masks(jit):
+    def f(x, labels):
+        x[x > 1] = 0
+        x[x < 0] = np.exp(x[x < 0]) * 2
+        x[labels == 1, 0] += 1
+        return x[labels == 2].mean(0), x[x > 0].max(), (x[labels == 0] * 2).sum()
+
+    check(jit, f, sample(12, 3), np.arange(12) % 3)
+
+
+def test_donation_updates_in_place(jit, backend):
+    f = jit(lambda x, i: x.at[i].add(1.0), donate_argnums=0)
+    x = fusee.device_put(np.zeros(1000), "cuda" if backend == "triton" else "cpu")
+    stats = f.lower(x, np.array([3, 3])).stats
+    assert (stats.kernels, stats.copies) == (1, 0)
+    assert np.asarray(f(x, np.array([3, 3])))[3] == 2
+    with pytest.raises(RuntimeError, match="donated"):
+        np.asarray(x)
+
+
+def test_irregular_arguments(jit):
+    def f(x):
+        x += 1
+        return x * 2
+
+    unaligned = np.zeros(33, np.uint8)[1:].view(np.float64)
+    for x in (unaligned, np.arange(4, dtype=">i4"), np.zeros(4, "f4,u1")["f0"], sample(50, 40)[:, 3]):
+        want = (x + 1).astype(x.dtype.newbyteorder("="))
+        assert_same(jit(f)(x), want * 2)
+        assert np.array_equal(x, want)
+    with pytest.raises(ValueError, match="read-only"):
+        jit(f)(np.broadcast_to(1.0, (3,)))
+
+
+def test_one_warning_names_the_argument_that_keeps_changing():
+    f = fusee.jit(lambda x, steps: x[:steps], backend="numpy")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for steps in range(12):
+            f(sample(20), steps)
+    assert len(caught) == 1 and "argument steps" in str(caught[0].message) and caught[0].filename == __file__
+
+
+def test_threads_share_one_function(jit):
+    f, results = jit(lambda x: (np.exp(x) * 2).sum(0) + x), {}
+    inputs = [sample(300, 40, seed=seed) for seed in range(4)]
+    threads = [threading.Thread(target=lambda n=n: results.update({n: f(inputs[n])})) for n in range(4)]
+    [thread.start() for thread in threads], [thread.join() for thread in threads]
+    assert f.cache_info().misses == 1
+    for n, x in enumerate(inputs):
+        assert_same(results[n], (np.exp(x) * 2).sum(0) + x)
+
+
+def test_disable_jit_runs_plain_python():
+    with fusee.disable_jit():
+        assert fusee.jit(lambda x: type(x))(sample(2)) is np.ndarray
+
+
+def test_jitted_functions_pickle():
+    assert_same(pickle.loads(pickle.dumps(doubled))(sample(2)), sample(2) * 2)
+    assert_same(pickle.loads(pickle.dumps(fusee.jit(np.negative)))(sample(2)), -sample(2))
