@@ -3,6 +3,6 @@
 Importing a module here registers its functions with `tracing.dispatch`.
 """
 
-from fusee.functions import creation, indexing, masks, products, reductions, shapes, ufuncs
+from fusee.functions import creation, indexing, masks, products, reductions, shapes, sorting, ufuncs
 
-__all__ = ["creation", "indexing", "masks", "products", "reductions", "shapes", "ufuncs"]
+__all__ = ["creation", "indexing", "masks", "products", "reductions", "shapes", "sorting", "ufuncs"]
