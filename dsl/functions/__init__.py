@@ -18,6 +18,7 @@ from fusee.functions import (  # noqa: F401
     products,
     reductions,
     shapes,
+    sorting,
     summaries,
     ufuncs,
     writing,
