@@ -4,7 +4,8 @@ What `__all__` lists is public. The submodules that it doesn't list, such as `fu
 `fusee.backends` and `fusee.runtime`, are internal and change without notice.
 """
 
-from typing import TYPE_CHECKING, Any
+import importlib
+from typing import Any
 
 from fusee import namespace as _namespace
 from fusee.arrays import Array
@@ -24,8 +25,22 @@ from fusee.ir.errors import (
 )
 from fusee.modes import deterministic, disable_jit
 from fusee.placement import Stream, device_put, empty, empty_like, synchronize
+from fusee.standard import NamespaceInfo as __array_namespace_info__  # noqa: F401
+from fusee.standard import (
+    argsort,
+    asarray,
+    can_cast,
+    expand_dims,
+    finfo,
+    from_dlpack,
+    iinfo,
+    isdtype,
+    result_type,
+    sort,
+)
 
 __version__ = "0.1.0"
+__array_api_version__ = "2024.12"
 __all__ = [
     "Array",
     "CompilerError",
@@ -52,11 +67,22 @@ __all__ = [
     "synchronize",
     "while_loop",
 ]
+__all__ += ["argsort", "asarray", "can_cast", "expand_dims", "finfo", "from_dlpack", "iinfo", "isdtype"]
+__all__ += ["result_type", "sort"]
 
 _array_names = {name: value for name, value in _namespace.NAMES.items() if name not in __all__}
 __all__ += list(_array_names)
 globals().update(_array_names)
 
-if TYPE_CHECKING:
 
-    def __getattr__(name: str) -> Any: ...
+def __getattr__(name: str) -> Any:
+    if name == "bfloat16":  # looked up on use, since ml_dtypes is optional and slow to import
+        try:
+            return importlib.import_module("ml_dtypes").bfloat16
+        except ImportError:
+            raise AttributeError("fusee.bfloat16 needs the ml_dtypes package. Install it with pip.") from None
+    raise AttributeError(f"module 'fusee' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__array_api_version__", "__array_namespace_info__", "__version__"]

@@ -161,6 +161,9 @@ class ArrayMethods(NDArrayOperatorsMixin):
     def sort(self, *args: Any, **kwargs: Any) -> None:
         self[...] = np.sort(self, *args, **kwargs)
 
+    def partition(self, *args: Any, **kwargs: Any) -> None:
+        self[...] = np.partition(self, *args, **kwargs)
+
     def view(self, dtype: Any = None) -> Any:
         return self[...] if dtype is None or dtype == self.dtype else _call("reinterpret", self, np.dtype(dtype))
 
@@ -170,7 +173,7 @@ class ArrayMethods(NDArrayOperatorsMixin):
     cumsum, cumprod, argsort, searchsorted = map(_method, (np.cumsum, np.cumprod, np.argsort, np.searchsorted))
     ravel, squeeze, swapaxes, repeat, take = map(_method, (np.ravel, np.squeeze, np.swapaxes, np.repeat, np.take))
     dot, trace, diagonal, round, nonzero = map(_method, (np.dot, np.trace, np.diagonal, np.round, np.nonzero))
-    choose, put = map(_method, (np.choose, np.put))
+    choose, put, argpartition = map(_method, (np.choose, np.put, np.argpartition))
 
 
 def _call(name: str, *args: Any) -> Any:

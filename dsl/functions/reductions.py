@@ -92,7 +92,8 @@ def ufunc_reduce(
     if not has_identity and initial is None:
         if where is not True:
             raise ValueError(
-                f"reduction operation '{name}' does not have an identity, so to use a where mask one has to specify 'initial'"
+                f"reduction operation '{name}' does not have an identity, "
+                "so to use a where mask one has to specify 'initial'"
             )
         if any(x.shape[axis] == 0 for axis in axes):
             raise ValueError(f"zero-size array to reduction operation {name} which has no identity. Pass initial=.")
