@@ -170,6 +170,12 @@ def _truth(x: Tracer) -> Tracer:
 
 
 def _reciprocal(x: Tracer) -> Tracer:
+    if x.dtype.kind == "c":  # it differs from 1 / x in its zeros and NaNs
+        is_wide = abs(x.imag) <= abs(x.real)
+        large, small = where(is_wide, x.real, x.imag), where(is_wide, x.imag, x.real)
+        ratio = small / large
+        size = large + small * ratio
+        return elementwise("complex", where(is_wide, 1, ratio) / size, -where(is_wide, ratio, 1) / size)
     return 1 / x if dtypes.is_inexact(x.dtype) else converted(1.0 / converted(x, F64), x.dtype)
 
 

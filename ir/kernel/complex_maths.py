@@ -1,4 +1,4 @@
-"""Scalar functions of complex numbers, on pairs of real values."""
+"""Scalar functions of complex numbers, on pairs of real values. Infinities, NaN and zeros follow C99."""
 
 from __future__ import annotations
 
@@ -62,14 +62,19 @@ def _over_i(z: Complex) -> Complex:
     return Complex(z.imag, -z.real)
 
 
-def _product(size: Value, factor: Value) -> Value:
-    """`size * factor`, in which an exact zero stays zero against an infinity or a NaN."""
-    return factor.equal(0).choose(factor * size.const(1).copysign(size), size.equal(0).choose(size, size * factor))
+def _near_overflow(x: Value) -> Value:
+    """Whether e**x may overflow although its product with a sine doesn't. It is then taken as two factors."""
+    return x > math.log(np.finfo(x.dtype).max) - 1
 
 
 def _exp(z: Complex) -> Complex:
-    size = z.real.exp()
-    return Complex(_product(size, z.imag.cos()), _product(size, z.imag.sin()))
+    x, y = z
+    is_split = _near_overflow(x)
+    size = is_split.choose(0.5 * x, x).exp()
+    rest = is_split.choose(size, 1)
+    result = Complex(size * y.cos() * rest, y.equal(0).choose(y, size * y.sin() * rest))
+    no_angle = Complex(size, (x < 0).choose(size.copysign(y), np.nan))
+    return choose(x.isinf() & ~y.isfinite(), no_angle, result)
 
 
 def _expm1(z: Complex) -> Complex:
@@ -77,16 +82,25 @@ def _expm1(z: Complex) -> Complex:
     return Complex(z.real.expm1() * z.imag.cos() - 2 * half * half, z.real.exp() * z.imag.sin())
 
 
+def _log_size(z: Complex) -> Value:
+    """log |z|, even where |z| overflows or is subnormal."""
+    large, limits = abs(z.real).maximum(abs(z.imag)), np.finfo(z.real.dtype)
+    is_huge, is_tiny, const = large > limits.max / 2, large < limits.tiny, large.const
+    scale = is_huge.choose(0.5, is_tiny.choose(const(2.0**64), 1))
+    correction = is_huge.choose(math.log(2), is_tiny.choose(const(-64 * math.log(2)), 0))
+    return (z.real * scale).hypot(z.imag * scale).log() + correction
+
+
 def _log(z: Complex) -> Complex:
-    size = z.real.hypot(z.imag)
     large, small = abs(z.real).maximum(abs(z.imag)), abs(z.real).minimum(abs(z.imag))
-    near_one = 0.5 * ((large - 1) * (large + 1) + small * small).log1p()
-    return Complex(((size > 0.71) & (size < 1.73)).choose(near_one, size.log()), z.imag.arctan2(z.real))
+    excess = (large - 1) * (large + 1) + small * small
+    size = ((excess > -0.5) & (excess < 2)).choose(0.5 * excess.log1p(), _log_size(z))
+    return Complex(size, z.imag.arctan2(z.real))
 
 
 def _sqrt(z: Complex) -> Complex:
     x, y = z
-    huge = abs(x).maximum(abs(y)) > 1
+    huge = abs(x).fmax(abs(y)) > 1
     scale = huge.choose(x.const(0.25), x.const(16.0))
     root = (0.5 * (abs(x * scale) + (x * scale).hypot(y * scale))).sqrt() * huge.choose(x.const(2.0), x.const(0.25))
     other = root.equal(0).choose(0, abs(y) / (2 * root))
@@ -94,43 +108,78 @@ def _sqrt(z: Complex) -> Complex:
     return choose(y.isinf(), Complex(x.const(np.inf), y), result)
 
 
+def _hyperbolic(x: Value) -> tuple[Value, Value, Value]:
+    """sinh(x) and cosh(x), each short of a common factor, which is the third."""
+    is_split = _near_overflow(abs(x))
+    part = is_split.choose(0.5 * x, x)
+    return part.sinh(), part.cosh(), is_split.choose(2 * part.cosh(), 1)
+
+
 def _sinh(z: Complex) -> Complex:
-    return Complex(_product(z.real.sinh(), z.imag.cos()), _product(z.real.cosh(), z.imag.sin()))
+    (x, y), (sinh, cosh, rest) = z, _hyperbolic(z.real)
+    real = ((x.equal(0) | x.isinf()) & ~y.isfinite()).choose(x.isinf().choose(np.inf, x), sinh * y.cos() * rest)
+    return Complex(real, y.equal(0).choose(y, cosh * y.sin() * rest))
 
 
 def _cosh(z: Complex) -> Complex:
-    return Complex(_product(z.real.cosh(), z.imag.cos()), _product(z.real.sinh(), z.imag.sin()))
+    (x, y), (sinh, cosh, rest) = z, _hyperbolic(z.real)
+    imag = y.equal(0).choose((x < 0).choose(-y, x.equal(0).choose(x * y, y)), sinh * y.sin() * rest)
+    has_no_angle = ~y.isfinite()
+    real = (x.isinf() & has_no_angle).choose(np.inf, cosh * y.cos() * rest)
+    return Complex(real, (x.equal(0) & has_no_angle).choose(0, imag))
 
 
 def _tanh(z: Complex) -> Complex:
     x, y = z
-    sinh, cos = x.sinh(), y.cos()
-    below = sinh * sinh + cos * cos
-    far = Complex(x.const(1).copysign(x), _product(4 * (-2 * abs(x)).exp(), y.sin() * cos))
-    return choose(abs(x) > 20, far, Complex(sinh * x.cosh() / below, y.equal(0).choose(y, y.sin() * cos / below)))
+    sinh, cos, one = x.sinh(), y.cos(), x.const(1).copysign(x)
+    below, turn = sinh * sinh + cos * cos, y.sin() * cos
+    near = Complex(x.equal(0).choose(x, sinh * x.cosh() / below), y.equal(0).choose(y, turn / below))
+    result = choose((abs(x) > 20) & y.isfinite(), Complex(one, 4 * turn * (-2 * abs(x)).exp()), near)
+    return choose(x.isinf() & ~y.isfinite(), Complex(one, x.const(0).copysign(y)), result)
+
+
+def _is_far(z: Complex) -> Value:
+    """Whether 1 is lost beside z, so that the inverse functions have reached their asymptotes."""
+    return abs(z.real).fmax(abs(z.imag)) > 1 / np.finfo(z.real.dtype).eps
 
 
 def _arcsin(z: Complex) -> Complex:
     """Kahan's formulas, which keep the branch cuts' signed zeros."""
-    below, above = _sqrt(Complex(1 - z.real, -z.imag)), _sqrt(Complex(1 + z.real, z.imag))
-    real = z.real.arctan2(below.real * above.real - below.imag * above.imag)
-    return Complex(real, (below.real * above.imag - below.imag * above.real).arcsinh())
+    x, y = z
+    below, above = _sqrt(Complex(1 - x, -y)), _sqrt(Complex(1 + x, y))
+    across = _is_far(z).choose(abs(y), below.real * above.real - below.imag * above.imag)
+    imag = _stretch(z, below.real * above.imag - below.imag * above.real)
+    return Complex(x.equal(0).choose(x, x.arctan2(across)), imag.copysign(y))
+
+
+def _stretch(z: Complex, sinh: Value) -> Value:
+    """The size of the hyperbolic part of an inverse sine or cosine of z, given its sinh."""
+    return _is_far(z).choose(_log_size(z) + math.log(2), abs(sinh).arcsinh())
 
 
 def _arccos(z: Complex) -> Complex:
-    below, above = _sqrt(Complex(1 - z.real, -z.imag)), _sqrt(Complex(1 + z.real, z.imag))
-    return Complex(2 * below.real.arctan2(above.real), (above.real * below.imag - above.imag * below.real).arcsinh())
+    x, y = z
+    below, above = _sqrt(Complex(1 - x, -y)), _sqrt(Complex(1 + x, y))
+    real = _is_far(z).choose(abs(y).arctan2(x), 2 * below.real.arctan2(above.real))
+    imag = _stretch(z, above.real * below.imag - above.imag * below.real)
+    return Complex(x.equal(0).choose(math.pi / 2, real), imag.copysign(-y))
 
 
 def _arccosh(z: Complex) -> Complex:
-    below, above = _sqrt(Complex(z.real - 1, z.imag)), _sqrt(Complex(z.real + 1, z.imag))
-    return Complex((below.real * above.real + below.imag * above.imag).arcsinh(), 2 * below.imag.arctan2(above.real))
+    turned = _arccos(z)
+    return Complex(abs(turned.imag), turned.real.copysign(z.imag))
 
 
 def _arctanh(z: Complex) -> Complex:
     x, y = abs(z.real), z.imag
     real = 0.25 * (4 * x / ((1 - x) * (1 - x) + y * y)).log1p()
-    return Complex(real.copysign(z.real), 0.5 * (2 * y).arctan2((1 - x) * (1 + x) - y * y))
+    at_pole = x.equal(1) & (abs(y) < np.finfo(x.dtype).eps)  # where y * y may underflow
+    real = at_pole.choose(0.5 * (math.log(2) - abs(y).log()), real)
+    near = Complex(x.equal(0).choose(x, real), 0.5 * (2 * y).arctan2((1 - x) * (1 + x) - y * y))
+    half = (0.5 * x).hypot(0.5 * y)
+    quarter_turn = (y.isnan() | (x.isnan() & y.isfinite())).choose(np.nan, x.const(math.pi / 2).copysign(y))
+    result = choose(_is_far(z), Complex(half.isinf().choose(0, 0.25 * x / half / half), quarter_turn), near)
+    return Complex(result.real.copysign(z.real), result.imag)
 
 
 def _power(a: Complex, b: Complex) -> Complex:
@@ -144,7 +193,12 @@ def _power(a: Complex, b: Complex) -> Complex:
 
 def _sign(z: Complex) -> Complex:
     size = z.real.hypot(z.imag)
-    return Complex(size.equal(0).choose(0, z.real / size), size.equal(0).choose(0, z.imag / size))
+
+    def share(part: Value, other: Value) -> Value:
+        if_infinite = part.isinf().choose(other.isinf().choose(np.nan, part.sign()), 0)
+        return size.equal(0).choose(0, (part.isinf() | other.isinf()).choose(if_infinite, part / size))
+
+    return Complex(share(z.real, z.imag), share(z.imag, z.real))
 
 
 COMPLEX: dict[str, Callable[..., Any]] = {
