@@ -117,7 +117,7 @@ def _hyperbolic(x: Value) -> tuple[Value, Value, Value]:
 
 def _sinh(z: Complex) -> Complex:
     (x, y), (sinh, cosh, rest) = z, _hyperbolic(z.real)
-    real = ((x.equal(0) | x.isinf()) & ~y.isfinite()).choose(x.isinf().choose(np.inf, x), sinh * y.cos() * rest)
+    real = ((x.equal(0) | x.isinf()) & ~y.isfinite()).choose(x, sinh * y.cos() * rest)
     return Complex(real, y.equal(0).choose(y, cosh * y.sin() * rest))
 
 
