@@ -44,7 +44,7 @@ def cpu_features() -> str:
         return f"{platform.processor()} {platform.node()}"
 
 
-def _flags(fast_math: bool, is_clang: bool) -> list[str]:
+def flags_for(fast_math: bool, is_clang: bool) -> list[str]:
     flags = [*_FLAGS, "-ffp-contract=fast" if fast_math else "-ffp-contract=off"]
     if platform.machine() in ("x86_64", "AMD64"):
         flags += ["-march=native", "-mprefer-vector-width=512"]
@@ -63,7 +63,7 @@ def build_library(source: str, fast_math: bool = False) -> Path:
     program, *extra = command()
     real = os.path.realpath(program)
     status = os.stat(real)
-    flags = _flags(fast_math, "clang" in os.path.basename(real) or platform.system() == "Darwin") + extra
+    flags = flags_for(fast_math, "clang" in os.path.basename(real) or platform.system() == "Darwin") + extra
     key = cache.key_of(source, _headers(), real, f"{status.st_size} {status.st_mtime_ns}", *flags, cpu_features())
     return cache.fetch(f"fusee-{key}.so", lambda: _compile([program, *flags], source))[0]
 
@@ -78,6 +78,7 @@ def _compile(words: list[str], source: str) -> bytes:
             raise CompilerError(f"the C compiler {words[0]} can't be run ({error}). Set CC to gcc or clang.") from None
         if finished.returncode or not output.exists():
             raise CompilerError(
-                f"the C compiler failed. Set CC to a working gcc or clang.\n$ {shlex.join(words)}\n{finished.stderr[:4000]}"
+                "the C compiler failed. Set CC to a working gcc or clang.\n"
+                f"$ {shlex.join(words)}\n{finished.stderr[:4000]}"
             )
         return output.read_bytes()

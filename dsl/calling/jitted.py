@@ -217,7 +217,7 @@ def _what_changes(function: Callable[..., Any], call: Call, program: Program, la
     names = [*staging.argument_names(function, len(structure[2][0][2])), *structure[2][1][1][1]]
     for name, now, before in zip(names, structure[2][0][2] + structure[2][1][2], last[0][2][0][2] + last[0][2][1][2]):
         if place := trees.difference(now, before, name):
-            return f"argument {place} is static or a container, and keeps changing. Pass arrays or numbers in a fixed structure."
+            return f"argument {place} is static or a container, and keeps changing. Pass arrays or numbers."
     for label, now, before in zip(staged.labels, described, last[1]):
         if now != before:
             return f"the shape, strides or dtype of argument {label} keeps changing. Pad it to a few fixed shapes."
@@ -234,7 +234,7 @@ def _static(value: Any) -> Static:
         hash(value)
     except TypeError:
         raise TypeError(
-            f"a static argument must be hashable, and {type(value).__name__} isn't. Pass a tuple, or don't make it static."
+            f"a static argument must be hashable, and {type(value).__name__} isn't. Pass a tuple instead."
         ) from None
     return Static(value)
 

@@ -35,7 +35,7 @@ _registered: set[type] = {collections.deque}
 def register_pytree_node(
     cls: type, flatten: Callable[[Any], tuple[Any, Any]], unflatten: Callable[[Any, Any], Any]
 ) -> None:
-    """Makes `cls` a container. `flatten(x)` gives (children, static data), and `unflatten(data, children)` rebuilds it."""
+    """Makes `cls` a container: `flatten(x)` gives (children, static data), and `unflatten(data, children)` an x."""
     import optree
 
     optree.register_pytree_node(cls, flatten, unflatten, namespace=_NAMESPACE)  # type: ignore[arg-type]
@@ -85,7 +85,7 @@ def _classify(value: Any) -> str:
         return "custom"
     if issubclass(cls, np.generic):
         return "leaf" if np.dtype(cls).kind in "iufc" or cls.__name__ in ("bool", "bfloat16") else "static"
-    if issubclass(cls, np.ndarray) or hasattr(cls, "__dlpack__") or hasattr(cls, "__cuda_array_interface__"):
+    if issubclass(cls, np.ndarray) or hasattr(cls, "__dlpack__") or hasattr(value, "__cuda_array_interface__"):
         return "leaf"
     if cls in (collections.OrderedDict, collections.defaultdict):
         return "dict"

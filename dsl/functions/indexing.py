@@ -21,7 +21,7 @@ from fusee.tracing.dispatch import implements
 from fusee.tracing.scalars import Scalar, answer, replayed
 from fusee.tracing.tracer import Cell, Pick, Tracer, broadcast_shape, converted, copied, from_node, lift, order_of
 
-_BAD_INDEX = "only integers, slices (`:`), ellipsis (`...`), numpy.newaxis (`None`) and integer or boolean arrays are valid indices"
+_BAD_INDEX = "only integers, slices, `...`, None and integer or boolean arrays are valid indices"
 
 
 class Located(NamedTuple):

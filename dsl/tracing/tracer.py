@@ -141,7 +141,7 @@ class Tracer(ArrayMethods):
         if self.size != 1:
             raise (
                 ValueError(
-                    "The truth value of an array with more than one element is ambiguous. Use np.where to choose for each "
+                    "The truth value of an array with more than one element is ambiguous. Use np.where for each "
                     "element, fusee.cond with a.any() or a.all(), or fusee.device_assert."
                 )
                 if self.size < 1 or self._known() is not None

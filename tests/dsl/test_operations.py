@@ -112,7 +112,7 @@ def test_large_matmul_is_tiled_over_threads(jit):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_every_rank_and_empty_arrays(shape, jit):
-    check(jit, lambda x: (np.exp(x), x.sum(), x.astype(np.int16), x.reshape(-1), x.T.copy()), sample(*shape))
+    check(jit, lambda x: (np.exp(x), x.sum(), x.astype(np.int16), x.reshape(-1) * 2, x.T.copy()), sample(*shape))
 
 
 def test_the_fusee_namespace_is_traced(jit):
