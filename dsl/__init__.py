@@ -6,6 +6,7 @@ What `__all__` lists is public. The submodules that it doesn't list, such as `fu
 
 from typing import TYPE_CHECKING, Any
 
+from fusee import fft, linalg
 from fusee import namespace as _namespace
 from fusee.arrays import Array
 from fusee.calling.jitted import Lowered, jit
@@ -45,8 +46,10 @@ __all__ = [
     "disable_jit",
     "empty",
     "empty_like",
+    "fft",
     "fori_loop",
     "jit",
+    "linalg",
     "register_pytree_node",
     "scan",
     "synchronize",

@@ -3,6 +3,38 @@
 Importing a module here registers its functions with `tracing.dispatch`.
 """
 
-from fusee.functions import creation, indexing, masks, products, reductions, shapes, sorting, ufuncs
+from fusee.functions import (
+    contraction,
+    creation,
+    decompositions,
+    filters,
+    fourier,
+    histograms,
+    indexing,
+    masks,
+    norms,
+    products,
+    reductions,
+    searching,
+    shapes,
+    sorting,
+    ufuncs,
+)
 
-__all__ = ["creation", "indexing", "masks", "products", "reductions", "shapes", "sorting", "ufuncs"]
+__all__ = [
+    "contraction",
+    "creation",
+    "decompositions",
+    "filters",
+    "fourier",
+    "histograms",
+    "indexing",
+    "masks",
+    "norms",
+    "products",
+    "reductions",
+    "searching",
+    "shapes",
+    "sorting",
+    "ufuncs",
+]

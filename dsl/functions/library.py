@@ -18,3 +18,8 @@ def call(path: str, operands: Sequence[Tracer], results: Sequence[tuple[Shape, D
     op = ops.Library(path, tuple(options.items()), tuple(Type(tuple(shape), dtype) for shape, dtype in results))
     nodes = [x._node() for x in operands]
     return [from_node(node, scalar=True) for node in build.call(context.current().graph, op, *nodes)]
+
+
+def runs_in_numpy(x: Tracer) -> bool:
+    """Whether a step on `x` may rely on what NumPy does and CuPy doesn't."""
+    return x.device == "cpu"

@@ -74,7 +74,7 @@ def _partitioned(prefix: str, a: Any, kth: Any, axis: Any) -> Tracer:
     for place in places if x.size else ():
         if not -x.shape[axis] <= place < x.shape[axis]:
             raise ValueError(f"kth(={place}) out of bounds ({x.shape[axis]})")
-    if x.device == "cpu":
+    if library.runs_in_numpy(x):
         return _arranged(f"{prefix}partition", x, axis, kth=places)
     return _arranged(f"{prefix}sort", x, axis, kind="stable")  # a partition for any `kth`, with NaNs in their place
 
