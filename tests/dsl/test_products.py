@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+from oracle import check, sample
+
+import fusee
+
+EXACT = {"atol": 1e-30}  # the samples' sums are exact, but the sign of a zero depends on their order
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128, np.int8])
+def test_dot_and_its_kin(jit, dtype):
+    def f(t, m, v):
+        return (
+            *(np.dot(v, v), m.dot(v), np.dot(t, t.mT), np.dot(v, 2), np.vdot(m, m), np.inner(t, m), np.outer(m, v)),
+            *(np.tensordot(t, m), np.tensordot(t, m, ([2, 1], [1, 0])), np.tensordot(v, v, 0), np.tensordot(v, v, 1)),
+            *(np.vecdot(t, v), np.vecdot(t, m, axis=-2), np.kron(m, v), np.dot(m[:, :0], m[:0])),
+        )
+
+    check(jit, f, *(sample(*shape, dtype=dtype) for shape in [(2, 3, 4), (3, 4), (4,)]), **EXACT)
+
+
+@pytest.mark.skipif(not hasattr(np, "matvec"), reason="needs NumPy 2.2")
+def test_matvec_and_vecmat(jit):
+    t = sample(2, 3, 4, dtype=np.complex64)
+    check(jit, lambda t: (np.matvec(t, t[:, 0]), np.vecmat(t[0, :, 0], t)), t, **EXACT)
+
+
+def test_cross(jit):
+    def f(a, b):
+        planar = np.cross(a[:, :2], b), np.cross(a, b[:2]), np.cross(a[:, :2], b[:2])
+        return np.cross(a, b), np.cross(a.T, a.T[::-1], axis=0), np.linalg.cross(b, a), np.cross(a, b, axisc=0), *planar
+
+    check(jit, f, sample(4, 3), sample(3, dtype=np.int16))
+
+
+def test_einsum(jit):
+    def f(t, m, s, v):
+        return (
+            *(np.einsum("ij,kj", m, m), np.einsum("ba,b", s, v), np.einsum("ii", s), np.einsum("i,i->", v, v)),
+            *(np.einsum("...j,...j->...", t, m), np.einsum("i...k,k->k...i", t, v), np.einsum("ijk->j", t)),
+            *(np.einsum("ij,jk,kk,k->i", m, s, s, v), np.einsum("ij,ij->i", m[:, :1], m), np.einsum(",i", 2, v)),
+            *(np.einsum(t, [..., 0], s, [0, 30], [30, ...]), np.einsum(m, [1, 0], v, [0]), np.einsum("i,j", v, v > 0)),
+            *(np.einsum("ij,j", m > 0, v > 0), np.einsum("ij->i", m, dtype=float), np.einsum("ij,j", m[:, :0], v[:0])),
+        )
+
+    check(jit, f, sample(2, 3, 4), sample(3, 4), sample(4, 4), sample(4), atol=1e-6)
+
+
+def test_einsum_through_matrix_products(jit):
+    def f(q, k, out):
+        np.einsum("bqhd,bkhd->bhqk", q, k, out=out)
+        return np.einsum("bqhd,bkhd->kq", q, k), np.einsum("qd,kd", q[0, :, 0].astype(np.float16), k[0, :, 0] > 0)
+
+    check(jit, f, sample(2, 9, 2, 8), sample(2, 10, 2, 8), np.zeros((2, 2, 9, 10), np.float32), **EXACT)
+
+
+def test_einsum_gives_numpys_views(jit):
+    def f(s):
+        np.einsum("ii->i", s)[:] += 1
+        return np.einsum("ji", s), np.einsum("ii->i", s), np.einsum("ij,->ij", s, 1)
+
+    check(jit, f, sample(3, 3))
+
+
+@pytest.mark.parametrize(
+    "chain", [lambda a, v: np.einsum("ij,jk,kl->il", a, a, v), lambda a, v: np.linalg.multi_dot([a, a, v])]
+)
+def test_chains_are_multiplied_in_a_cheap_order(lower, chain):
+    a, v = sample(200, 200), sample(200, 2)
+    stats = lower(chain, a, v).stats
+    assert stats.library_calls == 2 and stats.temp_bytes < a.nbytes / 10
+
+
+def test_einsum_without_a_matrix_product_fuses(lower):
+    stats = lower(lambda x: np.sqrt(np.einsum("ij,ij->i", x - 1, x - 1)), sample(500, 30)).stats
+    assert (stats.kernels, stats.library_calls, stats.temp_bytes) == (1, 0, 0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(lambda m, s=s: np.einsum(s, m) for s in ("ii", "i", "ij->k", "ij->ii", "i1", "ij,j", "...->", "i.j")),
+        lambda m: np.einsum("ij,jk", m, m),
+        lambda m: np.dot(m, m),
+        lambda m: np.tensordot(m, m, 1),
+        lambda m: np.vecdot(m, m[:, :1]),
+        lambda m: np.cross(m, m),
+        lambda m: np.linalg.outer(m, m),
+    ],
+)
+def test_what_numpy_refuses_is_refused(function):
+    for call in (function, fusee.jit(function)):
+        with pytest.raises(ValueError):
+            call(sample(3, 4))
