@@ -7,6 +7,7 @@ What `__all__` lists is public. The submodules that it doesn't list, such as `fu
 import importlib
 from typing import Any
 
+from fusee import fft, linalg
 from fusee import namespace as _namespace
 from fusee.arrays import Array
 from fusee.calling.jitted import Lowered, jit
@@ -29,12 +30,15 @@ from fusee.standard import NamespaceInfo as __array_namespace_info__  # noqa: F4
 from fusee.standard import (
     argsort,
     asarray,
+    broadcast_arrays,
     can_cast,
+    clip,
     expand_dims,
     finfo,
     from_dlpack,
     iinfo,
     isdtype,
+    meshgrid,
     result_type,
     sort,
 )
@@ -60,15 +64,17 @@ __all__ = [
     "disable_jit",
     "empty",
     "empty_like",
+    "fft",
     "fori_loop",
     "jit",
+    "linalg",
     "register_pytree_node",
     "scan",
     "synchronize",
     "while_loop",
 ]
-__all__ += ["argsort", "asarray", "can_cast", "expand_dims", "finfo", "from_dlpack", "iinfo", "isdtype"]
-__all__ += ["result_type", "sort"]
+__all__ += ["argsort", "asarray", "broadcast_arrays", "can_cast", "clip", "expand_dims", "finfo", "from_dlpack"]
+__all__ += ["iinfo", "isdtype", "meshgrid", "result_type", "sort"]
 
 _array_names = {name: value for name, value in _namespace.NAMES.items() if name not in __all__}
 __all__ += list(_array_names)

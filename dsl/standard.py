@@ -63,6 +63,21 @@ def expand_dims(x: Any, /, axis: Any = 0) -> Any:
     return NAMES["expand_dims"](x, axis)
 
 
+def broadcast_arrays(*arrays: Any) -> list[Any]:
+    """Views of the arrays, all in the shape that they broadcast to."""
+    return list(NAMES["broadcast_arrays"](*arrays))
+
+
+def meshgrid(*arrays: Any, indexing: str = "xy", sparse: bool = False, copy: bool = True) -> list[Any]:
+    """An array of coordinates for each vector. With `indexing="xy"` the first two axes are swapped."""
+    return list(NAMES["meshgrid"](*arrays, indexing=indexing, sparse=sparse, copy=copy))
+
+
+def clip(x: Any, /, min: Any = None, max: Any = None, out: Any = None) -> Any:
+    """`x` limited to the range from `min` to `max`, either of which may be left out."""
+    return NAMES["clip"](x, min, max, out=out)
+
+
 def _flipped_sort(name: str, x: Any, axis: Any, options: dict[str, Any]) -> Any:
     """Sorting the reverse and reversing that keeps equal elements in their order."""
     flip, along = NAMES["flip"], -1 if axis is None else axis
