@@ -64,8 +64,9 @@ def expand_dims(x: Any, /, axis: Any = 0) -> Any:
 
 
 def broadcast_arrays(*arrays: Any) -> list[Any]:
-    """Views of the arrays, all in the shape that they broadcast to."""
-    return list(NAMES["broadcast_arrays"](*arrays))
+    """Read-only views of the arrays, all in the shape that they broadcast to."""
+    shape = np.broadcast_shapes(*map(np.shape, arrays))
+    return [NAMES["broadcast_to"](x, shape) for x in arrays]
 
 
 def meshgrid(*arrays: Any, indexing: str = "xy", sparse: bool = False, copy: bool = True) -> list[Any]:

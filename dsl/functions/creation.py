@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -137,6 +138,8 @@ def array(
         if value.dtype.kind in "OSUMm" or value.dtype.names:  # strings and the like never reach a kernel
             return np.array(value, copy=copy)
         return copied(constant(value)) if 0 in value.strides else constant(value)
+    if isinstance(copy, enum.Enum):  # array-api-compat passes NumPy's own enumeration
+        copy = {"ALWAYS": True, "NEVER": False}.get(copy.name)
     x = _nested(object, None if dtype is None else dtypes.supported(dtype))
     wanted = memory_axes(x, order or "K")
     is_ordered = str(order or "K").upper() in "KA" or x._layout.transpose(wanted or range(x.ndim)).is_contiguous
