@@ -162,6 +162,11 @@ class Index:
                     return factor, coarse, fine
         return 1, self, ZERO
 
+    def with_same_sign(self) -> Index:
+        """A simpler index that is negative exactly where this one is."""
+        factor, coarse, _ = self._factor(0)
+        return coarse.with_same_sign() if factor > 1 else self
+
     @property
     def is_affine(self) -> bool:
         return not any(isinstance(atom, (Div, Mod)) for atom, _ in self.terms)

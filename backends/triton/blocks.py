@@ -2,6 +2,7 @@
 
 A block has one or two sides. Each side flattens some of the kernel's axes, the innermost last. The
 second side holds the reduced axes or, for a transpose, the axis along which the stores are contiguous.
+Axes that the block needn't span are outer: one program has one point of them, so they cost it scalars.
 """
 
 from __future__ import annotations
@@ -35,13 +36,26 @@ class Side(NamedTuple):
 class Blocks(NamedTuple):
     sides: tuple[Side, ...]
     warps: int
+    outer: tuple[Axis, ...] = ()
 
     def programs(self, extents: Sequence[int]) -> int:
         parallel = [side for side in self.sides if not side.is_reduced]
-        return math.prod(-(-math.prod(extents[axis.number] for axis in side.axes) // side.block) for side in parallel)
+        tiles = [-(-math.prod(extents[axis.number] for axis in side.axes) // side.block) for side in parallel]
+        return math.prod(tiles) * math.prod(extents[axis.number] for axis in self.outer)
 
 
 def choose_blocks(kernel: Kernel) -> Blocks:
+    blocks = _choose_sides(kernel)
+    (axes, block), *others = blocks.sides
+    limited = {axis for axis, _ in kernel.limits}
+    for count in range(1, len(axes)):
+        length = points(axes[-count:])
+        if limited.isdisjoint(axes[-count:]) and -length % block <= length // 16:  # few lanes are left idle
+            return Blocks((Side(axes[-count:], block), *others), blocks.warps, axes[:-count])
+    return blocks
+
+
+def _choose_sides(kernel: Kernel) -> Blocks:
     widest = max(expr.dtype.itemsize for expr in kernel.exprs if expr.op != "index")
     heavy = sum(expr.cost for expr in kernel.exprs if expr.axes) > 150
     each = 4 if widest == 8 or heavy else 16 if widest == 1 else 8  # points for each thread
@@ -77,6 +91,9 @@ def _reduction(kernel: Kernel, each: int) -> Blocks:
     parallel = sum(axis.bit for axis in kernel.parallel)
     if reduces_columns(kernel):
         tall = min(power_of_two(rows), max(32, min(256, power_of_two(rows // PROGRAMS))))
+        width = kernel.parallel[-1].extent
+        while tall > 32 and -width % tall > width // 16 and width >= 32:
+            tall //= 2
         wide = min(whole, 2048 // tall)
         if whole <= 64 and not one_pass:
             tall, wide = min(tall, 4096 // whole), whole

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 from collections.abc import Sequence
@@ -60,6 +59,16 @@ def _fits_32_bits(kernel: Kernel) -> bool:
     return max([points(kernel.parallel), points(kernel.reduced), *reach]) < 2**31 - 2**16
 
 
+def _digits(number: str, bases: Sequence[str]) -> list[str]:
+    """`number` in a mixed radix, most significant digit first."""
+    digits = []
+    for position, base in enumerate(bases):
+        fixed = math.prod(int(inner) for inner in bases[position + 1 :] if inner.isdigit())
+        divisors = [inner for inner in bases[position + 1 :] if not inner.isdigit()] + [str(fixed)] * (fixed > 1)
+        digits.append(" // ".join([number, *divisors]) + (f" % {base}" if position else ""))
+    return digits
+
+
 class _Printer:
     def __init__(self, kernel: Kernel, name: str, fast_math: bool) -> None:
         self.kernel, self.name, self.fast_math = kernel, name, fast_math
@@ -72,6 +81,7 @@ class _Printer:
         self.constants: dict[str, str] = {}
         self.helpers: dict[str, str] = {}
         self.masks: dict[int, str] = {}  # for each side that has idle lanes, which lanes are live
+        self.branch_masks: dict[str, str] = {}
         self.carries: dict[Expr, str] = {}
         self._numbers = itertools.count()
         self._must_wait = not {load.attr for load in kernel.loads}.isdisjoint(s.buffer for s in kernel.stores)
@@ -82,13 +92,14 @@ class _Printer:
         statements = schedule(self.kernel, self.index_type, lambda _: self.in_one_trip)
         verify(statements)
         self.line("program = tl.program_id(0)" + (".to(tl.int64)" if self.index_type == I64 else ""))
-        starts = ["program", "0"]
-        if len(sides) == 2 and not sides[1].is_reduced:
-            across = self._trips(sides[1])
-            starts = [f"program // {across}", f"program % {across}"]
+        counts = [self._count([axis]) for axis in self.blocks.outer]
+        counts += [self._trips(side) for side in sides if not side.is_reduced]
+        digits = _digits("program", counts)
+        for axis in self.blocks.outer:
+            self.line(f"{axis} = {digits.pop(0)}")
         for number, side in enumerate(sides):
             if not side.is_reduced:
-                self._open_side(number, f"{starts[number]} * {side.block} + ")
+                self._open_side(number, f"{digits[number]} * {side.block} + " if side.trips > 1 else "")
             elif self.in_one_trip:
                 self._open_side(number, "")
         self._statements(statements, None)
@@ -118,10 +129,8 @@ class _Printer:
         spread = ("[:, None]", "[None, :]")[number] if len(self.blocks.sides) == 2 else ""
         wide = ".to(tl.int64)" if self.index_type == I64 else ""
         self.line(f"{flat} = {start}tl.arange(0, {side.block}){spread}{wide}")
-        for position, axis in enumerate(side.axes):
-            inner = side.axes[position + 1 :]
-            quotient = f"{flat} // {self._count(inner)}" if inner else flat
-            self.line(f"{axis} = {quotient} % {self._count([axis])}" if position else f"{axis} = {quotient}")
+        for axis, digit in zip(side.axes, _digits(flat, [self._count([axis]) for axis in side.axes])):
+            self.line(f"{axis} = {digit}")
         count, split, tests = self._count(side.axes), self.kernel.split, []
         if not count.isdigit() or int(count) % side.block:
             tests.append(f"({flat} < {count})")
@@ -138,13 +147,15 @@ class _Printer:
     def _shape(self, sides: set[int]) -> str:
         return str([side.block if number in sides else 1 for number, side in enumerate(self.blocks.sides)])
 
-    def _access(self, pointer: str, address: Expr | None, axes: int, conditions: list[str]) -> tuple[str, str]:
+    def _access(
+        self, pointer: str, address: Expr | None, axes: int, conditions: list[str], is_store: bool = True
+    ) -> tuple[str, str]:
         """A block of pointers that spans `axes`, and the keyword that masks its idle lanes."""
         sides, own = self._sides(axes), self._sides(address.axes) if address else set()
         if 1 in sides and self.kernel.split:
-            sides.add(0)
+            sides |= self._sides(self.kernel.split.part.bit)
         place = pointer if address is None or self._text(address) == "0" else f"{pointer} + {self._operand(address)}"
-        if sides != own or not own:  # reduced values are blocks even where there is only one of them
+        if sides != own or (not own and (is_store or conditions)):  # reduced values are blocks, even of one
             place += f" + tl.zeros({self._shape(sides)}, tl.int32)"
         masks = [self.masks[side] for side in sorted(sides) if side in self.masks] + conditions
         return place, f", mask={' & '.join(masks)}" if masks else ""
@@ -164,7 +175,8 @@ class _Printer:
     def _formula(self, expr: Expr, mask: _Mask | None) -> str:
         if expr.op == "load":
             axes, conditions = expr.axes | (mask.axes if mask else 0), [mask.name] if mask else []
-            return "tl.load({}{})".format(*self._access(self.pointers[expr.attr], expr.args[0], axes, conditions))
+            place, masking = self._access(self.pointers[expr.attr], expr.args[0], axes, conditions, is_store=False)
+            return f"tl.load({place}{masking})"
         if expr.op == "guard":
             return f"{self._text(expr.args[0])} >= 0"
         if expr.op == "scan":
@@ -193,7 +205,9 @@ class _Printer:
         for side, holds in ((branch.inside, test), (branch.outside, f"~{test}")):
             if side:
                 formula = f"{outer.name} & {holds}" if outer else holds
-                self._statements(side, _Mask(test if formula == test else self._fresh("mask", formula), axes))
+                if formula != test and formula not in self.branch_masks:
+                    self.branch_masks[formula] = self._fresh("mask", formula)
+                self._statements(side, _Mask(self.branch_masks.get(formula, test), axes))
         self.names[branch.result] = self._fresh("v", f"tl.where({test}, {', '.join(map(self._text, values))})")
 
     def _effect(self, effect: Store | Check) -> None:
@@ -260,18 +274,19 @@ class _Printer:
                 self.names[expr] = self._fresh("v", self._across(expr, self._term(expr)))
             return
         side, totals, errors = self.blocks.sides[1], {}, {}
-        rows = {expr: self._sides(expr.axes) | ({0} if self.kernel.split else set()) for expr in walk.reductions}
+        part = self.kernel.split.part.bit if self.kernel.split else 0
+        rows = {expr: self._sides(expr.axes | part) for expr in walk.reductions}
         for expr in walk.reductions:
             start = literal(self._identity(expr), self._shape(rows[expr] | {1}))  # type: ignore[arg-type]
             totals[expr] = self._fresh("total", start)
             if expr.attr == "add" and expr.dtype.kind == "f" and side.trips > PLAIN_SUM:
                 errors[expr] = self._fresh("lost", start)
-        for expr in walk.body:
-            if isinstance(expr, Expr) and expr.op == "scan":
+        for expr in (each for each in walk.body if isinstance(each, Expr)):
+            if expr.op == "scan":
                 shape = self._shape(self._sides(expr.args[0].axes) - {1})
                 self.carries[expr] = self._fresh("carry", literal(self._identity(expr), shape))  # type: ignore[arg-type]
-        with contextlib.ExitStack() as loop:
-            loop.enter_context(self.writer.block(f"for start in range(0, {self._count(side.axes)}, {side.block})"))
+        outer_masks = dict(self.branch_masks)
+        with self.writer.block(f"for start in range(0, {self._count(side.axes)}, {side.block})"):
             self._open_side(1, "start + ")
             self._statements(walk.body, None)
             for expr, total in totals.items():
@@ -279,6 +294,7 @@ class _Printer:
                 if expr in errors:
                     self.line(f"{errors[expr]} += ({total} - ({total} + {term})) + {term}")
                 self.line(f"{total} = {combiner(expr.attr, expr.dtype).format(total, term)}")
+        self.branch_masks = outer_masks
         for expr, total in totals.items():
             if lost := errors.get(expr):  # once the total is infinite its error is NaN
                 self.line(f"{total} += tl.where({lost} - {lost} == 0, {lost}, 0.0)")

@@ -81,6 +81,8 @@ class Builder:
         self._known: dict[tuple[Any, ...], Expr] = {}
 
     def make(self, op: str, dtype: DType, args: tuple[Expr, ...] = (), attr: Any = None) -> Expr:
+        if op == "guard" and args[0].op == "index":
+            args = (self.index(args[0].attr.with_same_sign()),)
         if args and (folded := self._fold(op, args)):
             return folded
         key = (op, dtype, args, attr)

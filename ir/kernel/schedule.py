@@ -24,6 +24,7 @@ from fusee.ir.kernel.expr import REDUCED, Builder, Dynamic, Expr, in_order
 from fusee.ir.kernel.kernel import Check, Kernel, Store, axes_of_effect
 
 LEAVES = ("const", "param", "axis")  # printed where they are used, in any scope
+_SEVERAL = object()  # in place of the one region that needs a value
 
 
 @dataclass(eq=False)
@@ -74,6 +75,11 @@ def _with_plain_indices(kernel: Kernel, index_type: DType) -> Kernel:
     def index_value(index: Index) -> Expr:
         # The constant comes last and apart, so that a stencil's neighbours share the rest.
         args, scales = tuple(atom_value(atom) for atom, _ in index.terms), tuple(scale for _, scale in index.terms)
+        outer = [(arg, scale) for arg, scale in zip(args, scales) if not arg.axes & REDUCED]
+        if len(outer) < len(args) and [scale for _, scale in outer] not in ([], [1]):  # the row's part comes once
+            row_args, row_scales = zip(*outer)
+            inner = [(arg, scale) for arg, scale in zip(args, scales) if arg.axes & REDUCED]
+            args, scales = zip((builder.make("affine", index_type, row_args, (row_scales, 0)), 1), *inner)
         if scales not in ((), (1,)):
             args, scales = (builder.make("affine", index_type, args, (scales, 0)),), (1,)
         return (
@@ -160,8 +166,9 @@ class _Scheduler:
             here = regions[expr]
             for number, arg in enumerate(expr.args):
                 region = (expr, number) if expr.op == "branch" and number and here is None else here
-                if regions.setdefault(arg, region) != region and (region is None or arg not in self.reads_memory):
-                    regions[arg] = None
+                if regions.setdefault(arg, region) != region or region is _SEVERAL:
+                    stays = arg in self.reads_memory and region is not None and regions[arg] is not None
+                    regions[arg] = _SEVERAL if stays else None
         return sorted((expr for expr in everything if regions[expr] is None), key=self.position.__getitem__)
 
     def _define(self, exprs: Iterable[Expr], scope: Scope) -> list[Statement]:

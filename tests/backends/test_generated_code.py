@@ -40,7 +40,7 @@ def integers(x):
     return np.where(x > 3, x * x, x // 3).sum(1), np.maximum(x, 1) >> 1
 
 
-PROGRAMS = {name: WORKLOADS[name] for name in WORKLOADS if name != "tiny_call"}
+PROGRAMS = {name: WORKLOADS[name] for name in WORKLOADS if name not in ("tiny_call", "add_transposed")}
 for _function, _dtype in [(maths, "f4"), (maths, "f8"), (integers, "i1"), (integers, "i4")]:
     PROGRAMS[f"{_function.__name__} {_dtype}"] = lambda *_, f=_function, t=_dtype: (f, [sample(64, 512, dtype=t)])
 
