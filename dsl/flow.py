@@ -79,12 +79,17 @@ def _predicate(value: Any, what: str) -> Node:
 
 
 def _copies(tree: Any) -> Any:
+    """Control flow passes values, in and out: each array is one of its own, in C order."""
     leaves, structure = trees.flatten(tree)
     is_array = [hasattr(x, "__setitem__") and not getattr(x, "_is_scalar", False) for x in leaves]
-    return trees.unflatten(structure, (np.copy(x) if array else x for x, array in zip(leaves, is_array)))
+    return trees.unflatten(structure, (np.copy(x, order="C") if array else x for x, array in zip(leaves, is_array)))
 
 
-@_staged(lambda pred, true_fun, false_fun, *operands: (true_fun if pred else false_fun)(*_copies(operands)))
+def _plain_cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any) -> Any:
+    return _copies((true_fun if pred else false_fun)(*_copies(operands)))
+
+
+@_staged(_plain_cond)
 def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any) -> Any:
     """`true_fun(*operands)` if `pred`, else `false_fun(*operands)`. Only that one runs, on copies of the operands."""
     predicate, outer = _predicate(pred, "cond's predicate"), context.current()
@@ -182,7 +187,7 @@ def _same_type(value: Any, start: Node, path: str) -> Tracer:
 def _plain_while(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any) -> Any:
     carry = _copies(init_val)
     while cond_fun(carry):
-        carry = body_fun(carry)
+        carry = _copies(body_fun(carry))
     return carry
 
 
@@ -195,7 +200,7 @@ def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], i
 def _plain_fori(
     lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_val: Any, *, unroll: Any = None
 ) -> Any:
-    return functools.reduce(lambda carry, i: body_fun(i, carry), range(lower, upper), _copies(init_val))
+    return functools.reduce(lambda carry, i: _copies(body_fun(i, carry)), range(lower, upper), _copies(init_val))
 
 
 @_staged(_plain_fori)
@@ -233,10 +238,10 @@ def _plain_scan(
 ) -> Any:
     (sequences, structure), carry, outputs, order = trees.flatten(xs), _copies(init), [], -1 if reverse else 1
     for step in range(_length(sequences, length))[::order]:
-        carry, y = f(carry, _copies(trees.unflatten(structure, (x[step] for x in sequences))))
-        outputs.append(_leaves(_copies(y)))
-    columns = zip(*(leaves for leaves, _ in outputs[::order]))
-    return carry, trees.unflatten(outputs[0][1], map(np.stack, columns)) if outputs else None
+        carry, y = _copies(f(carry, _copies(trees.unflatten(structure, (x[step] for x in sequences)))))
+        outputs.append(_leaves(y))
+    stacks = (np.stack(column)[::order] for column in zip(*(leaves for leaves, _ in outputs)))
+    return carry, trees.unflatten(outputs[0][1], stacks) if outputs else None
 
 
 @_staged(_plain_scan)
