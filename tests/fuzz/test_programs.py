@@ -1,0 +1,61 @@
+"""Random programs against plain NumPy. For a long run, which is cut into batches that spread over processes:
+
+FUSEE_FUZZ_COUNT=10000 FUSEE_FUZZ_SEED=1 pytest tests/fuzz/test_programs.py -n 12 -k "c-"
+
+The count is for each backend. A failure prints a shrunk program, for `test_found.py`. If the process dies instead,
+the program is in `running.py` in the test's temporary folder.
+"""
+
+import os
+
+import hypothesis
+import pytest
+from fuzz.differential import CUBIN, find_fault, shrink
+from fuzz.programs import programs
+
+COUNT, SEED = int(os.environ.get("FUSEE_FUZZ_COUNT", 0)), int(os.environ.get("FUSEE_FUZZ_SEED", 0))
+BATCH = 50
+BATCHES = range(max(1, -(-COUNT // BATCH)))
+# The number of programs in a quick run, and the most elements in an argument.
+EFFORT = {
+    "numpy": (30, 2000),
+    "c": (40, 700_000),
+    "triton-interpreter": (20, 42_000),
+    "triton": (50, 700_000),
+    CUBIN: (6, 700_000),
+}
+
+
+def run_batch(backend, batch, folder):
+    quick, most_elements = EFFORT[backend]
+    reports = []
+
+    # Hypothesis would shrink the random choices, at a compile for each try. Shrinking the text takes far fewer.
+    @hypothesis.seed(f"{SEED} {batch} {backend}")
+    @hypothesis.settings(
+        max_examples=min(BATCH, COUNT - batch * BATCH) if COUNT else quick,
+        phases=[hypothesis.Phase.generate],
+        database=None,
+        deadline=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(programs(most_elements))
+    def run(source):
+        (folder / "running.py").write_text(source)
+        if fault := find_fault(source, backend):
+            source, fault = shrink(source, backend, fault)
+            reports.append(f"{fault.kind}, {fault.detail}\n{source}")
+
+    run()
+    if reports:
+        pytest.fail("\n\n".join(reports), pytrace=False)
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+def test_agrees_with_numpy(backend, batch, tmp_path):
+    run_batch(backend, batch, tmp_path)
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+def test_compiles_to_cubins(batch, tmp_path):
+    run_batch(CUBIN, batch, tmp_path)
