@@ -17,6 +17,8 @@ from fusee.ir.errors import CompilerError
 INCLUDE = Path(__file__).parent / "include"
 _FLAGS = ["-O2", "-fPIC", "-shared", "-pipe", "-w", "-fopenmp-simd", "-ftree-vectorize", "-fno-math-errno"]
 _FLAGS += ["-fno-trapping-math", "-fno-strict-aliasing"]
+# gcc can rebase a loop's addresses on a null pointer, take them for a crash, and drop the call to the kernel.
+_FLAGS += ["-fno-delete-null-pointer-checks"]
 
 
 def command() -> list[str]:

@@ -1,0 +1,16 @@
+"""The smallest input for each kind of fault that the fuzzer, or a close reading, has found."""
+
+import numpy as np
+import pytest
+from oracle import check, ramp, sample
+
+import fusee
+
+
+def test_gcc_keeps_a_kernel_whose_loads_run_backwards_at_two_speeds(jit):
+    def f(a):
+        b = ~a
+        b[1:11, :, 10::-2, 2:] *= b[2:, 1::-1, 6:0:-1, 2:]
+        return b
+
+    check(jit, f, sample(12, 2, 12, 3, dtype=np.int8))
