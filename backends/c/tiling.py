@@ -34,7 +34,7 @@ def needs_blocks(kernel: Kernel) -> bool:
 
 def choose_tiling(kernel: Kernel) -> Tiling:
     vector = _vector_axis(kernel)
-    cost = sum(expr.cost for expr in kernel.exprs if expr.axes) + 6 * len(kernel.addresses)
+    cost = max(1, sum(expr.cost for expr in kernel.exprs if expr.axes) + 6 * len(kernel.addresses))
     tiles = dict.fromkeys(kernel.parallel, 1)
     if vector in tiles:
         tiles[vector] = _vector_tile(kernel, vector)

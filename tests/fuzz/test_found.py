@@ -14,3 +14,7 @@ def test_gcc_keeps_a_kernel_whose_loads_run_backwards_at_two_speeds(jit):
         return b
 
     check(jit, f, sample(12, 2, 12, 3, dtype=np.int8))
+
+
+def test_assertion_of_a_constant(jit):
+    check(jit, lambda a: fusee.device_assert(np.ones(5, bool)), ramp(3))
