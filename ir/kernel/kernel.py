@@ -54,13 +54,6 @@ class Check(NamedTuple):
 Effect: TypeAlias = Store | Check
 
 
-def axes_of_effect(effect: Effect) -> int:
-    axes = 0
-    for operand in effect.operands:
-        axes |= operand.axes
-    return axes
-
-
 class Split(NamedTuple):
     """A long reduced axis cut into parts: only points with `part * axis.extent + axis < total` exist."""
 
@@ -134,6 +127,13 @@ class Kernel:
             and all(expr.op in ("load", "branch") for expr in values)
             and not any(address.args for address in self.addresses if address.axes)
         )
+
+    def axes_of(self, effect: Effect) -> int:
+        """The axes along which `effect` must be repeated. A store that combines counts at every point."""
+        axes = sum(axis.bit for axis in self.axes) if isinstance(effect, Store) and effect.combine else 0
+        for operand in effect.operands:
+            axes |= operand.axes
+        return axes
 
     def rewritten(
         self, builder: Builder, axes: Sequence[Axis], mapping: Mapping[Axis, Index], hook: Any = None

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from fusee.ir.index import ZERO, Axis, Div, Index, Mod
 from fusee.ir.kernel.expr import Builder, Expr, Rewriter
-from fusee.ir.kernel.kernel import Kernel, axes_of_effect
+from fusee.ir.kernel.kernel import Kernel
 
 TINY = 4  # an axis this short may be unrolled
 UNROLLED_SIZE_LIMIT = 2000  # expressions
@@ -107,7 +107,7 @@ def _unroll(kernel: Kernel, builder: Builder, axis: Axis) -> Kernel:
     effects = [
         effect.rebuilt(copy.new)
         for effect in kernel.effects
-        for copy in (copies if axes_of_effect(effect) & axis.bit else copies[:1])
+        for copy in (copies if kernel.axes_of(effect) & axis.bit else copies[:1])
     ]
     return replace(kernel, axes=tuple(other for other in kernel.axes if other != axis), effects=tuple(effects))
 

@@ -21,7 +21,7 @@ from typing import TypeAlias
 from fusee.ir.dtypes import DType
 from fusee.ir.index import Atom, Axis, Div, Index, Mod
 from fusee.ir.kernel.expr import REDUCED, Builder, Dynamic, Expr, in_order
-from fusee.ir.kernel.kernel import Check, Kernel, Store, axes_of_effect
+from fusee.ir.kernel.kernel import Check, Kernel, Store
 
 LEAVES = ("const", "param", "axis")  # printed where they are used, in any scope
 
@@ -108,8 +108,8 @@ class _Scheduler:
 
     def run(self) -> list[Statement]:
         kernel = self.kernel
-        inner = [effect for effect in kernel.effects if axes_of_effect(effect) & REDUCED]
-        outer = [effect for effect in kernel.effects if not axes_of_effect(effect) & REDUCED]
+        inner = [effect for effect in kernel.effects if kernel.axes_of(effect) & REDUCED]
+        outer = [effect for effect in kernel.effects if not kernel.axes_of(effect) & REDUCED]
         reductions = [expr for expr in kernel.exprs if expr.op == "reduce"]
         stages = [max(operand.stage for operand in effect.operands) for effect in inner]
         last = max([*stages, *(expr.stage - 1 for expr in reductions)], default=-1)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from fusee.ir.dtypes import I64
 from fusee.ir.index import Axis, flatten
 from fusee.ir.kernel.expr import REDUCED, Builder, Expr, Rewriter, in_order
-from fusee.ir.kernel.kernel import Kernel, Split, Store, axes_of_effect, points, stride
+from fusee.ir.kernel.kernel import Kernel, Split, Store, points, stride
 from fusee.ir.plan.steps import Buffer
 from fusee.ir.plan.target import Target
 
@@ -58,7 +58,7 @@ def split(kernel: Kernel, builder: Builder, target: Target, device: str) -> tupl
     shifted = {old: Axis(old.number + 1, length if old == axis else old.extent, old.reduced) for old in kernel.axes}
     mapping = {old: new.index for old, new in shifted.items()} | {axis: part.index * length + shifted[axis].index}
     first = Rewriter(builder, mapping).run(kernel.exprs)
-    effects = [effect.rebuilt(first) for effect in kernel.effects if axes_of_effect(effect) & REDUCED]
+    effects = [effect.rebuilt(first) for effect in kernel.effects if kernel.axes_of(effect) & REDUCED]
 
     def address(row: list[Axis], parts: Axis) -> Expr:
         axes = [parts, *row] if by_column else [*row, parts]
@@ -72,7 +72,7 @@ def split(kernel: Kernel, builder: Builder, target: Target, device: str) -> tupl
             effects.append(Store(partial, address([shifted[old] for old in kernel.parallel], part), first[expr]))
             loaded = builder.load(partial, address(list(kernel.parallel), parts).attr)
             second.new[expr] = builder.make("reduce", expr.dtype, (loaded,), expr.attr)
-    finishing = [effect for effect in kernel.effects if not axes_of_effect(effect) & REDUCED]
+    finishing = [effect for effect in kernel.effects if not kernel.axes_of(effect) & REDUCED]
     roots = [operand for effect in finishing for operand in effect.operands]
     second.run(expr for expr in in_order(roots, lambda e: () if e.op == "reduce" else e.args) if expr.op != "reduce")
 

@@ -18,3 +18,12 @@ def test_gcc_keeps_a_kernel_whose_loads_run_backwards_at_two_speeds(jit):
 
 def test_assertion_of_a_constant(jit):
     check(jit, lambda a: fusee.device_assert(np.ones(5, bool)), ramp(3))
+
+
+def test_scatter_adds_once_for_each_index_even_if_all_are_alike(jit):
+    def f(a, b, i):
+        np.add.at(a, np.broadcast_to(i, (7,)), 1.0)
+        np.add.at(b, np.broadcast_to(i, (9, 3)), b[0])
+        np.add.at(b, np.zeros(3, int), 2)
+
+    check(jit, f, ramp(5), ramp(5, 2, dtype=np.int32), np.array(1))
