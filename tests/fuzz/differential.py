@@ -91,7 +91,10 @@ def _edits(tree):
                         continue  # the rounding is what makes the function under it exact
                     inner = [*ast.iter_child_nodes(child), getattr(getattr(child, "func", None), "value", None)]
                     for part in inner:
-                        if isinstance(part, (ast.Call, ast.BinOp, ast.Subscript, ast.Name)):
+                        if (
+                            isinstance(part, (ast.Call, ast.BinOp, ast.Subscript, ast.Name))
+                            and ast.unparse(part) != "np"
+                        ):
                             yield (vars(node), field, part) if n is None else (value, n, part)
     names = [target for line in tree.body[1].body if isinstance(line, ast.Assign) for target in line.targets]
     for name in names if len(returned) == 1 else ():

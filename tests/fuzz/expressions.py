@@ -192,7 +192,7 @@ class Expressions:
         if roll < 0.2:
             return self.pick(_UNARY[kind]).format(name)
         other = self.number(kind) if self.chance(0.25) else self.fitting(x.shape, x.dtype if self.chance(0.4) else None)
-        if roll < 0.3:
+        if roll < 0.3 and not (x.dtype == np.uint64 and other == "(-1)"):  # see test_found.py
             return f"np.where({self.mask(x.shape)}, {name}, {other})"
         if roll < 0.38 and x.ndim == 1:
             name, other = f"{name}[:, None]", self.variable(lambda x: x.ndim == 1)[0]

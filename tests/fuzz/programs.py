@@ -6,6 +6,7 @@ A program is the source of `arguments(seed)` and of `f`, which returns a tuple.
 import contextlib
 import itertools
 import math
+import re
 import warnings
 
 import numpy as np
@@ -146,9 +147,19 @@ class _Writer(Expressions):
 
     def definition(self):
         name = self.fresh()
-        self.add(lambda: [f"{name} = {self.expression()}"])
+        self.add(lambda: [f"{name} = {self.with_certain_strides(self.expression())}"])
         if " % " in self.lines[-1] and isinstance(self.values[name], np.ndarray):
             self.picked += [name] * (self.values[name].base is not None)
+
+    def with_certain_strides(self, text):
+        """NumPy's memory order for gathers, and for copies of broadcast arrays, is an accident that fusee doesn't
+        repeat. It would show only in whether a later reshape is a view."""
+        used = [x for name, x in self.values.items() if re.search(rf"\b{name}\b", text) and np.ndim(x)]
+        if " % " in text or "broadcast_to" in text or any(0 in x.strides for x in used):
+            value = self.evaluate(text)
+            if np.ndim(value) > 1 and not any(np.may_share_memory(value, x) for x in used):
+                return f"np.ascontiguousarray({text})"
+        return text
 
     def target(self):
         def is_own(x):

@@ -27,3 +27,8 @@ def test_scatter_adds_once_for_each_index_even_if_all_are_alike(jit):
         np.add.at(b, np.zeros(3, int), 2)
 
     check(jit, f, ramp(5), ramp(5, 2, dtype=np.int32), np.array(1))
+
+
+@pytest.mark.xfail(raises=OverflowError, reason="where converts the Python int as a ufunc would")
+def test_where_wraps_a_negative_python_int_to_uint64():
+    check(fusee.jit, lambda a: np.where(a > 1, a, -1), ramp(3, dtype=np.uint64))
