@@ -60,6 +60,12 @@ def _scan_by_doubling(ops: Any, inputs: Any) -> list[Any]:
     return [_tensor(data, inputs[0].dtype, data.shape)]
 
 
+def _atomic(builder: Any, op: Any, *operands: Any, _own: Any = interpreter.InterpreterBuilder.create_atomic_rmw) -> Any:
+    """The interpreter's own ignores strides, so it would read past the end of a broadcast value."""
+    blocks = [interpreter.TensorHandle(np.ascontiguousarray(x.data), x.dtype) for x in operands[:3]]
+    return _own(builder, op, *blocks, *operands[3:])
+
+
 @functools.lru_cache(256)
 def _function(name: str, text: str) -> Any:
     namespace = define(text)
@@ -86,6 +92,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
     interpreter.ReduceOps.generic_reduce = _reduce_by_halves
     interpreter.ScanOps.generic_scan = _scan_by_doubling
+    interpreter.InterpreterBuilder.create_atomic_rmw = _atomic
     np.seterr(all="ignore")
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)

@@ -32,3 +32,7 @@ def test_scatter_adds_once_for_each_index_even_if_all_are_alike(jit):
 @pytest.mark.xfail(raises=OverflowError, reason="where converts the Python int as a ufunc would")
 def test_where_wraps_a_negative_python_int_to_uint64():
     check(fusee.jit, lambda a: np.where(a > 1, a, -1), ramp(3, dtype=np.uint64))
+
+
+def test_scatter_adds_a_scalar_argument(jit):
+    check(jit, lambda a, i, x: np.add.at(a, (slice(None), i), x), ramp(5, 5), np.array([1, 4, 1]), np.array(2.0))
