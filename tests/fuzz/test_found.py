@@ -1,0 +1,38 @@
+"""The smallest input for each kind of fault that the fuzzer, or a close reading, has found."""
+
+import numpy as np
+import pytest
+from oracle import check, ramp, sample
+
+import fusee
+
+
+def test_gcc_keeps_a_kernel_whose_loads_run_backwards_at_two_speeds(jit):
+    def f(a):
+        b = ~a
+        b[1:11, :, 10::-2, 2:] *= b[2:, 1::-1, 6:0:-1, 2:]
+        return b
+
+    check(jit, f, sample(12, 2, 12, 3, dtype=np.int8))
+
+
+def test_assertion_of_a_constant(jit):
+    check(jit, lambda a: fusee.device_assert(np.ones(5, bool)), ramp(3))
+
+
+def test_scatter_adds_once_for_each_index_even_if_all_are_alike(jit):
+    def f(a, b, i):
+        np.add.at(a, np.broadcast_to(i, (7,)), 1.0)
+        np.add.at(b, np.broadcast_to(i, (9, 3)), b[0])
+        np.add.at(b, np.zeros(3, int), 2)
+
+    check(jit, f, ramp(5), ramp(5, 2, dtype=np.int32), np.array(1))
+
+
+@pytest.mark.xfail(raises=OverflowError, reason="where converts the Python int as a ufunc would")
+def test_where_wraps_a_negative_python_int_to_uint64():
+    check(fusee.jit, lambda a: np.where(a > 1, a, -1), ramp(3, dtype=np.uint64))
+
+
+def test_scatter_adds_a_scalar_argument(jit):
+    check(jit, lambda a, i, x: np.add.at(a, (slice(None), i), x), ramp(5, 5), np.array([1, 4, 1]), np.array(2.0))
