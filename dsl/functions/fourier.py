@@ -14,7 +14,7 @@ from fusee.functions.shapes import axis_of, integers, roll
 from fusee.ir import dtypes
 from fusee.ir.dtypes import C64, F32, F64
 from fusee.tracing.dispatch import implements, into
-from fusee.tracing.tracer import Tracer, converted, copied, lift
+from fusee.tracing.tracer import Tracer, converted, lift
 
 Lengths = Sequence[tuple[int, int]]  # each axis to transform, with the number of points along it
 _OPPOSITE = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
@@ -131,8 +131,6 @@ def _shift(direction: int) -> Callable[..., Any]:
     def shift(x: Any, axes: Any = None) -> Tracer:
         array = lift(x)
         chosen = range(array.ndim) if axes is None else integers(axes)
-        if not chosen:
-            return copied(array)
         return roll(array, [direction * (array.shape[axis] // 2) for axis in chosen], chosen)
 
     return shift

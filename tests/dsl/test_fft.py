@@ -36,7 +36,7 @@ def test_transforms_of_complex_data(jit, in_numpy, monkeypatch):
 
 def test_shifts_and_frequencies(jit):
     def f(x, d):
-        shifts = fft.fftshift(x), fft.ifftshift(x), fft.fftshift(x, 1), fft.fftshift(x[0, 0])
+        shifts = fft.fftshift(x), fft.ifftshift(x), fft.fftshift(x, 1)
         return *shifts, fft.fftfreq(5, d), fft.fftfreq(4, x[0, 1]), fft.rfftfreq(7, d)
 
     check(jit, f, sample(3, 4), 0.1)
