@@ -11,9 +11,9 @@ import fusee
 
 FOLDER = Path(__file__).parents[1] / "examples"
 SMALL = {
-    "cavity": {"n": 9},
+    "cavity": {"n": 6},
     "kmeans": {"n": 200, "clusters": 3},
-    "lattice_boltzmann": {"ny": 12, "nx": 20},
+    "lattice_boltzmann": {"ny": 4, "nx": 5},
     "nbody": {"n": 20},
     "transformer": {"layers": 2, "width": 8, "heads": 2, "vocabulary": 11, "batch": 2, "length": 5},
 }

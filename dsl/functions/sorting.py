@@ -12,7 +12,6 @@ from fusee.functions.creation import iota
 from fusee.functions.indexing import check
 from fusee.functions.reductions import axes_of
 from fusee.functions.shapes import axis_of, integers
-from fusee.functions.ufuncs import operand
 from fusee.ir import dtypes
 from fusee.ir.dtypes import BOOL, F32, F64, I64, U8
 from fusee.ir.errors import ShapeError
@@ -106,7 +105,7 @@ def lexsort(keys: Any, axis: Any = -1) -> Any:
 
 def _sorted_samples(x: Tracer, axis: Any, keepdims: Any) -> Any:
     """`x` with the axes to reduce merged into a last one, and sorted along it."""
-    axes = axes_of(axis, x.ndim)
+    axes = axes_of(axis if axis is None else integers(axis), x.ndim)
     rest = [1 if a in axes else extent for a, extent in enumerate(x.shape) if keepdims or a not in axes]
     moved = np.moveaxis(x, axes, range(-len(axes), 0))
     return sort(moved.reshape(*rest, math.prod(x.shape[a] for a in axes)))
@@ -175,9 +174,9 @@ def _quantile(real: Any, whole: int, skips_nan: bool) -> Any:
         if method not in ("linear", "midpoint", *_ROUNDINGS):
             options = {"axis": axis, "method": method, "keepdims": keepdims}
             return into(out, dispatch.on_constants(real, f"np.{real.__name__} with method={method!r}", (x, q), options))
-        levels = lift(operand(q))
+        levels = lift(q)
         # The result's dtype differs between NumPy's releases, so ask this one. It refuses complex numbers too.
-        probe = 0.0 if is_weak(q) else np.zeros((1,) * levels.ndim, levels.dtype)
+        probe = levels.dtype.type(0).item() if is_weak(q) else np.zeros((1,) * levels.ndim, levels.dtype)
         dtype = real(np.zeros(2, x.dtype), probe, method=method).dtype
         message = f"{'Quantiles' if whole == 1 else 'Percentiles'} must be in the range [0, {whole}]"
         check((levels >= 0) & (levels <= whole), message, ValueError)
@@ -188,7 +187,8 @@ def _quantile(real: Any, whole: int, skips_nan: bool) -> Any:
             return into(out, np.full_like(x, np.nan, dtype, shape=levels.shape + samples.shape[:-1])[()])
         levels = (converted(levels, F64) / whole)[(..., *[None] * (samples.ndim - 1))]
         position = levels * np.maximum(_valid_count(samples, skips_nan) - 1, 0)
-        result = _between(samples, position, dtype if dtypes.is_inexact(dtype) else F64, method)
+        is_exact = method == "linear" and lift(q).dtype.kind in "biu" and whole == 1  # only 0 and 1: nothing to interpolate
+        result = _between(samples, position, dtype, "lower" if is_exact else method)
         return into(out, converted(_or_nan(result, samples, skips_nan), dtype))
 
     return quantile

@@ -72,7 +72,7 @@ def test_quantiles(jit):
 
     holed = np.array([[1, NAN, 4, 2], [NAN] * 4, [3, 1, 2, 9]])
     check(jit, f, sample(6, 5), holed[[0, 2]] // 1, np.array([0.1, 0.5, 0.9]), 0.3)
-    check(jit, lambda x: np.nanquantile(x, 0.3, 1), holed)
+    check(jit, lambda x, n: (np.nanquantile(x, 0.3, 1), np.quantile(n, 1)), holed, np.array([2**62 + 1, -5]))
 
 
 def test_searchsorted(jit):
