@@ -3,38 +3,30 @@
 Importing a module here registers its functions with `tracing.dispatch`.
 """
 
-from fusee.functions import (
+from fusee.functions import (  # noqa: F401
+    bits,
+    calculus,
     contraction,
     creation,
     decompositions,
+    diagonals,
     filters,
     fourier,
+    grids,
     histograms,
     indexing,
+    joining,
     masks,
+    nans,
     norms,
+    padding,
+    pointwise,
     products,
     reductions,
     searching,
     shapes,
     sorting,
+    summaries,
     ufuncs,
+    writing,
 )
-
-__all__ = [
-    "contraction",
-    "creation",
-    "decompositions",
-    "filters",
-    "fourier",
-    "histograms",
-    "indexing",
-    "masks",
-    "norms",
-    "products",
-    "reductions",
-    "searching",
-    "shapes",
-    "sorting",
-    "ufuncs",
-]

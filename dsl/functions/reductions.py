@@ -92,7 +92,8 @@ def ufunc_reduce(
     if not has_identity and initial is None:
         if where is not True:
             raise ValueError(
-                f"reduction operation '{name}' does not have an identity, so to use a where mask one has to specify 'initial'"
+                f"reduction operation '{name}' does not have an identity, "
+                "so to use a where mask one has to specify 'initial'"
             )
         if any(x.shape[axis] == 0 for axis in axes):
             raise ValueError(f"zero-size array to reduction operation {name} which has no identity. Pass initial=.")
@@ -247,3 +248,24 @@ def _running(ufunc: np.ufunc) -> Callable[..., Any]:
 
 implements(np.cumsum)(_running(np.add))
 implements(np.cumprod)(_running(np.multiply))
+
+
+def _cumulative(ufunc: np.ufunc) -> Callable[..., Any]:
+    def accumulate(
+        x: Any, /, *, axis: Any = None, dtype: Any = None, out: Any = None, include_initial: bool = False
+    ) -> Any:
+        x = np.atleast_1d(lift(x))
+        if axis is None and x.ndim > 1:
+            raise ValueError("For arrays which have more than one dimension ``axis`` argument is required.")
+        axis = normalize_axis_index(operator.index(axis or 0), x.ndim)
+        totals = ufunc_accumulate(ufunc, x, axis, dtype)
+        if include_initial:
+            first = np.full_like(totals, ufunc.identity, shape=(*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+            totals = np.concatenate([first, totals], axis)
+        return into(out, totals)
+
+    return accumulate
+
+
+implements(np.cumulative_sum)(_cumulative(np.add))
+implements(np.cumulative_prod)(_cumulative(np.multiply))
