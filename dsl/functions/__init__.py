@@ -3,6 +3,30 @@
 Importing a module here registers its functions with `tracing.dispatch`.
 """
 
-from fusee.functions import creation, indexing, masks, products, reductions, shapes, sorting, ufuncs
-
-__all__ = ["creation", "indexing", "masks", "products", "reductions", "shapes", "sorting", "ufuncs"]
+from fusee.functions import (  # noqa: F401
+    bits,
+    calculus,
+    contraction,
+    creation,
+    decompositions,
+    diagonals,
+    filters,
+    fourier,
+    grids,
+    histograms,
+    indexing,
+    joining,
+    masks,
+    nans,
+    norms,
+    padding,
+    pointwise,
+    products,
+    reductions,
+    searching,
+    shapes,
+    sorting,
+    summaries,
+    ufuncs,
+    writing,
+)

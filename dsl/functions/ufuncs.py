@@ -77,6 +77,8 @@ def call(
     dtype: Any = None,
     subok: bool = True,
 ) -> Any:
+    if len(inputs) > ufunc.nin:
+        inputs, out = inputs[: ufunc.nin], (*inputs[ufunc.nin :], *[None] * (ufunc.nargs - len(inputs)))
     name, operands = ufunc.__name__, list(map(operand, inputs))
     outs = [None] * ufunc.nout if out is None else list(out) if isinstance(out, tuple) else [out]
     if name in COMPARISONS:
@@ -168,6 +170,12 @@ def _truth(x: Tracer) -> Tracer:
 
 
 def _reciprocal(x: Tracer) -> Tracer:
+    if x.dtype.kind == "c":  # it differs from 1 / x in its zeros and NaNs
+        is_wide = abs(x.imag) <= abs(x.real)
+        large, small = where(is_wide, x.real, x.imag), where(is_wide, x.imag, x.real)
+        ratio = small / large
+        size = large + small * ratio
+        return elementwise("complex", where(is_wide, 1, ratio) / size, -where(is_wide, ratio, 1) / size)
     return 1 / x if dtypes.is_inexact(x.dtype) else converted(1.0 / converted(x, F64), x.dtype)
 
 
@@ -329,6 +337,6 @@ for _name in "sqrt exp exp2 expm1 log2 log10 log1p sin cos tan sinh cosh tanh fa
     implements(getattr(math, _name))(getattr(np, _name))
 for _name in "isnan isinf isfinite degrees radians nextafter pow asin acos atan atan2 asinh acosh atanh".split():
     implements(getattr(math, _name))(getattr(np, _name))
-for _name in ("floor", "ceil", "trunc"):
-    implements(getattr(math, _name))(lambda x, rounded=getattr(np, _name): rounded(x).astype(I64))
+for _rounding in (np.floor, np.ceil, np.trunc):
+    implements(getattr(math, _rounding.__name__))(lambda x, rounded=_rounding: rounded(x).astype(I64))
 implements(math.log)(lambda x, *base: np.log(x) / np.log(base[0]) if base else np.log(x))
