@@ -229,9 +229,25 @@ def pointwise(x, v, i):
     )
 
 
-@pytest.mark.parametrize("group", [grids, diagonals, views, joins, pads, calculus, summaries, pointwise])
+def others(x, v, i):
+    return (
+        np.amax(x, 0) - np.amin(x, 0),
+        np.around(x, 1),
+        np.cumprod(x, 1),
+        np.clip(i, 0.5, 1, dtype=np.float32),
+        np.asanyarray(v),
+        np.full_like(v, i[0]) + np.ones_like(v) + np.identity(3),
+        np.matmul(np.matrix_transpose(x), v) + np.linalg.matmul(v, np.linalg.matrix_transpose(x.T)),
+        np.histogram_bin_edges(x, 3),
+        np.fft.ifft2(x[:2]),
+        (np.isscalar(v[0]), np.isscalar(v), np.iscomplexobj(v), np.isrealobj(v), np.ndim(x), *np.shape(x)),
+        i.astype(np.common_type(v)),
+    )
+
+
+@pytest.mark.parametrize("group", [grids, diagonals, views, joins, pads, calculus, summaries, pointwise, others])
 def test_group(jit, group):
-    tolerance = {"rtol": 1e-5, "atol": 1e-6} if group in (calculus, summaries) else {}
+    tolerance = {"rtol": 1e-5, "atol": 1e-6} if group in (calculus, summaries, others) else {}
     check(jit, group, sample(3, 4), sample(3, seed=1), np.array([2, 0, 1]), **tolerance)
 
 
@@ -360,3 +376,16 @@ def test_arguments_give_new_diagonals_and_values_on_each_call(jit):
         return np.triu(x, k), np.select([x > 0], [value], x), np.isclose(x, value, atol=value)
 
     check_calls(lambda: (f, [(sample(3, 4), k, k / 4) for k in (1, -1, 2)]), jit)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: np.linspace(0, x[0, 0], 64) * np.meshgrid(x[0], x[1])[1],
+        lambda x: np.diff(x, 2, axis=0) + np.tile(x[0, :32], 2),
+        lambda x: np.triu(np.repeat(x[:32], 2, axis=0)) + np.nan_to_num(x),
+        lambda x: sliding_window_view(x, (3, 3)).mean((2, 3)),
+    ],
+)
+def test_compositions_fuse(lower, f):
+    assert lower(f, sample(64, 64)).stats.kernels == 1
