@@ -95,7 +95,11 @@ def _stand_in(x: Any) -> Any:
 
 for _function in (np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj, np.common_type):
     implements(_function)(lambda *args, _real=_function, **kwargs: _real(*map(_stand_in, args), **kwargs))
-implements(np.isscalar)(lambda element: element._is_scalar if type(element) is Tracer else type(element) is Scalar)
+
+
+@implements(np.isscalar, creates=True)  # NumPy has no protocol for it
+def isscalar(element: Any) -> bool:
+    return element._is_scalar if type(element) is Tracer else np.isscalar(_stand_in(element))
 
 
 @implements(np.copy, creates=True)

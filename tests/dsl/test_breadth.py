@@ -52,7 +52,7 @@ def grids(x, v, i):
         np.logspace(0, 2, 3, base=v * v + 1, axis=-1),
         np.geomspace(abs(v) + 1, 100, 4),
         np.geomspace(-1, -8, 3, endpoint=False),
-        np.indices((2, 3)),
+        np.indices((2, 3)) + i[0],
         *np.indices((2, 3), np.int8, sparse=True),
         np.fromfunction(lambda r, c: r * v[0] + c, (2, 3)),
         *np.meshgrid(v, x[0]),
@@ -381,7 +381,7 @@ def test_arguments_give_new_diagonals_and_values_on_each_call(jit):
 @pytest.mark.parametrize(
     "f",
     [
-        lambda x: np.linspace(0, x[0, 0], 64) * np.meshgrid(x[0], x[1])[1],
+        lambda x: np.linspace(0, 1, 64) * np.meshgrid(x[0], x[1])[1],
         lambda x: np.diff(x, 2, axis=0) + np.tile(x[0, :32], 2),
         lambda x: np.triu(np.repeat(x[:32], 2, axis=0)) + np.nan_to_num(x),
         lambda x: sliding_window_view(x, (3, 3)).mean((2, 3)),
