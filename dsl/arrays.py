@@ -33,13 +33,14 @@ class Array(ArrayMethods):
     Make one with `fusee.asarray`, `fusee.device_put` or a creation function.
     """
 
-    __slots__ = ("_memory", "_layout", "dtype", "_writeable", "_signature", "__weakref__")
+    __slots__ = ("_memory", "_layout", "dtype", "_writeable", "_signature", "_lowest", "__weakref__")
     __module__ = "fusee"
     __array_priority__ = 50
 
     def __init__(self, memory: Storage, layout: Layout, dtype: DType, writeable: bool = True) -> None:
         self._memory, self._layout, self.dtype, self._writeable = memory, layout, dtype, writeable
         self._signature: Any = None
+        self._lowest = layout.bounds[0] * dtype.itemsize if layout.offset else 0  # in bytes
 
     @property
     def _storage(self) -> Storage:
@@ -51,8 +52,7 @@ class Array(ArrayMethods):
     @property
     def _span(self) -> Span:
         """From its lowest element."""
-        lowest = self._layout.bounds[0] if self._layout.offset else 0
-        return Span(self._storage, lowest * self.dtype.itemsize)
+        return Span(self._storage, self._lowest)
 
     @property
     def device(self) -> str:

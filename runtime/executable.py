@@ -22,6 +22,7 @@ from fusee.runtime.support import ffi
 from fusee.runtime.table import ERRORS_SLOT, FIRST_BLOCK, HostKernel, HostStep, Machine, ReadFlag, Table
 from fusee.runtime.transfers import Span
 
+Arguments = Sequence[tuple[Storage, int]]  # each with the offset of its lowest element, in bytes
 _PAUSED = -1
 _SLOTS = ffi.typeof("int64_t[]")
 _new = ffi._backend.newp  # type: ignore[attr-defined]
@@ -38,8 +39,9 @@ def gpu_of(plan: Plan) -> str | None:
 class Executable:
     def __init__(self, plan: Plan, machines: Mapping[Any, Machine], parameters: int, data_offset: int | None) -> None:
         self.sites, self.table = plan.sites, Table(plan, machines, parameters)
-        self.code, self._run = self.table.write(plan.steps, data_offset), self.table.native.run
+        self.code, self.run_table = self.table.write(plan.steps, data_offset), self.table.native.run
         self.counters = [0] * self.table.counters
+        self.is_one_call = not (self.sites or self.counters or self.table.host_steps)
 
     def _memory(self, slots: Any, buffer: Buffer) -> NDArray:
         slot, offset = self.table.locate(buffer)
@@ -85,25 +87,23 @@ class HostExecutable(Executable):
 
     def __init__(self, plan: Plan, machines: Mapping[Any, Machine], parameters: int) -> None:
         super().__init__(plan, machines, parameters, tables.numpy_data_offset())
-        self.fresh = [
-            (layout.shape if layout.size == buffer.size else (buffer.size,), buffer.dtype, buffer.nbytes)
-            for buffer, layout in plan.results
+        sizes = [(at.shape if at.size == b.size else (b.size,), b.dtype, b.nbytes) for b, at in plan.results]
+        sizes += [((nbytes,), U8, nbytes) for nbytes in plan.arenas.values()]
+        # For each result and the arena, a function that allocates it and that function's arguments.
+        self.fresh: list[Any] = [
+            (np.empty, *size[:2]) if size[2] < pools.POOLED_FROM else (pools.pooled_empty, *size) for size in sizes
         ]
-        self.fresh += [((nbytes,), U8, nbytes) for nbytes in plan.arenas.values()]
         self.head = [0] * FIRST_BLOCK
 
     def run(self, arguments: list[NDArray], parameters: Sequence[int]) -> list[NDArray]:
         """The result buffers, and then any arena. Each argument's buffer lies at its `offset` from its data."""
-        fresh = [
-            np.empty(shape, dtype) if nbytes < pools.POOLED_FROM else pools.pooled_empty(shape, dtype, nbytes)
-            for shape, dtype, nbytes in self.fresh
-        ]
+        fresh = [recipe[0](*recipe[1:]) for recipe in self.fresh]
         slots = _new(_SLOTS, [*self.head, *map(id, arguments), *map(id, fresh), *parameters, *self.counters])
         if self.sites:
             record = np.zeros(1 + len(self.sites), np.int64)
             slots[ERRORS_SLOT] = pools.address_of(record)
         try:
-            while status := self._run(self.code, slots):
+            while status := self.run_table(self.code, slots):
                 if status != _PAUSED:
                     self._on_host(self.table.host_steps[status - 1], slots)
         finally:  # a failed check comes before whatever its garbage went on to cause
@@ -133,14 +133,48 @@ class GpuExecutable(Executable):
         ]
         self.later = [0] * (len(self.table.blocks) - len(plan.arguments))
         self.result_slots = [self.table.blocks[buffer] for buffer in self.results]
+        self._queue, self._must_choose = streams.cupy_queue(device), streams.chosen.get
+        self._current_stream = devices.require().cuda.get_current_stream
+        self._is_plain = self.is_one_call and all(on_gpu and not written for on_gpu, written, _ in self.arguments)
+        self._is_plain &= all(place != "cpu" for _, place, _ in self.fresh)
 
-    def run(self, arguments: Sequence[Span], parameters: Sequence[int]) -> list[Storage]:
-        queue = streams.cupy_queue(self.device)
-        if streams.chosen.get() or not devices.is_current(self.index):
+    def run(self, arguments: Arguments, parameters: Sequence[int]) -> tuple[list[Storage], checks.Outcome | None]:
+        """The results, and the outcome of the checks that they depend on."""
+        stream, queue = self._current_stream(self.index), self._queue
+        if stream is not queue.stream or queue.handle == 2 or self._must_choose() or not devices.is_current(self.index):
             queue = streams.current(self.device)
+            self._queue = queue if stream is queue.stream else self._queue
             with queue.entered():
                 return _GpuCall(self, queue, arguments, parameters).run()
+        if self._is_plain:
+            for memory, _ in arguments:
+                written = memory.written
+                if (
+                    memory.outcome
+                    or memory.is_foreign
+                    or (written and written.queue is not queue and not written.passed)
+                ):
+                    break
+            else:
+                return self._run_plain(queue, arguments, parameters), None
         return _GpuCall(self, queue, arguments, parameters).run()
+
+    def _run_plain(self, queue: Queue, arguments: Arguments, parameters: Sequence[int]) -> list[Storage]:
+        """What `_GpuCall` comes to when there is nothing to check, write, wait for or do on the host."""
+        fresh = [storage.on_gpu(queue, nbytes) for _, _, nbytes in self.fresh]
+        words = [0, 0, 0, 0, queue.handle, matmul.cublas_handle(self.device) if self.table.uses_cublas else 0, 0]
+        for memory, offset in arguments:
+            words.append(memory.address + offset)
+        for memory in fresh:
+            words.append(memory.address)
+        status, fence = self.run_table(self.code, [*words, *parameters]), Fence(queue)
+        for memory, _ in arguments:
+            memory.release(fence, False)
+        for memory in fresh:
+            memory.written = fence
+        if status:
+            devices.check(-1 - status)
+        return fresh
 
 
 def _is_transfer(step: object) -> bool:
@@ -150,10 +184,11 @@ def _is_transfer(step: object) -> bool:
 class _GpuCall:
     __slots__ = ("plan", "queue", "arguments", "blocks", "slots", "record", "earlier", "flag")
 
-    def __init__(self, plan: GpuExecutable, queue: Queue, arguments: Sequence[Span], parameters: Sequence[int]) -> None:
+    def __init__(self, plan: GpuExecutable, queue: Queue, arguments: Arguments, parameters: Sequence[int]) -> None:
         self.plan, self.queue, self.arguments, self.earlier = plan, queue, arguments, list[checks.Outcome]()
         words = [0, 0, 0, 0, queue.handle, matmul.cublas_handle(plan.device) if plan.table.uses_cublas else 0, 0]
-        self.blocks = blocks = {}
+        blocks: dict[int, Storage] = {}
+        self.blocks = blocks
         for (memory, offset), (on_gpu, written, computed) in zip(arguments, plan.arguments):
             if on_gpu:
                 memory.acquire(queue, written)
@@ -171,10 +206,10 @@ class _GpuCall:
         words[ERRORS_SLOT] = self.record[1] if self.record else 0
         self.slots = _new(_SLOTS, [*words, *parameters, *plan.counters])
 
-    def run(self) -> list[Storage]:
+    def run(self) -> tuple[list[Storage], checks.Outcome | None]:
         plan = self.plan
         try:
-            while status := plan._run(plan.code, self.slots):
+            while status := plan.run_table(plan.code, self.slots):
                 if status > 0:
                     self._host_step(plan.table.host_steps[status - 1])
                 elif status != _PAUSED:
@@ -189,7 +224,7 @@ class _GpuCall:
         outcome = self._finish()
         if outcome and plan.waits:
             outcome.raise_failure()
-        return [self.blocks[slot] for slot in plan.result_slots]
+        return [self.blocks[slot] for slot in plan.result_slots], outcome
 
     def _finish(self) -> checks.Outcome | None:
         plan, blocks, fence = self.plan, self.blocks, Fence(self.queue)

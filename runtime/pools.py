@@ -86,7 +86,7 @@ pinned_in_flight = Parking()
 
 
 def take_pinned(nbytes: int) -> Block:
-    if pinned_in_flight:
+    if pinned_in_flight.entries:
         pinned_in_flight.sweep(min(pinned.most_bytes, 1 << 30))
     return pinned.take(nbytes)
 

@@ -19,17 +19,16 @@ _parked = Parking()
 
 
 class Storage:
-    __slots__ = ("device", "address", "nbytes", "owner", "home", "is_pinned", "writeable", "is_foreign")
-    __slots__ += ("written", "reads", "outcome", "is_donated")  # type: ignore[assignment]
+    # Most arrays keep these defaults, and a small call makes one of these for each result.
+    written: Fence | None = None
+    outcome: Outcome | None = None
+    is_pinned = is_foreign = is_donated = False
+    writeable = True
 
     def __init__(self, device: str, address: int, nbytes: int, owner: object, home: Queue | None = None) -> None:
         self.device, self.address, self.nbytes, self.owner = device, address, nbytes, owner
         self.home = home  # the stream whose later work may reuse the memory without waiting
-        self.written: Fence | None = None
         self.reads: dict[object, Fence] = {}  # the latest on each stream
-        self.outcome: Outcome | None = None
-        self.is_pinned = self.is_foreign = self.is_donated = False
-        self.writeable = True
 
     def __del__(self) -> None:
         if self.is_pinned or self.reads or (self.written and self.written.queue is not self.home):
@@ -82,11 +81,12 @@ class Storage:
 
     def wait(self, writing: bool = False) -> None:
         """Blocks until the host may read it, or write it, and raises any failure that it carries."""
-        for fence in self.fences if writing else filter(None, [self.written]):
+        if self.written:
+            self.written.wait()
+        for fence in list(self.reads.values()) if writing else ():
             fence.wait()
-        if self.outcome:
+        while self.outcome and self.outcome.matters:
             self.outcome.raise_failure()
-            self.outcome = None
 
     def numpy(self, layout: Layout, dtype: DType) -> NDArray:
         """A view of host memory. It doesn't wait."""
@@ -100,16 +100,45 @@ class Storage:
         return cupy.ndarray(layout.shape, dtype, pointer, tuple(stride * size for stride in layout.strides))
 
 
+def _shared(name: str) -> Any:
+    return property(lambda self: getattr(self.owner, name), lambda self, value: setattr(self.owner, name, value))
+
+
+class Alias(Storage):
+    """Another storage's memory and fences, which also carries an outcome of its own."""
+
+    written, reads, is_pinned, is_donated, writeable = map(
+        _shared, "written reads is_pinned is_donated writeable".split()
+    )
+
+    def __init__(self, base: Storage, outcome: Outcome) -> None:
+        base = base.base if isinstance(base, Alias) else base
+        self.device, self.address, self.nbytes, self.home = base.device, base.address, base.nbytes, None
+        self.owner = self.base = base
+        self._own = outcome
+        self.acquire, self.release = base.acquire, base.release  # type: ignore[method-assign]
+
+    def __del__(self) -> None:
+        """The memory is its base's to retire."""
+
+    @property
+    def outcome(self) -> Outcome | None:
+        return self._own if self._own.matters else self.base.outcome
+
+    @outcome.setter
+    def outcome(self, outcome: Outcome | None) -> None:
+        self.base.outcome = outcome
+
+
 def on_gpu(queue: Queue, nbytes: int) -> Storage:
     """Fresh memory from CuPy's pool for `queue`, which must be CuPy's current stream."""
-    if _parked:
+    if _parked.entries:
         _parked.sweep(MOST_PARKED)
-    cupy = devices.require(queue.device)
     try:
-        memory = cupy.cuda.alloc(nbytes)
+        memory = queue.allocate(nbytes)
     except MemoryError:
         _parked.sweep(0)
-        memory = cupy.cuda.alloc(nbytes)
+        memory = queue.allocate(nbytes)
     return Storage(queue.device, memory.ptr, nbytes, memory, queue)
 
 

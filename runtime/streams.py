@@ -19,10 +19,15 @@ _spare_events: defaultdict[str, list[int]] = defaultdict(list)
 class Queue:
     """A CuPy stream on a device."""
 
-    __slots__ = ("device", "stream", "handle", "key")
+    __slots__ = ("device", "stream", "handle", "key", "allocate", "cuda", "spare_events")
 
     def __init__(self, device: str, stream: Any) -> None:
         self.device, self.stream, self.handle = device, stream, int(stream.ptr)
+        self.allocate, self.cuda, self.spare_events = (
+            devices.require().cuda.alloc,
+            devices.cuda(),
+            _spare_events[device],
+        )
         # Handle 2 is a different stream in each thread.
         self.key = (device, self.handle, threading.get_ident() if self.handle == 2 else 0)
 
@@ -34,35 +39,34 @@ class Queue:
 
     def wait_for(self, fence: Fence | None) -> None:
         if fence is not None and not fence.passed and fence.queue.key != self.key:
-            devices.cuda().streamWaitEvent(self.handle, fence.event)
+            self.cuda.streamWaitEvent(self.handle, fence.event)
 
 
 class Fence:
     """Passes when the work that is on `queue` now has finished. Its device must be the current one."""
 
-    __slots__ = ("queue", "event", "passed", "_spares")
+    event = 0
+    passed = False
 
     def __init__(self, queue: Queue) -> None:
-        cuda, spares = devices.cuda(), _spare_events[queue.device]
-        self.queue, self.passed = queue, False
+        self.queue = queue
         try:
-            self.event = spares.pop()
+            self.event = queue.spare_events.pop()
         except IndexError:
-            self.event = cuda.eventCreateWithFlags(cuda.eventDisableTiming)
-        self._spares = spares
-        cuda.eventRecord(self.event, queue.handle)
+            self.event = queue.cuda.eventCreateWithFlags(queue.cuda.eventDisableTiming)
+        queue.cuda.eventRecord(self.event, queue.handle)
 
     def __del__(self) -> None:
-        if hasattr(self, "_spares"):
-            self._spares.append(self.event)
+        if self.event:
+            self.queue.spare_events.append(self.event)
 
     def poll(self) -> bool:
-        self.passed = self.passed or devices.cuda().eventQuery(self.event) == 0
+        self.passed = self.passed or self.queue.cuda.eventQuery(self.event) == 0
         return self.passed
 
     def wait(self) -> None:
         if not self.passed:
-            devices.cuda().eventSynchronize(self.event)
+            self.queue.cuda.eventSynchronize(self.event)
             self.passed = True
 
 
@@ -117,17 +121,17 @@ class Parking:
 
     def __init__(self) -> None:
         # Finalisers add to this, at any moment and on any thread, so it takes no lock.
-        self._parked: deque[tuple[list[Fence], int, Callable[[], object]]] = deque()
+        self.entries: deque[tuple[list[Fence], int, Callable[[], object]]] = deque()
 
     def park(self, fences: Iterable[Fence], nbytes: int, release: Callable[[], object]) -> None:
-        self._parked.append((list(fences), nbytes, release))
+        self.entries.append((list(fences), nbytes, release))
 
     def sweep(self, most_bytes: float = float("inf")) -> None:
         """Releases what is finished, and waits for the oldest of the rest while it exceeds `most_bytes`."""
         waiting, blocked = [], set()
         with contextlib.suppress(IndexError):
             while True:
-                entry = self._parked.popleft()
+                entry = self.entries.popleft()
                 late = next((f for f in entry[0] if not f.passed and (f.queue.key in blocked or not f.poll())), None)
                 if late:
                     blocked.add(late.queue.key)
@@ -143,14 +147,7 @@ class Parking:
                 total -= nbytes
                 release()
         finally:
-            self._parked.extendleft(reversed(waiting))
-
-    def __bool__(self) -> bool:
-        return bool(self._parked)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(entry[1] for entry in list(self._parked))
+            self.entries.extendleft(reversed(waiting))
 
 
 def devices_in_use() -> list[str]:

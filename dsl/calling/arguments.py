@@ -25,7 +25,7 @@ Overlaps = tuple[tuple[tuple[int, int], ...], ...]
 
 def describe(leaves: list[Any]) -> tuple[Any, ...]:
     """What the program may depend on in each leaf. Foreign arrays in `leaves` are replaced by ours or NumPy's."""
-    described = []
+    described: list[Any] = []
     for position, leaf in enumerate(leaves):
         kind = type(leaf)
         if kind is not np.ndarray and kind is not Array:
@@ -37,16 +37,25 @@ def describe(leaves: list[Any]) -> tuple[Any, ...]:
             check_plain(leaf)
             leaves[position] = leaf = np.asarray(leaf) if isinstance(leaf, np.ndarray) else arrays.adopted(leaf)
         if type(leaf) is Array:
-            described.append(leaf._signature or _signature(leaf))
+            described.append(leaf._signature or signature(leaf))
         else:
             described.append((leaf.shape, leaf.strides, leaf.dtype, leaf.flags.aligned))
     return tuple(described)
 
 
-def _signature(x: Array) -> tuple[Any, ...]:
+class ArraySignature(NamedTuple):
+    shape: Shape
+    strides: Shape
+    dtype: DType
+    device: str
+    is_pinned: bool
+    is_aligned: bool
+
+
+def signature(x: Array) -> ArraySignature:
     is_aligned = x.device == "cpu" or x._span.address % 16 == 0
-    x._signature = (x.shape, x.strides, x.dtype, x.device, x.is_pinned, is_aligned)
-    return x._signature
+    x._signature = found = ArraySignature(x.shape, x.strides, x.dtype, x.device, x.is_pinned, is_aligned)
+    return found
 
 
 def is_array(leaf: Any) -> bool:
@@ -81,12 +90,12 @@ def overlaps(leaves: Sequence[Any], positions: Sequence[int], written: Collectio
     # Distinct owners settle it without reading any address.
     owners = set()
     for position in positions:
-        x = leaves[position]
+        x, owner = leaves[position], None
         if type(x) is Array:
             owner = x._memory if x._memory.home and not x._memory.is_foreign else None
         else:
-            owner = x if x.base is None else x.base
-            owner = owner if type(owner) is np.ndarray and (owner.base is None or pools.is_pooled(owner)) else None
+            base = x if x.base is None else x.base
+            owner = base if type(base) is np.ndarray and (base.base is None or pools.is_pooled(base)) else None
         owners.add(None if owner is None else id(owner))
     if len(owners) == len(positions) and None not in owners:
         return ()

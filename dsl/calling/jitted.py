@@ -12,8 +12,9 @@ from types import MethodType
 from typing import Any, NamedTuple, overload
 
 from fusee import modes
-from fusee.calling import arguments, staging, trees
+from fusee.calling import arguments, shortcuts, staging, trees
 from fusee.calling.program import Admitted, Program
+from fusee.calling.shortcuts import MISS
 from fusee.calling.trees import Flattener, Static, Structure
 from fusee.ir.errors import DeviceError, FuseeError
 from fusee.ir.plan.explain import explain
@@ -24,7 +25,9 @@ from fusee.runtime import devices
 
 BACKENDS = ("c", "triton", "triton-interpreter", "numpy")
 MOST_PROGRAMS = 256  # kept for one function
+MOST_SHORTCUTS = 4
 WARN_AFTER = 8  # compiles
+_mode = modes.current.get
 
 
 class CacheInfo(NamedTuple):
@@ -112,6 +115,7 @@ class Jitted:
     def clear_cache(self) -> None:
         """Forgets the compiled programs and the counts. Machine code stays in the disk cache."""
         self._programs: dict[Any, tuple[Program, ...]] = {}
+        self._shortcuts: tuple[shortcuts.Shortcut, ...] = ()
         self._hits = self._misses = 0
 
     def cache_info(self) -> CacheInfo:
@@ -119,21 +123,37 @@ class Jitted:
         return CacheInfo(self._hits, self._misses)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        mode = modes.current.get()
-        if mode.trace or mode.jit_disabled:
-            return self.__wrapped__(*args, **kwargs)  # type: ignore[attr-defined]
+        mode = _mode()
         try:
-            call = self._take_apart(args, kwargs, mode)
-            found = self._find(call)
-            if found is None:
-                with self._lock:
-                    found = self._find(call) or self._add(call, self._trace(call))
-            else:
-                self._hits += 1
-            return found[0].run(call.leaves, found[1], call.containers)
+            if mode is modes.PLAIN:
+                for shortcut in self._shortcuts:
+                    result = shortcut(args, kwargs)
+                    if result is not MISS:
+                        self._hits += 1
+                        return result
+            if not (mode.trace or mode.jit_disabled):
+                return self._call(args, kwargs, mode)
         except FuseeError as error:
             error.line = error.line or user_line()
             raise
+        return self.__wrapped__(*args, **kwargs)  # type: ignore[attr-defined]
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], mode: modes.Mode) -> Any:
+        call = self._take_apart(args, kwargs, mode)
+        found = self._find(call)
+        if found is None:
+            with self._lock:
+                found = self._find(call) or self._add(call, self._trace(call))
+            return found[0].run(call.leaves, found[1], call.containers)
+        self._hits += 1
+        program, admitted = found
+        result = program.run(call.leaves, admitted, call.containers)
+        if mode is modes.PLAIN:
+            if program.shortcut is None:
+                program.shortcut = shortcuts.make(program, *call.key[:2], self._bound)
+            if program.shortcut not in self._shortcuts:
+                self._shortcuts = (program.shortcut, *self._shortcuts[: MOST_SHORTCUTS - 1])
+        return result
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         """Traces and plans the call without running it. For the GPU this needs no GPU."""
@@ -209,7 +229,7 @@ class Jitted:
     def _warn(self, call: Call, program: Program) -> None:
         cause = _what_changes(self._function, call, program, next(reversed(self._programs)))
         name = getattr(self, "__qualname__", "a function")
-        warnings.warn(f"fusee has compiled {name} {WARN_AFTER} times, and must again: {cause}", stacklevel=4)
+        warnings.warn(f"fusee has compiled {name} {WARN_AFTER} times, and must again: {cause}", stacklevel=5)
 
 
 def _what_changes(function: Callable[..., Any], call: Call, program: Program, last: Any) -> str:

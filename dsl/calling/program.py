@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -23,9 +23,13 @@ from fusee.ir.plan.steps import Plan
 from fusee.ir.plan.target import CPU, GPU, Options
 from fusee.ir.source import user_line
 from fusee.runtime import devices, storage
+from fusee.runtime.checks import Outcome
 from fusee.runtime.executable import GpuExecutable, HostExecutable, gpu_of
 
 Admitted = tuple[Sequence[Any], Sequence[int]]  # the prologue's values, and the launch parameters
+Maker = Callable[
+    [Sequence[Any], Sequence[Any], Sequence[Any]], Any
+]  # of a result: from buffers, leaves and those values
 _NO_SCALARS: Admitted = ((), ())
 
 
@@ -46,7 +50,10 @@ class Program:
         self.donated = [position for position in donated if type(leaves[position]) is Array]
         self.gives_numpy = staged.device == "cpu" and not any(type(leaf) is Array for leaf in leaves)
         self.firsts = [group.first.position for group in groups]
-        self._executable: Any = None
+        self._packed = [number for number, group in enumerate(groups) if group.is_packed]
+        self._returns_leaf = staged.structure[2] == (trees.LEAF,)
+        self.executable: Any = None
+        self.shortcut: Any = None  # made when the program is first found again
         self._lock = threading.Lock()
 
     @cached_property
@@ -69,49 +76,67 @@ class Program:
             return None
         return staged.prologue.replay([leaves[p] for p in staged.scalars]) if staged.scalars else _NO_SCALARS
 
+    @property
+    def is_direct(self) -> bool:
+        """Whether a call only passes NumPy arrays to the executable and returns the buffers that it fills."""
+        whole = (
+            all(place.layout.size == place.buffer.size for place in self.plan.results)
+            if self.backend != "numpy"
+            else False
+        )
+        return whole and self.gives_numpy and not (self.written or self._packed or self.staged.rebinds)
+
     def _prepare(self) -> None:
         with self._lock:
-            if self._executable is not None:
-                return
-            self.compile()
-            if self.backend == "numpy":
-                self._executable = _Reference(self.staged)
-                return
-            count, plan = len(self.staged.prologue.parameters), self.plan
-            if gpu := gpu_of(plan) or (self.staged.device != "cpu" and self.staged.device):
-                devices.require(gpu)
-                self.gives_numpy = False
-                self._executable = GpuExecutable(plan, self._load(), count, gpu)
-            else:
-                for buffer, group in zip(plan.arguments, self.staged.groups):
-                    buffer.offset = -group.first.layout.offset * group.dtype.itemsize
-                self._executable = HostExecutable(plan, self._load(), count)
+            if self.executable is None:
+                self.compile()
+                executable = _Reference(self.staged) if self.backend == "numpy" else self._executable()
+                self.gives_numpy &= type(executable) is not GpuExecutable
+                self._makers = [
+                    self._maker(output, type(executable) is GpuExecutable) for output in self.staged.outputs
+                ]
+                self.executable = executable
+
+    def _executable(self) -> HostExecutable | GpuExecutable:
+        count, plan = len(self.staged.prologue.parameters), self.plan
+        if gpu := gpu_of(plan) or (self.staged.device != "cpu" and self.staged.device):
+            devices.require(gpu)
+            return GpuExecutable(plan, self._load(), count, gpu)
+        for buffer, group in zip(plan.arguments, self.staged.groups):
+            buffer.offset = -group.first.layout.offset * group.dtype.itemsize
+        return HostExecutable(plan, self._load(), count)
 
     def run(self, leaves: Sequence[Any], admitted: Admitted, containers: list[Any]) -> Any:
-        if self._executable is None:
+        if self.executable is None:
             self._prepare()
-        staged, executable, (values, parameters) = self.staged, self._executable, admitted
+        staged, executable, (values, parameters) = self.staged, self.executable, admitted
         for position in self.written:
             x = leaves[position]
             if not (x._writeable if type(x) is Array else x.flags.writeable):
                 self._check_read_only(leaves, position)
-        inputs = [leaves[position] for position in self.firsts]
-        for number, group in enumerate(staged.groups):
-            if group.is_packed:
-                inputs[number] = arguments.packed(inputs[number])
+        inputs, outcome = [leaves[position] for position in self.firsts], None
+        for number in self._packed:
+            inputs[number] = arguments.packed(inputs[number])
         if type(executable) is GpuExecutable:
-            results = executable.run([self._span(x, group) for x, group in zip(inputs, staged.groups)], parameters)
+            spans = [(x._storage, x._lowest) if type(x) is Array else (storage.of_numpy(x)[0], 0) for x in inputs]
+            results, outcome = executable.run(spans, parameters)
         elif self.gives_numpy:
             results = executable.run(inputs, parameters)
         else:
             on_host = [x._numpy(g.is_written) if type(x) is Array else x for x, g in zip(inputs, staged.groups)]
             results = executable.run(on_host, parameters)
-        for x, group in zip(inputs, staged.groups) if self.written else ():
-            if group.is_packed and group.is_written:
-                leaves[group.first.position][...] = x
-        outputs = [self._output(output, results, leaves, values) for output in staged.outputs]
+        for number in self._packed:
+            if staged.groups[number].is_written:
+                leaves[self.firsts[number]][...] = inputs[number]
+        outputs = [make(results, leaves, values) for make in self._makers]
+        if outcome:  # an argument that is returned carries the error, though the argument itself doesn't
+            outputs = [
+                _carrying(x, outcome) if type(x) is Array and x._memory.outcome is not outcome else x for x in outputs
+            ]
         for position in self.donated:
             leaves[position]._memory.is_donated = True
+        if self._returns_leaf:
+            return outputs[0]
         result, *rebound = trees.unflatten(staged.structure, iter(outputs), containers)
         for (number, key), value in zip(staged.rebinds, rebound):
             trees.put(containers[number], key, value)
@@ -126,40 +151,35 @@ class Program:
             )
             raise located(ValueError, message, user_line())
 
-    def _span(self, x: Any, group: arguments.Group) -> Any:
-        if type(x) is Array:
-            return x._span
-        return storage.of_numpy(x)[0], 0
-
-    def _output(self, output: Output, results: Sequence[Any], leaves: Sequence[Any], values: Sequence[Any]) -> Any:
+    def _maker(self, output: Output, uses_gpu: bool) -> Maker:
         source, number, layout, shift, writeable, scalar = output
         if source == "argument":
-            return leaves[number] if self.gives_numpy else _as_array(leaves[number])
+            return lambda _, leaves, __: leaves[number] if self.gives_numpy else _as_array(leaves[number])
         if source in ("prologue", "constant"):
-            return values[number] if source == "prologue" else number
-        if layout and shift is not None:
-            layout = layout._replace(offset=layout.offset + int(values[shift]))
-        if source == "group":
-            assert layout
-            result = self._view_of_argument(self.staged.groups[number], layout, leaves, writeable)
-        elif type(self._executable) is GpuExecutable:
+            return lambda _, __, values: values[number] if source == "prologue" else number
+        on_gpu = source == "result" and uses_gpu
+        if source == "result" and self.backend != "numpy":
             buffer, whole = self.plan.results[number]
-            layout = (
-                layout._replace(offset=layout.offset + whole.offset)
-                if layout
-                else contiguous(whole.shape)._replace(offset=whole.offset)
+            if on_gpu or whole.size != buffer.size:
+                layout = layout or contiguous(whole.shape)
+                layout = layout._replace(offset=layout.offset + whole.offset)
+
+        def make(results: Sequence[Any], leaves: Sequence[Any], values: Sequence[Any]) -> Any:
+            window: Any = (
+                layout if shift is None or not layout else layout._replace(offset=layout.offset + int(values[shift]))
             )
-            return Array(results[number], layout, buffer.dtype, writeable)
-        else:
-            result = results[number]
-            if self.backend != "numpy" and result.size != (whole := self.plan.results[number].layout).size:
-                result = whole.of(result)
-            if layout:
-                result = layout.of(result)
+            if on_gpu:
+                return Array(results[number], window, buffer.dtype, writeable)
+            if source == "group":
+                result = self._view_of_argument(self.staged.groups[number], window, leaves, writeable)
+            elif window:
+                result = window.of(results[number])
                 result.flags.writeable = writeable
-        if not self.gives_numpy:
-            return _as_array(result)
-        return scalar(result[()]) if scalar else result
+            else:
+                result = results[number]
+            return _as_array(result) if not self.gives_numpy else scalar(result[()]) if scalar else result
+
+        return make
 
     def _view_of_argument(self, group: arguments.Group, layout: Layout, leaves: Sequence[Any], writeable: bool) -> Any:
         position, own = group.first
@@ -171,6 +191,10 @@ class Program:
         view = layout.of(_memory_of(x, group))
         view.flags.writeable &= writeable
         return view
+
+
+def _carrying(x: Array, outcome: Outcome) -> Array:
+    return Array(storage.Alias(x._memory, outcome), x._layout, x.dtype, x._writeable)
 
 
 def _as_array(x: Any) -> Any:

@@ -100,7 +100,7 @@ def _classify(value: Any) -> str:
 
 
 @functools.cache
-def _slots(cls: type) -> tuple[str, ...]:
+def slots(cls: type) -> tuple[str, ...]:
     members = (item for base in cls.__mro__ for item in vars(base).items())
     return tuple(
         name for name, member in members if type(member).__name__ == "member_descriptor" and name != "__dict__"
@@ -108,8 +108,8 @@ def _slots(cls: type) -> tuple[str, ...]:
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    own, slots = getattr(value, "__dict__", {}), _slots(type(value))  # type: ignore[arg-type]
-    return own | {name: getattr(value, name) for name in slots if hasattr(value, name)} if slots else own
+    own, names = getattr(value, "__dict__", {}), slots(type(value))  # type: ignore[arg-type]
+    return own | {name: getattr(value, name) for name in names if hasattr(value, name)} if names else own
 
 
 def items_of(container: Any) -> dict[Any, Any]:
@@ -123,7 +123,7 @@ def items_of(container: Any) -> dict[Any, Any]:
 def put(container: Any, key: Any, value: Any) -> None:
     if isinstance(container, (list, dict)):
         container[key] = value
-    elif key in _slots(type(container)):  # type: ignore[arg-type]
+    elif key in slots(type(container)):  # type: ignore[arg-type]
         object.__setattr__(container, key, value)
     else:
         container.__dict__[key] = value

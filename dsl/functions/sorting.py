@@ -187,7 +187,9 @@ def _quantile(real: Any, whole: int, skips_nan: bool) -> Any:
             return into(out, np.full_like(x, np.nan, dtype, shape=levels.shape + samples.shape[:-1])[()])
         levels = (converted(levels, F64) / whole)[(..., *[None] * (samples.ndim - 1))]
         position = levels * np.maximum(_valid_count(samples, skips_nan) - 1, 0)
-        is_exact = method == "linear" and lift(q).dtype.kind in "biu" and whole == 1  # only 0 and 1: nothing to interpolate
+        is_exact = (
+            method == "linear" and lift(q).dtype.kind in "biu" and whole == 1
+        )  # only 0 and 1: nothing to interpolate
         result = _between(samples, position, dtype, "lower" if is_exact else method)
         return into(out, converted(_or_nan(result, samples, skips_nan), dtype))
 

@@ -73,12 +73,26 @@ def in_a_branch(x):
     return fusee.cond(x[0, 0] > 0, lambda: device_assert(x > 0, "fired"), lambda: None)
 
 
+def returning_its_argument(x):
+    device_assert(x > 0, "fired")
+    return x[1:]
+
+
 def in_place(x):
     device_assert(x > 0, "fired")
     x[...] = 1
 
 
-PLACES = [unused, dead_value, before_a_reduction, on_a_reduction, in_a_loop, in_a_branch, in_place]
+PLACES = [
+    unused,
+    dead_value,
+    before_a_reduction,
+    on_a_reduction,
+    in_a_loop,
+    in_a_branch,
+    returning_its_argument,
+    in_place,
+]
 
 
 @pytest.mark.parametrize("function", PLACES)
@@ -190,6 +204,16 @@ def test_on_a_gpu_the_error_travels_with_the_results():
                 read(array)
     assert failed.is_ready() and failed.__cuda_array_interface__ and failed.__dlpack__()
     fusee.synchronize()  # it has been reported
+
+
+@pytest.mark.gpu
+def test_a_returned_argument_carries_the_error_and_the_argument_does_not():
+    bad = fusee.device_put(one_negative(9, at=3), "cuda")
+    returned = fusee.jit(returning_its_argument)(bad)
+    for read in (np.asarray, lambda x: np.asarray(x * 2)):
+        with pytest.raises(DeviceAssertionError):
+            read(returned)
+    assert np.asarray(bad)[3] == -1
 
 
 @pytest.mark.gpu

@@ -57,6 +57,30 @@ def test_one_compile_for_each_signature():
     assert f.cache_info() == (0, 0)
 
 
+def test_repeated_calls_still_notice_every_change():
+    def f(x, state, options, mode="plain"):
+        state.u = state.u + x
+        return x * options["scale"] if mode == "plain" else -x, options["more"] is state
+
+    compiled, x = fusee.jit(f), sample(4)
+    variants = [
+        lambda s: ((x, s, {"scale": 2, "more": State(x, "")}), {}),
+        lambda s: ((x, s, {"scale": 2.5, "more": State(x, "")}), {}),
+        lambda s: ((x, s, {"scale": 2, "more": s}), {}),
+        lambda s: ((x, s, {"more": State(x, ""), "scale": 2}), {}),
+        lambda s: ((x[::-1], s, {"scale": 2, "more": State(x, "")}), {}),
+        lambda s: ((x.astype(np.float64), s, {"scale": 2, "more": State(x, "")}), {}),
+        lambda s: ((x, s, {"scale": 2, "more": State(x, "")}), {"mode": "other"}),
+    ]
+    for variant in variants * 2:
+        for _ in range(3):
+            ours, plain = State(x, ""), State(x, "")
+            got, want = (g(*variant(s)[0], **variant(s)[1]) for g, s in ((compiled, ours), (f, plain)))
+            assert_same(got[0], want[0]), assert_same(ours.u, plain.u)
+            assert got[1] == want[1]
+    assert compiled.cache_info() == (35, 7)
+
+
 def test_a_cpu_call_with_numpy_returns_numpy():
     array, total = fusee.jit(lambda x: (x + 1, x.sum()))(sample(3))
     assert type(array) is np.ndarray and type(total) is np.float32
