@@ -192,7 +192,21 @@ def nextafter(a: Value, b: Value) -> Value:
     raw = _raw(a)
     stepped = ((a < b) ^ (a < 0)).choose(raw + 1, raw - 1)
     stepped = a.equal(0).choose((_raw(b) & _sign_bit(b)) | 1, stepped).bits(a.dtype)
-    return (a.isnan() | b.isnan()).choose(a + b, a.equal(b).choose(b, stepped))
+    return (a.isnan() | b.isnan()).choose(a + b, a.equal(b).choose(a if a.dtype == F16 else b, stepped))
+
+
+def _single_rounded_to_odd(x: Value) -> Value:
+    """A float32 whose last bit is set if anything was lost, so that rounding it again is like rounding `x` once."""
+    if x.dtype.itemsize < 4 or x.dtype == F32:
+        return cast(x, F32)
+    if x.dtype in (I64, U64):  # the same again, since float64 can't hold all of these
+        sticky = (x & ~x.const(0x7FF)) | (x & 0x7FF).equal(0).choose(x.const(0), x.const(0x800))
+        x = (_raw(abs(x)) < 1 << 53).choose(x, sticky)
+    double = x.convert(F64)
+    single = double.convert(F32)
+    near = single.convert(F64)
+    towards_zero = _raw(single) - (abs(near) > abs(double)).convert(U32)
+    return (towards_zero | near.not_equal(double).convert(U32)).bits(F32)
 
 
 def cast(x: Value, dtype: DType) -> Value:
@@ -206,7 +220,7 @@ def cast(x: Value, dtype: DType) -> Value:
     if dtype == BOOL:
         return x.not_equal(0)
     if dtypes.is_bfloat16(dtype):
-        single = cast(x, F32)
+        single = _single_rounded_to_odd(x)
         raw = single.bits(U32)
         rounded = (raw + 0x7FFF + (raw.shift_right(16) & 1)).shift_right(16)
         return single.isnan().choose(raw.shift_right(16) | 0x40, rounded).convert(U16).bits(dtype)

@@ -88,6 +88,8 @@ class _Expander:
         if name == "nextafter":
             return compositions.nextafter(*values)
         result = self.call(name, *(compositions.cast(value, F32) for value in values))
+        if name == "sign" and dtypes.is_bfloat16(dtype):  # ml_dtypes keeps the sign of a zero
+            result = result.copysign(compositions.cast(values[0], F32))
         return compositions.cast(result, dtype) if result.dtype == F32 else result
 
     def visit(self, expr: Expr) -> None:
