@@ -73,7 +73,7 @@ trace = function(np.linalg.trace)
 vecdot = function(np.linalg.vecdot)
 vector_norm = function(np.linalg.vector_norm)
 
-_eig, _eigvals, _pinv = map(function, (np.linalg.eig, np.linalg.eigvals, np.linalg.pinv))
+_eig, _eigvals, _pinv = function(np.linalg.eig), function(np.linalg.eigvals), function(np.linalg.pinv)
 
 
 def _as_complex(x: Any) -> Any:

@@ -13,7 +13,7 @@ from numpy.linalg import LinAlgError
 
 from fusee.functions import library
 from fusee.functions.creation import eye
-from fusee.functions.shapes import strided
+from fusee.functions.shapes import broadcast_to, moveaxis
 from fusee.ir import dtypes
 from fusee.ir.dtypes import C64, F64, I32, I64, DType
 from fusee.ir.errors import ShapeError, UnsupportedError
@@ -74,7 +74,7 @@ def solve(a: Any, b: Any) -> Any:
             "For a stack of vectors, pass b[..., None]."
         )
     batch = broadcast_shape(matrix.shape[:-2], columns.shape[:-2])
-    operands = [np.broadcast_to(x, batch + x.shape[-2:]) for x in (matrix, columns)]
+    operands = [broadcast_to(x, batch + x.shape[-2:]) for x in (matrix, columns)]
     solution = _step("solve", operands, [(operands[1].shape, matrix.dtype)])
     return solution[..., 0] if known.ndim == 1 else solution
 
@@ -241,7 +241,7 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
 
 @implements(np.linalg.tensorsolve)
 def tensorsolve(a: Any, b: Any, axes: Any = None) -> Any:
-    x, known = lift(a) if axes is None else np.moveaxis(lift(a), axes, range(-len(axes), 0)), lift(b)
+    x, known = lift(a) if axes is None else moveaxis(lift(a), axes, range(-len(axes), 0)), lift(b)
     shape = x.shape[known.ndim :]
     if x.size != math.prod(shape) ** 2:
         raise LinAlgError(f"tensorsolve: shape {x.shape} is not square when split after {known.ndim} axes")
@@ -268,13 +268,10 @@ def matrix_power(a: Any, n: Any) -> Any:
 
 
 @implements(np.linalg.diagonal)
-def diagonal(x: Any, /, *, offset: Any = 0) -> Tracer:
-    array, shift = matrices(x), operator.index(offset)
-    corner = array[..., max(-shift, 0) :, max(shift, 0) :]
-    *strides, down, across = corner._layout.strides
-    return strided(corner, (*corner.shape[:-2], min(corner.shape[-2:])), (*strides, down + across))
+def diagonal(x: Any, /, *, offset: Any = 0) -> Any:
+    return np.diagonal(lift(x), offset, -2, -1)
 
 
 @implements(np.linalg.trace)
 def trace(x: Any, /, *, offset: Any = 0, dtype: Any = None) -> Any:
-    return np.sum(diagonal(x, offset=offset), axis=-1, dtype=dtype)
+    return np.trace(lift(x), offset, -2, -1, dtype)

@@ -17,7 +17,7 @@ from fusee.tracing.dispatch import implements, into
 from fusee.tracing.tracer import Tracer, converted, lift
 
 Lengths = Sequence[tuple[int, int]]  # each axis to transform, with the number of points along it
-_OPPOSITE = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
+_OPPOSITE: dict[str, Any] = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 
 def _scaling(norm: Any) -> str:

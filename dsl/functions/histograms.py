@@ -58,7 +58,7 @@ def _span(x: Tracer, limits: Any) -> tuple[Any, Any]:
     """The outer edges. Python numbers stay weak, which decides how the edges are rounded."""
     first, last = map(operand, limits) if limits is not None else (np.min(x), np.max(x)) if x.size else (0, 1)
     low, high = converted(first, F64), converted(last, F64)
-    check(np.isfinite(low) & np.isfinite(high), "the range of a histogram must be finite", ValueError)
+    check((abs(low) < np.inf) & (abs(high) < np.inf), "the range of a histogram must be finite", ValueError)
     check(low <= high, "max must be larger than min in range parameter.", ValueError)
     return first, last
 
@@ -71,9 +71,9 @@ def _even_edges(x: Tracer, count: int, limits: Any) -> Any:
     first, last = converted(first, working), converted(last, working)
     first, last = np.where(first == last, first - 0.5, first), np.where(first == last, last + 0.5, last)
     steps = iota(count + 1)
-    edges = np.where(steps == count, last, converted(steps, working) * ((last - first) / count) + first)
+    edges: Any = np.where(steps == count, last, converted(steps, working) * ((last - first) / count) + first)
     edges = converted(edges, dtype)
-    check(np.all(edges[:-1] < edges[1:]), f"Too many bins for data range. Cannot create {count} bins.", ValueError)
+    check((edges[:-1] < edges[1:]).all(), f"Too many bins for data range. Cannot create {count} bins.", ValueError)
     return edges
 
 
@@ -85,7 +85,7 @@ def _edges(x: Tracer, bins: Any, limits: Any) -> Any:
         return _even_edges(x, operator.index(bins), limits)
     if edges.ndim > 1:
         raise ValueError("`bins` must be 1d, when an array")
-    check(~np.any(edges[:-1] > edges[1:]), "`bins` must increase monotonically, when an array", ValueError)
+    check(~(edges[:-1] > edges[1:]).any(), "`bins` must increase monotonically, when an array", ValueError)
     return edges
 
 
@@ -136,11 +136,11 @@ def histogram2d(x: Any, y: Any, bins: Any = 10, range: Any = None, density: Any 
         points, bins if is_pair else (bins, bins), (None, None) if range is None else range
     ):
         # Unlike np.histogram's, these edges don't take the data's dtype where a range is given.
-        source = converted(values, dtype) if limits is None else np.zeros_like(values, U8)
+        source: Any = converted(values, dtype) if limits is None else np.zeros_like(values, U8)
         edges.append(_edges(source, choice, limits))
         slots.append(_slots(converted(values, dtype), edges[-1], is_even=False))
     rows, columns = shape = [len(each) - 1 for each in edges]
-    cells = np.where(slots[1] < columns, slots[0] * columns + slots[1], rows * columns)
+    cells: Any = np.where(slots[1] < columns, slots[0] * columns + slots[1], rows * columns)
     counts = _tally(cells, math.prod(shape), weights, I64 if weights is None else F64).astype(F64).reshape(shape)
     if density:
         heights, widths = (each[1:] - each[:-1] for each in edges)

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from fusee.functions.decompositions import inv, matrices, svdvals
 from fusee.functions.reductions import axes_of, keeping
-from fusee.functions.shapes import integers
+from fusee.functions.shapes import integers, moveaxis
 from fusee.ir import dtypes
 from fusee.ir.dtypes import F32, F64
 from fusee.ir.layout import Shape
@@ -50,7 +50,7 @@ def _of_vectors(x: Tracer, order: Any, axes: Shape) -> Any:
 def _of_matrices(x: Tracer, order: Any, axes: Shape) -> Any:
     if order in (None, "fro", "f"):
         return _euclidean(x, axes)
-    stack = np.moveaxis(x, axes, (-2, -1))
+    stack = moveaxis(x, axes, (-2, -1))
     if order == "nuc":
         return np.sum(svdvals(stack), axis=-1)
     if order in (2, -2):

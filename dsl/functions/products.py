@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from fusee.functions.shapes import broadcast_to, integers
+from fusee.functions.shapes import broadcast_to, integers, moveaxis
 from fusee.ir import dtypes, ops
 from fusee.ir.dtypes import F32
 from fusee.ir.errors import ShapeError
@@ -67,7 +67,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Tracer:
     summed = [left.shape[axis] for axis in of_left]
     if summed != [right.shape[axis] for axis in of_right]:
         raise _misaligned("tensordot", left, right)
-    left, right = np.moveaxis(left, of_left, range(-len(summed), 0)), np.moveaxis(right, of_right, range(len(summed)))
+    left, right = moveaxis(left, of_left, range(-len(summed), 0)), moveaxis(right, of_right, range(len(summed)))
     rows, columns, depth = left.shape[: left.ndim - len(summed)], right.shape[len(summed) :], math.prod(summed)
     left = left.reshape((math.prod(rows), depth) if rows else depth)
     right = right.reshape((depth, math.prod(columns)) if columns else depth)
@@ -105,7 +105,7 @@ def vecdot(x1: Any, x2: Any, /, *, axis: Any = -1, dtype: Any = None, keepdims: 
     a, b = lift(x1), lift(x2)
     if not (a.ndim and b.ndim):
         raise ShapeError("vecdot: an operand does not have enough dimensions. Use * to multiply by a scalar.")
-    left, right = (np.moveaxis(converted(x, np.dtype(dtype or x.dtype)), axis, -1) for x in (a, b))
+    left, right = (moveaxis(converted(x, np.dtype(dtype or x.dtype)), axis, -1) for x in (a, b))
     if left.shape[-1] != right.shape[-1]:
         raise _misaligned("vecdot", a, b)
     result = sum_of_products(left.conj(), right, -1)
@@ -158,7 +158,7 @@ def kron(a: Any, b: Any) -> Any:
 @implements(np.cross)
 def cross(a: Any, b: Any, axisa: Any = -1, axisb: Any = -1, axisc: Any = -1, axis: Any = None) -> Any:
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
-    left, right = np.moveaxis(lift(a), axisa, 0), np.moveaxis(lift(b), axisb, 0)
+    left, right = moveaxis(lift(a), axisa, 0), moveaxis(lift(b), axisb, 0)
     if not {len(left), len(right)} <= {2, 3}:
         raise ShapeError("incompatible dimensions for cross product (dimension must be 2 or 3)")
     dtype = np.result_type(left.dtype, right.dtype)
@@ -172,7 +172,7 @@ def cross(a: Any, b: Any, axisa: Any = -1, axisb: Any = -1, axisc: Any = -1, axi
 
     if len(u) == len(v) == 2:
         return np.copy(component(0, 1))
-    return np.moveaxis(np.stack([component(1, 2), component(2, 0), component(0, 1)], axis=-1), -1, axisc)
+    return moveaxis(np.stack([component(1, 2), component(2, 0), component(0, 1)], axis=-1), -1, axisc)
 
 
 @implements(np.linalg.cross)

@@ -76,8 +76,8 @@ def digitize(x: Any, bins: Any, right: Any = False) -> Any:
     side = "left" if right else "right"
     if len(edges) < 2:
         return searchsorted(edges, values, side)
-    rises = ~np.any(edges[:-1] > edges[1:])
-    check(rises | ~np.any(edges[:-1] < edges[1:]), "bins must be monotonically increasing or decreasing", ValueError)
+    rises = ~(edges[:-1] > edges[1:]).any()
+    check(rises | ~(edges[:-1] < edges[1:]).any(), "bins must be monotonically increasing or decreasing", ValueError)
     found = searchsorted(np.where(rises, edges, edges[::-1]), values, side)
     return np.where(rises, found, len(edges) - found)[()]
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from fusee.functions import library
 from fusee.functions.creation import iota
-from fusee.functions.indexing import check
+from fusee.functions.indexing import check, take_along_axis
 from fusee.functions.reductions import axes_of
-from fusee.functions.shapes import axis_of, integers
+from fusee.functions.shapes import axis_of, integers, moveaxis
 from fusee.ir import dtypes
 from fusee.ir.dtypes import BOOL, F32, F64, I64, U8
 from fusee.ir.errors import ShapeError
@@ -30,7 +30,7 @@ def _is_stable(kind: Any, stable: Any) -> bool:
     return bool(stable) or str(kind)[0].lower() in "sm"
 
 
-def _arranged(path: str, x: Tracer, axis: int, **options: Any) -> Tracer:
+def _arranged(path: str, x: Tracer, axis: int, **options: Any) -> Any:
     """A library's sort or partition, or the indices of one, on a dtype that has the same order and that CuPy takes."""
     gives_indices = path.startswith("arg")
     if x.size == 0 or x.shape[axis] == 1:
@@ -99,7 +99,7 @@ def lexsort(keys: Any, axis: Any = -1) -> Any:
         return lift(np.int64(0))
     order: Any = argsort(columns[0], axis)
     for key in columns[1:] if order.size else ():  # each stable sort keeps the earlier keys' order among its ties
-        order = np.take_along_axis(order, argsort(np.take_along_axis(key, order, axis), axis), axis)
+        order = take_along_axis(order, argsort(take_along_axis(key, order, axis), axis), axis)
     return order
 
 
@@ -107,7 +107,7 @@ def _sorted_samples(x: Tracer, axis: Any, keepdims: Any) -> Any:
     """`x` with the axes to reduce merged into a last one, and sorted along it."""
     axes = axes_of(axis if axis is None else integers(axis), x.ndim)
     rest = [1 if a in axes else extent for a, extent in enumerate(x.shape) if keepdims or a not in axes]
-    moved = np.moveaxis(x, axes, range(-len(axes), 0))
+    moved = moveaxis(x, axes, range(-len(axes), 0))
     return sort(moved.reshape(*rest, math.prod(x.shape[a] for a in axes)))
 
 
@@ -187,7 +187,9 @@ def _quantile(real: Any, whole: int, skips_nan: bool) -> Any:
             return into(out, np.full_like(x, np.nan, dtype, shape=levels.shape + samples.shape[:-1])[()])
         levels = (converted(levels, F64) / whole)[(..., *[None] * (samples.ndim - 1))]
         position = levels * np.maximum(_valid_count(samples, skips_nan) - 1, 0)
-        is_exact = method == "linear" and lift(q).dtype.kind in "biu" and whole == 1  # only 0 and 1: nothing to interpolate
+        is_exact = (
+            method == "linear" and lift(q).dtype.kind in "biu" and whole == 1
+        )  # only 0 and 1: nothing to interpolate
         result = _between(samples, position, dtype, "lower" if is_exact else method)
         return into(out, converted(_or_nan(result, samples, skips_nan), dtype))
 
