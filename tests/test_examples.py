@@ -39,7 +39,7 @@ def load(monkeypatch):
 
 
 def test_every_example_is_listed():
-    assert {path.stem for path in FOLDER.glob("*.py")} == {*SMALL, "harness"}
+    assert {path.stem for path in FOLDER.glob("*.py")} == {*SMALL, "demo", "harness"}
 
 
 @pytest.mark.parametrize("name", SMALL)
