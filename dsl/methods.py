@@ -11,12 +11,12 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from fusee.ir.dtypes import DType
-from fusee.ir.layout import Layout, Shape
+from fusee.ir.layout import Layout, NDArray, Shape
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 
 
-def _method(function: Callable[..., Any]) -> Callable[..., Any]:
+def _method(function: Any) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         return function(self, *args, **kwargs)
 
@@ -35,6 +35,9 @@ class ArrayMethods(NDArrayOperatorsMixin):
         raise NotImplementedError
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        raise NotImplementedError
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray:
         raise NotImplementedError
 
     @property
@@ -125,14 +128,14 @@ class ArrayMethods(NDArrayOperatorsMixin):
         return self.__array_namespace__().device_put(self, device)
 
     def astype(
-        self, dtype: Any, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
+        self, dtype: Any, order: Any = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
     ) -> Any:
         if not np.can_cast(self.dtype, dtype, casting):
             raise TypeError(
                 f"Cannot cast array data from {self.dtype!r} to {np.dtype(dtype)!r} according to the rule {casting!r}"
             )
         converted = np.astype(self, dtype, copy=copy)  # type: ignore[call-overload]
-        return converted if order == "K" else np.copy(converted, order)  # type: ignore[call-overload]
+        return converted if order == "K" else np.copy(converted, order)
 
     def copy(self, order: Any = "C") -> Any:
         return np.copy(self, order)

@@ -30,7 +30,7 @@ def _is_foreign(x: Any) -> bool:
     return not is_ours and (hasattr(x, "__dlpack__") or hasattr(x, "__cuda_array_interface__"))
 
 
-def function(real: Callable[..., Any], name: str | None = None) -> Callable[..., Any]:
+def function(real: Any, name: str | None = None) -> Callable[..., Any]:
     """Outside jit, NumPy arrays give NumPy's result, and any other arrays give fusee's."""
 
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -137,7 +137,7 @@ def isdtype(dtype: Any, kind: Any) -> bool:
         return any(isdtype(dtype, each) for each in kind)
     if not isinstance(kind, str):
         return bool(np.dtype(dtype) == kind)
-    return np.isdtype(F64 if dtypes.is_bfloat16(np.dtype(dtype)) else dtype, kind)  # type: ignore[arg-type]
+    return np.isdtype(F64 if dtypes.is_bfloat16(np.dtype(dtype)) else dtype, kind)
 
 
 def can_cast(from_: Any, to: Any, /, casting: Any = "safe") -> bool:

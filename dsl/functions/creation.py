@@ -178,7 +178,9 @@ def arange(
             and max(abs(first), abs(last)) < 2**62
             and (dtype is None or np.dtype(dtype).kind in "iu" or max(abs(first), abs(last)) < 2**11)
         ):
-            np.arange(first, first + stride * min(2, len(range(first, last, stride))), stride, dtype)  # NumPy's checks
+            np.arange(
+                first, first + stride * min(2, len(range(first, last, stride))), stride, dtype=dtype
+            )  # NumPy's checks
             counted = iota(len(range(first, last, stride))) * stride + first
             return placed(converted(counted, I64 if dtype is None else dtypes.supported(dtype)), device)
     return placed(dispatch.on_constants(np.arange, "np.arange of a traced bound", bounds, {"dtype": dtype}), device)

@@ -173,7 +173,8 @@ def ix_(*args: Any) -> Any:
     vectors = [lift(x) for x in args]
     if any(x.ndim != 1 for x in vectors):
         raise ValueError("Cross index must be 1 dimensional")
-    return _grid([np.nonzero(x)[0] if x.dtype == BOOL else x if x.size else converted(x, I64) for x in vectors], True)
+    vectors = [lift(np.nonzero(x)[0]) if x.dtype == BOOL else x for x in vectors]
+    return _grid([x if x.size else converted(x, I64) for x in vectors], sparse=True)
 
 
 def as_indices(value: Any) -> Tracer:

@@ -23,7 +23,7 @@ _OPTIONS |= dict.fromkeys(("reflect", "symmetric"), ("reflect_type", "even"))
 _OPTIONS |= dict.fromkeys(("empty", "edge", "wrap"), ("", 0))
 
 
-def _pairs(value: Any, count: int) -> list[Sequence[Any]]:
+def _pairs(value: Any, count: int) -> list[tuple[Any, Any]]:
     """A (before, after) for each of `count` axes, from any form that `pad` takes."""
     if value is None or isinstance(value, str) or not ndim(value):
         return [(value, value)] * count

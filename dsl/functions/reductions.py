@@ -64,7 +64,7 @@ def _combine(ufunc: np.ufunc, x: Tracer, axes: Shape) -> Tracer:
     return from_node(reduced, [sorted(left).index(axis) for axis in left], scalar=True)
 
 
-def _by_halves(ufunc: np.ufunc, x: Any, axes: Shape) -> Tracer:
+def _by_halves(ufunc: np.ufunc, x: Any, axes: Shape) -> Any:
     rest = [extent for axis, extent in enumerate(x.shape) if axis not in axes]
     x = np.moveaxis(x, axes, range(len(axes))).reshape(math.prod(x.shape[axis] for axis in axes), *rest)
     if not len(x):
@@ -104,7 +104,7 @@ def ufunc_reduce(
         neutral = np.array(ufunc.identity).astype(working) if has_identity else start
         terms = np.where(np.broadcast_to(lift(where), x.shape), terms, neutral)
     if x.size == 0 and not has_identity and start is not None:
-        result = np.full_like(terms, start, shape=[n for axis, n in enumerate(x.shape) if axis not in axes])[()]
+        result: Any = np.full_like(terms, start, shape=[n for axis, n in enumerate(x.shape) if axis not in axes])[()]
     else:
         result = _combine(ufunc, terms, axes)
         result = result if start is None else ufunc(result, start)

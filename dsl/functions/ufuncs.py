@@ -220,14 +220,14 @@ def _ufunc_method(ufunc: np.ufunc, method: str) -> Callable[..., Any] | None:
         return None
     if method in ("reduce", "accumulate") and name not in reductions.COMBINERS:
         return None
-    methods = {
+    methods: dict[str, Callable[..., Any]] = {
         "__call__": call,
         "outer": _outer,
         "at": indexing.ufunc_at,
         "reduce": reductions.ufunc_reduce,
         "accumulate": reductions.ufunc_accumulate,
     }
-    return functools.partial(methods[method], ufunc) if method in methods else None  # type: ignore[arg-type]
+    return functools.partial(methods[method], ufunc) if method in methods else None
 
 
 dispatch.ufunc_method = _ufunc_method
@@ -285,7 +285,7 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> T
     return result if device is None else result.to_device(device)
 
 
-def _read_only(x: Tracer) -> Tracer:
+def _read_only(x: Any) -> Tracer:
     """For what NumPy gives as a view and fusee as a copy, so that no write to it is lost."""
     x._writeable = False
     return x
