@@ -7,6 +7,7 @@ What `__all__` lists is public. The submodules that it doesn't list, such as `fu
 from typing import TYPE_CHECKING, Any
 
 from fusee import namespace as _namespace
+from fusee import random
 from fusee.arrays import Array
 from fusee.calling.jitted import Lowered, jit
 from fusee.calling.trees import register_pytree_node
@@ -47,6 +48,7 @@ __all__ = [
     "empty_like",
     "fori_loop",
     "jit",
+    "random",
     "register_pytree_node",
     "scan",
     "synchronize",

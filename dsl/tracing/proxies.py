@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from fusee.ir.dtypes import F64
-from fusee.tracing import dispatch
+from fusee.tracing import dispatch, draws
 from fusee.tracing.context import active_trace
 from fusee.tracing.scalars import Scalar, replayed
 from fusee.tracing.tracer import Tracer, contains_traced, converted, lift, weak
@@ -201,6 +201,11 @@ def _holders(functions: Iterable[Any]) -> Iterator[dict[str, Any] | CellType]:
 _ABC = type(Iterable)
 
 
+def _contents(holders: Iterable[dict[str, Any] | CellType]) -> Iterator[Any]:
+    for holder in holders:
+        yield from [holder.cell_contents] if isinstance(holder, CellType) else list(holder.values())
+
+
 @contextlib.contextmanager
 def installed(*functions: Any) -> Iterator[None]:
     global _tracing
@@ -208,7 +213,8 @@ def installed(*functions: Any) -> Iterator[None]:
     try:
         with _lock:
             _tracing += 1
-            for holder in list(_holders(functions)):
+            holders = list(_holders(functions))
+            for holder in holders:
                 if isinstance(holder, CellType):
                     if id(real := holder.cell_contents) in proxies:
                         _swapped.append((holder, None, real))
@@ -217,7 +223,8 @@ def installed(*functions: Any) -> Iterator[None]:
                 for name, real in [item for item in list(holder.items()) if id(item[1]) in proxies]:
                     _swapped.append((holder, name, real))
                     holder[name] = proxies[id(real)]
-        yield
+        with draws.watched(functions, _contents(holders)):
+            yield
     finally:
         with _lock:
             _tracing -= 1
