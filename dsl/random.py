@@ -314,7 +314,7 @@ def _first_above(totals: Any, targets: Any) -> Any:
     found, remaining = np.zeros_like(targets, I64), len(totals)
     while half := remaining // 2:
         found, remaining = np.where(totals[found + (half - 1)] <= targets, found + half, found), remaining - half
-    return found
+    return found[()]
 
 
 def _order(key: Any, shape: Shape, axis: int = 0) -> Any:
