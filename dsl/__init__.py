@@ -7,7 +7,7 @@ What `__all__` lists is public. The submodules that it doesn't list, such as `fu
 import importlib
 from typing import Any
 
-from fusee import fft, linalg
+from fusee import fft, linalg, random
 from fusee import namespace as _namespace
 from fusee.arrays import Array
 from fusee.calling.jitted import Lowered, jit
@@ -68,6 +68,7 @@ __all__ = [
     "fori_loop",
     "jit",
     "linalg",
+    "random",
     "register_pytree_node",
     "scan",
     "synchronize",
