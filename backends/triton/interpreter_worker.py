@@ -66,6 +66,11 @@ def _atomic(builder: Any, op: Any, *operands: Any, _own: Any = interpreter.Inter
     return _own(builder, op, *blocks, *operands[3:])
 
 
+def _splat(builder: Any, block: Any, scalar: Any) -> Any:
+    """The interpreter labels a comparison with its operands' dtype, and its own splat would convert to that."""
+    return interpreter.TensorHandle(np.full(block.shape, scalar.data.flat[0]), scalar.dtype.scalar)
+
+
 @functools.lru_cache(256)
 def _function(name: str, text: str) -> Any:
     namespace = define(text)
@@ -93,6 +98,7 @@ def main() -> None:
     interpreter.ReduceOps.generic_reduce = _reduce_by_halves
     interpreter.ScanOps.generic_scan = _scan_by_doubling
     interpreter.InterpreterBuilder.create_atomic_rmw = _atomic
+    interpreter.InterpreterBuilder.create_splat = _splat
     np.seterr(all="ignore")
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
