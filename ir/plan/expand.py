@@ -36,7 +36,9 @@ def expand(graph: Graph, options: Options) -> Graph:
                     return _scatter_sorted(new, op, *inputs)
         return new.reuse(node, inputs)
 
-    return graph.rebuild(new, visit)
+    graph.rebuild(new, visit)
+    new.writes = {position: final for position, final in new.writes.items() if final.size}  # no kernel is empty
+    return new.remove_dead_nodes()
 
 
 def _concatenate_by_parts(graph: Graph, node: Node, parts: list[Node], axis: int) -> Node:

@@ -191,7 +191,7 @@ class _Region:
         self.buffers[node] = buffer
 
     def _nested(self, graph: Graph, arguments: Sequence[Buffer]) -> list[Step]:
-        return _Region(self.program, graph.remove_dead_nodes(), arguments).steps
+        return _Region(self.program, graph, arguments).steps
 
     def _cond(self, node: Node, op: Cond, device: str) -> None:
         predicate, *operands = (self.place(operand, device) for operand in node.inputs)
@@ -224,7 +224,6 @@ class _Region:
         for position, row in enumerate(outputs[op.carried :], len(operands)):
             stack = graph.inputs[position]
             graph.writes[position] = graph.add(ops.Update(contiguous(stack.shape)), stack, row, step)
-        graph.writes = {position: final for position, final in graph.writes.items() if final.size}
         outer = [*operands, *stacks]
         condition = Place(operands[0], contiguous(())) if op.trips is None else None
         lines = [node.line] if node.line else []

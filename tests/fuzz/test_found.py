@@ -36,3 +36,13 @@ def test_where_wraps_a_negative_python_int_to_uint64():
 
 def test_scatter_adds_a_scalar_argument(jit):
     check(jit, lambda a, i, x: np.add.at(a, (slice(None), i), x), ramp(5, 5), np.array([1, 4, 1]), np.array(2.0))
+
+
+def test_writing_an_empty_array_touches_no_memory(jit):
+    def f(empty, flag):
+        empty[:] = empty + 1
+        return fusee.cond(flag, lambda: empty * 2, lambda: empty)
+
+    memory = ramp(3)
+    assert jit(f)(memory[1:1], np.array(True)).shape == (0,)
+    assert np.array_equal(memory, ramp(3))
