@@ -66,7 +66,9 @@ def find_fault(source, backend):
     wanted = [expected(source)]
     with contextlib.suppress(Ambiguous):
         wanted += [want for want in [expected(source, 1)] if not isinstance(want, Exception) and backend != CUBIN]
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+    # It changes how a GPU scatters. Shrinking leaves the arguments alone, so the choice lasts.
+    mode = fusee.deterministic() if len(arguments(0)) % 2 else contextlib.nullcontext()
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"), mode:
         for seed, want in enumerate(wanted):
             if fault := _compare(compiled, arguments(seed), want, backend):
                 return fault._replace(detail=f"with arguments({seed}): {fault.detail}")

@@ -34,9 +34,15 @@ class Expressions:
     def __init__(self, random, extents):
         self.random, self.extents, self.values = random, extents, {}
         self.pick = random.choice
+        self.biases = {}
 
     def chance(self, probability):
         return self.random.random() < probability
+
+    def favoured(self, weights):
+        """One of some methods. Each program has its own tastes, so that a few features meet in many ways."""
+        biases = [self.biases.setdefault(make.__name__, self.pick([0.1, 1, 1, 5])) for make in weights]
+        return self.random.choices(list(weights), [w * bias for w, bias in zip(weights.values(), biases)])[0]
 
     def variable(self, suits=lambda x: True):
         """The name and the value of an array or NumPy scalar, more often a recent one."""
@@ -256,4 +262,4 @@ class Expressions:
 
     def expression(self):
         makers = [self.elementwise, self.view, self.reduction, self.copy, self.joined, self.gather, self.matmul]
-        return self.random.choices(makers, [8, 5, 5, 3, 3, 2, 1])[0]()
+        return self.favoured(dict(zip(makers, [8, 5, 5, 3, 3, 2, 1])))()

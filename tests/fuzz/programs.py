@@ -43,7 +43,8 @@ class _Writer(Expressions):
         pools = random.choice(
             [[TINY] * 3] * 3 + [[TINY, TINY, MEDIUM]] * 2 + [[TINY, MEDIUM, MEDIUM], [TINY, MEDIUM, long]]
         )
-        super().__init__(random, [random.choice(pool) for pool in pools] + [0] * (random.random() < 0.05))
+        extents = [random.choice(pool) for pool in pools][: random.choice([1, 3, 3, 3])]
+        super().__init__(random, extents + [0] * (random.random() < 0.08))
         self.most_elements, self.numbers = most_elements, itertools.count()
         self.dtypes = random.sample(DTYPES, 2)
         self.setup, self.parameters, self.lines = [], [], []
@@ -137,8 +138,10 @@ class _Writer(Expressions):
 
     def statements(self, count):
         makers = [self.definition, self.write, self.scatter, self.assertion, self.python_loop, self.control_flow]
+        makers += [self.saved, self.assembled]
         nests = self.depth < 3
-        for make in self.random.choices(makers, [24, 9, 3, 1, 2 * nests, 2 * nests], k=count):
+        for _ in range(count):
+            make = self.favoured(dict(zip(makers, [24, 10, 3, 1, 2 * nests, 2 * nests, 2, 1])))
             state = list(self.lines), list(self.endings), self.depth, self.values, self.foreign
             try:
                 make()
@@ -180,9 +183,27 @@ class _Writer(Expressions):
             value += f" + {self.fitting(shape, x.dtype, prefer=prefer)}"
         return f"{place} {operator} {value}"
 
-    def write(self):
+    def saved(self):
+        """A value that must not see a later write to what it came from."""
+        name, x = self.target()
+        kept, part = self.fresh(), self.fitting(x.shape, exactly=True, prefer=(name, x))
+        self.add(
+            lambda: [
+                f"{kept} = {self.pick(['np.array({}, order={!r})', 'np.add({}, 1, order={!r})']).format(part, 'C')}"
+            ]
+        )
+        self.write((name, x))
+
+    def assembled(self):
+        """A fresh array that is filled in a block at a time."""
+        name, x = self.fresh(), self.array()[1]
+        self.add(lambda: [f"{name} = np.zeros({x.shape}, {code(x.dtype)})"])
+        for _ in range(self.pick([1, 2, 3, 10])):
+            self.write((name, self.values[name]))
+
+    def write(self, target=None):
         def line():
-            (name, x), roll = self.target(), self.random.random()
+            (name, x), roll = target or self.target(), self.random.random()
             if roll < 0.1:
                 return f"np.add({self.fitting(x.shape, x.dtype)}, {self.fitting(x.shape, x.dtype)}, out={name})"
             if roll < 0.2:
