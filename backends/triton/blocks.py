@@ -56,7 +56,7 @@ def choose_blocks(kernel: Kernel) -> Blocks:
 
 
 def _choose_sides(kernel: Kernel) -> Blocks:
-    widest = max(expr.dtype.itemsize for expr in kernel.exprs if expr.op != "index")
+    widest = max((expr.dtype.itemsize for expr in kernel.exprs if expr.op != "index"), default=8)
     heavy = sum(expr.cost for expr in kernel.exprs if expr.axes) > 150
     each = 4 if widest == 8 or heavy else 16 if widest == 1 else 8  # points for each thread
     if kernel.reduced:

@@ -46,3 +46,7 @@ def test_writing_an_empty_array_touches_no_memory(jit):
     memory = ramp(3)
     assert jit(f)(memory[1:1], np.array(True)).shape == (0,)
     assert np.array_equal(memory, ramp(3))
+
+
+def test_a_kernel_of_nothing_but_indices(jit):
+    check(jit, lambda a: np.arange(186), ramp(1))
