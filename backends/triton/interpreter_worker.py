@@ -71,10 +71,16 @@ def _splat(builder: Any, block: Any, scalar: Any) -> Any:
     return interpreter.TensorHandle(np.full(block.shape, scalar.data.flat[0]), scalar.dtype.scalar)
 
 
+def _range(*bounds: Any) -> range:
+    """The interpreter holds a scalar as an array of one element, which newer NumPy won't take for an int."""
+    return range(*(bound.handle.data.item() if isinstance(bound, tl.tensor) else bound for bound in bounds))
+
+
 @functools.lru_cache(256)
 def _function(name: str, text: str) -> Any:
     namespace = define(text)
     namespace["libdevice"] = SimpleNamespace(**{function: _stand_in(op) for op, function in LIBDEVICE.items()})
+    namespace["range"] = _range
     return namespace[name]
 
 

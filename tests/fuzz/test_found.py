@@ -50,3 +50,7 @@ def test_writing_an_empty_array_touches_no_memory(jit):
 
 def test_a_kernel_of_nothing_but_indices(jit):
     check(jit, lambda a: np.arange(186), ramp(1))
+
+
+def test_shared_kernel_loops_up_to_a_launch_parameter(jit):
+    check(jit, lambda a: tuple(np.sum(a[:, k:], 1) for k in range(5)), sample(2, 2100))
