@@ -153,8 +153,8 @@ class SimplifyingGraph(Graph):
         x = x if x.shape == node.shape or name not in ("power", "divide") else build.broadcast(self, x, node.shape)
         if name == "multiply" and constant == 0 and kind != "f":
             return self._filled(node, 0)
-        if name == "power":
-            return self._power(x, constant)
+        if name == "power":  # NumPy takes a square root, which differs at -0.0 and -inf, only for a scalar exponent
+            return None if constant == 0.5 and y.shape else self._power(x, constant)
         if name == "divide" and np.isfinite(constant) and constant != 0:
             with np.errstate(all="ignore"):
                 reciprocal = node.dtype.type(1) / constant

@@ -54,3 +54,7 @@ def test_a_kernel_of_nothing_but_indices(jit):
 
 def test_shared_kernel_loops_up_to_a_launch_parameter(jit):
     check(jit, lambda a: tuple(np.sum(a[:, k:], 1) for k in range(5)), sample(2, 2100))
+
+
+def test_power_by_an_array_of_halves_is_not_a_square_root(jit):
+    check(jit, lambda a: a ** np.full(3, 0.5), np.array([-np.inf, -0.0, 4.0]))
