@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from fusee.ir import build, ops
-from fusee.ir.dtypes import BOOL, I64
-from fusee.ir.errors import ShapeError
+from fusee.ir import build, dtypes, ops
+from fusee.ir.dtypes import BOOL, I64, DType
+from fusee.ir.errors import ShapeError, UnsupportedError
 from fusee.ir.graph import Node
 from fusee.ir.layout import Layout, Shape, inverse
 from fusee.ir.scalar import REDUCTIONS
@@ -19,7 +19,18 @@ from fusee.methods import OWN_FUNCTIONS
 from fusee.tracing import context, dispatch
 from fusee.tracing.dispatch import implements
 from fusee.tracing.scalars import Scalar, answer, replayed
-from fusee.tracing.tracer import Cell, Pick, Tracer, broadcast_shape, converted, copied, from_node, lift, order_of
+from fusee.tracing.tracer import (
+    Cell,
+    Pick,
+    Tracer,
+    broadcast_shape,
+    converted,
+    copied,
+    from_node,
+    is_weak,
+    lift,
+    order_of,
+)
 
 _BAD_INDEX = "only integers, slices, `...`, None and integer or boolean arrays are valid indices"
 
@@ -265,9 +276,22 @@ def ufunc_at(ufunc: np.ufunc, target: Any, key: Any, *values: Any) -> None:
     if not (found and found.indices):  # no element can be chosen twice
         x[key] = ufunc(x[key], *values) if ufunc is not np.subtract else x[key] + values[0]
     elif name in REDUCTIONS:
+        _check_combines_alike(name, x.dtype, values[0])
         _scatter(found, values[0], name)
     else:
         raise dispatch.unsupported(f"np.{name}.at with an index array")
+
+
+def _check_combines_alike(name: str, dtype: DType, value: Any) -> None:
+    """NumPy converts after each step, and a scatter converts the values first."""
+    given = lift(value).dtype
+    common = np.result_type(dtype, given.type(0).item() if is_weak(value) else given)
+    wraps = dtype.kind in "iu" and given.kind in "iu" and name in ("add", "multiply")
+    if common != dtype and not wraps and not (dtypes.kind(dtype) == dtypes.kind(common) in "fc"):
+        raise UnsupportedError(
+            f"np.{name}.at of {given} values into a {dtype} array is not supported. "
+            "Give the array and the values one dtype with astype."
+        )
 
 
 @implements(OWN_FUNCTIONS["updated"])

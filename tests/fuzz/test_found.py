@@ -58,3 +58,8 @@ def test_shared_kernel_loops_up_to_a_launch_parameter(jit):
 
 def test_power_by_an_array_of_halves_is_not_a_square_root(jit):
     check(jit, lambda a: a ** np.full(3, 0.5), np.array([-np.inf, -0.0, 4.0]))
+
+
+def test_scatter_refuses_values_that_it_would_truncate_too_early():
+    with pytest.raises(fusee.UnsupportedError, match="astype"):
+        fusee.jit(lambda a: np.multiply.at(a, [1, 1], 1.5))(ramp(3, dtype=np.int32))
