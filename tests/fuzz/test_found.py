@@ -36,3 +36,30 @@ def test_where_wraps_a_negative_python_int_to_uint64():
 
 def test_scatter_adds_a_scalar_argument(jit):
     check(jit, lambda a, i, x: np.add.at(a, (slice(None), i), x), ramp(5, 5), np.array([1, 4, 1]), np.array(2.0))
+
+
+def test_writing_an_empty_array_touches_no_memory(jit):
+    def f(empty, flag):
+        empty[:] = empty + 1
+        return fusee.cond(flag, lambda: empty * 2, lambda: empty)
+
+    memory = ramp(3)
+    assert jit(f)(memory[1:1], np.array(True)).shape == (0,)
+    assert np.array_equal(memory, ramp(3))
+
+
+def test_a_kernel_of_nothing_but_indices(jit):
+    check(jit, lambda a: np.arange(186), ramp(1))
+
+
+def test_shared_kernel_loops_up_to_a_launch_parameter(jit):
+    check(jit, lambda a: tuple(np.sum(a[:, k:], 1) for k in range(5)), sample(2, 2100))
+
+
+def test_power_by_an_array_of_halves_is_not_a_square_root(jit):
+    check(jit, lambda a: a ** np.full(3, 0.5), np.array([-np.inf, -0.0, 4.0]))
+
+
+def test_scatter_refuses_values_that_it_would_truncate_too_early():
+    with pytest.raises(fusee.UnsupportedError, match="astype"):
+        fusee.jit(lambda a: np.multiply.at(a, [1, 1], 1.5))(ramp(3, dtype=np.int32))
