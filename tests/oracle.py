@@ -3,6 +3,7 @@
 import copy
 import itertools
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -27,18 +28,35 @@ def assert_same(got, want, what="", rtol=None, atol=0):
     assert np.array_equal(np.signbit(got.real)[zero], np.signbit(want.real)[zero]), f"{what}: sign of zero"
 
 
+def _is_on_gpu(x):
+    return getattr(x, "device", "cpu") != "cpu"
+
+
 def _outcome(f, args):
     try:
         result = f(*args)
         results = [] if result is None else list(result) if isinstance(result, tuple) else [result]
-        results = [np.asarray(r) for r in results]  # a GPU call raises when its results are read
+        results = [r.block_until_ready() if _is_on_gpu(r) else r for r in results]  # a GPU call raises only now
+        results = [r if _is_on_gpu(r) else np.asarray(r) for r in results]
     except Exception as error:
         return error
     return results + [a for a in args if isinstance(a, np.ndarray)]
 
 
-def _sharing(values):
-    return [np.shares_memory(a, b) for a, b in itertools.combinations(values, 2)]
+def shares_memory(a, b):
+    """For two arrays on one device. NumPy only compares addresses, so it can be shown a GPU's."""
+    if _is_on_gpu(a) and a.size and b.size:
+        return np.shares_memory(*(SimpleNamespace(__array_interface__=x.__cuda_array_interface__) for x in (a, b)))
+    return not _is_on_gpu(a) and np.shares_memory(a, b)
+
+
+def _assert_same_sharing(got, want, what):
+    """A GPU's view of an uploaded argument can't share with the host's array, and its scalars are 0-d arrays."""
+    for i, j in itertools.combinations(range(len(got)), 2):
+        on_gpu = _is_on_gpu(got[i]), _is_on_gpu(got[j])
+        if not any(on_gpu) or (all(on_gpu) and want[i].ndim and want[j].ndim):
+            shares = shares_memory(got[i], got[j])
+            assert shares == np.shares_memory(want[i], want[j]), f"{what}: shared memory of values {i} and {j}"
 
 
 def check_calls(make, compile_, **tolerance):
@@ -57,7 +75,7 @@ def check_calls(make, compile_, **tolerance):
             assert len(got) == len(want), f"call {n}: number of results"
             for k, (g, w) in enumerate(zip(got, want)):
                 assert_same(g, w, f"call {n}, value {k}", **tolerance)
-            assert _sharing(got) == _sharing(want), f"call {n}: shared memory"
+            _assert_same_sharing(got, want, f"call {n}")
 
 
 def check(jit, function, *args, **tolerance):

@@ -43,7 +43,7 @@ def test_every_example_is_listed():
 
 
 @pytest.mark.parametrize("name", SMALL)
-def test_the_decorator_changes_no_result(load, jit, name):
+def test_the_decorator_changes_no_result(load, jit, backend, name):
     decorated = []
 
     def decorator(function):
@@ -54,7 +54,9 @@ def test_the_decorator_changes_no_result(load, jit, name):
     for got, want in zip(*results, strict=True):
         assert np.isfinite(want).all()
         assert_same(got, want, atol=1e-14)
-    assert (decorated[0].cache_info().hits, decorated[0].cache_info().misses) == (1, 1)
+    # A step that rebinds host attributes to GPU arrays has other arguments the second time.
+    moves_its_state = backend == "triton" and name == "lattice_boltzmann"
+    assert decorated[0].cache_info() == ((0, 2) if moves_its_state else (1, 1))
 
 
 @pytest.mark.parametrize("name", sorted(set(SMALL) - {"transformer"}))

@@ -47,6 +47,11 @@ SPELLINGS = {
 }
 _FLOAT32 = {"divide": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
 _FAST_FLOAT32 = {"sqrt": "tl.sqrt({0})"}
+# libdevice's hypot can round the largest doubles up to infinity. A side 2**27 times the other is the answer itself.
+_FLOAT64 = {
+    "hypot": "tl.where(tl.abs({0}) >= tl.abs({1}) * 134217728.0, tl.abs({0}), "
+    "tl.where(tl.abs({1}) >= tl.abs({0}) * 134217728.0, tl.abs({1}), libdevice.hypot({all})))"
+}
 
 
 def triton_type(dtype: DType) -> str:
@@ -73,7 +78,7 @@ def spell(expr: Expr, operands: Sequence[str], fast_math: bool = False) -> str:
         return f"{operands[0]}.to({triton_type(expr.dtype)}{', bitcast=True' * (expr.op == 'bitcast')})"
     if expr.op == "invert" and dtype.kind == "u":
         return f"{operands[0]} ^ {literal(~dtype.type(0))}"
-    special = (_FAST_FLOAT32 if fast_math else _FLOAT32) if dtype == F32 else {}
+    special = (_FAST_FLOAT32 if fast_math else _FLOAT32) if dtype == F32 else _FLOAT64
     template = special.get(expr.op, SPELLINGS[expr.op])
     bits = dtypes.unsigned(dtype)
     sign = literal(bits.type(1 << (8 * bits.itemsize - 1)))

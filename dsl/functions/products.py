@@ -161,6 +161,7 @@ def cross(a: Any, b: Any, axisa: Any = -1, axisb: Any = -1, axisc: Any = -1, axi
     left, right = moveaxis(lift(a), axisa, 0), moveaxis(lift(b), axisb, 0)
     if not {len(left), len(right)} <= {2, 3}:
         raise ShapeError("incompatible dimensions for cross product (dimension must be 2 or 3)")
+    np.cross(np.zeros(len(left)), np.zeros(len(right)))  # NumPy deprecates vectors in the plane, and 2.5 refuses them
     dtype = np.result_type(left.dtype, right.dtype)
     u, v = (list(converted(x, dtype)) for x in (left, right))
 

@@ -17,7 +17,7 @@ from fusee.ir.dtypes import BOOL, F32, F64, I64, U8
 from fusee.ir.errors import ShapeError
 from fusee.tracing import dispatch
 from fusee.tracing.dispatch import implements, into
-from fusee.tracing.tracer import Tracer, converted, copied, is_weak, lift, order_of
+from fusee.tracing.tracer import Tracer, converted, copied, elementwise, is_weak, lift, order_of
 
 
 def _along(a: Any, axis: Any) -> tuple[Tracer, int]:
@@ -30,12 +30,21 @@ def _is_stable(kind: Any, stable: Any) -> bool:
     return bool(stable) or str(kind)[0].lower() in "sm"
 
 
+def _with_positive_nans(x: Any) -> Any:
+    """CuPy sorts by bits, which puts a NaN first if its sign is set."""
+    if x.dtype.kind == "c":
+        return elementwise("complex", _with_positive_nans(x.real), _with_positive_nans(x.imag))
+    return np.where(np.isnan(x), x.dtype.type(np.nan), x)
+
+
 def _arranged(path: str, x: Tracer, axis: int, **options: Any) -> Any:
     """A library's sort or partition, or the indices of one, on a dtype that has the same order and that CuPy takes."""
     gives_indices = path.startswith("arg")
     if x.size == 0 or x.shape[axis] == 1:
         return np.zeros_like(x, I64, "C") if gives_indices else np.copy(x)
     keys = converted(x, U8 if x.dtype == BOOL else F32 if dtypes.is_half(x.dtype) else x.dtype)
+    if keys.dtype.kind in "fc" and not library.runs_in_numpy(x):
+        keys = _with_positive_nans(keys)
     (result,) = library.call(path, [keys], [(x.shape, I64 if gives_indices else keys.dtype)], axis=axis, **options)
     if gives_indices:
         return result

@@ -187,12 +187,17 @@ def _logaddexp(a: Value, b: Value, exponential: str, scale: float) -> Value:
     return a.equal(b).choose(a + math.log(2) * scale, a.maximum(b) + small)
 
 
+def _stays_at_zero(dtype: DType) -> bool:
+    """Whether nextafter(0.0, -0.0) is its first operand, as it is for float16 before NumPy 2.5."""
+    return not np.signbit(np.nextafter(dtype.type(0.0), dtype.type(-0.0)))
+
+
 @composes("nextafter", "f")
 def nextafter(a: Value, b: Value) -> Value:
     raw = _raw(a)
     stepped = ((a < b) ^ (a < 0)).choose(raw + 1, raw - 1)
     stepped = a.equal(0).choose((_raw(b) & _sign_bit(b)) | 1, stepped).bits(a.dtype)
-    return (a.isnan() | b.isnan()).choose(a + b, a.equal(b).choose(a if a.dtype == F16 else b, stepped))
+    return (a.isnan() | b.isnan()).choose(a + b, a.equal(b).choose(a if _stays_at_zero(a.dtype) else b, stepped))
 
 
 def _single_rounded_to_odd(x: Value) -> Value:
@@ -209,6 +214,11 @@ def _single_rounded_to_odd(x: Value) -> Value:
     return (towards_zero | near.not_equal(double).convert(U32)).bits(F32)
 
 
+def _rounds_once(source: DType, bfloat16: DType) -> bool:
+    """Older releases of ml_dtypes round to float32 first, which can make a tie of what was just above one."""
+    return float(np.array([2**30 + 2**22 + 1]).astype(source).astype(bfloat16)[0]) > 2**30
+
+
 def cast(x: Value, dtype: DType) -> Value:
     """`astype` between real types. Floats out of an integer's range give what x86 gives NumPy."""
     if x.dtype == dtype:
@@ -220,7 +230,7 @@ def cast(x: Value, dtype: DType) -> Value:
     if dtype == BOOL:
         return x.not_equal(0)
     if dtypes.is_bfloat16(dtype):
-        single = _single_rounded_to_odd(x)
+        single = _single_rounded_to_odd(x) if _rounds_once(x.dtype, dtype) else cast(x, F32)
         raw = single.bits(U32)
         rounded = (raw + 0x7FFF + (raw.shift_right(16) & 1)).shift_right(16)
         return single.isnan().choose(raw.shift_right(16) | 0x40, rounded).convert(U16).bits(dtype)

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from oracle import check, sample
+from oracle import check, check_calls, sample
 
 import fusee
 
@@ -27,10 +27,16 @@ def test_matvec_and_vecmat(jit):
 
 def test_cross(jit):
     def f(a, b):
-        planar = np.cross(a[:, :2], b), np.cross(a, b[:2]), np.cross(a[:, :2], b[:2])
-        return np.cross(a, b), np.cross(a.T, a.T[::-1], axis=0), np.linalg.cross(b, a), np.cross(a, b, axisc=0), *planar
+        return np.cross(a, b), np.cross(a.T, a.T[::-1], axis=0), np.linalg.cross(b, a), np.cross(a, b, axisc=0)
 
     check(jit, f, sample(4, 3), sample(3, dtype=np.int16))
+
+
+def test_cross_in_the_plane_works_where_numpy_still_allows_it(jit):
+    def f(a, b):
+        return np.cross(a[:, :2], b), np.cross(a, b[:2]), np.cross(a[:, :2], b[:2])
+
+    check_calls(lambda: (f, [(sample(4, 3), sample(3, dtype=np.int16))]), jit)
 
 
 def test_einsum(jit):

@@ -23,6 +23,13 @@ def test_argsort_is_stable_by_default(jit):
     assert_same(jit(lambda x: x.argsort())(x), np.argsort(x, stable=True))
 
 
+def test_nans_of_either_sign_sort_last(jit):
+    def f(x, z):
+        return np.sort(x), np.argsort(x, stable=True), np.argsort(z, stable=True), np.nanmedian(x), np.lexsort([x])
+
+    check(jit, f, np.array([-NAN, 3, NAN, -INF, -NAN, 1]), np.concatenate([-COMPLEX, COMPLEX]))
+
+
 def test_bfloat16_sorts(jit):
     x = AWKWARD.astype(ml_dtypes.bfloat16)
     result = np.asarray(jit(lambda x: np.sort(x, stable=True))(x))
