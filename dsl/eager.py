@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,8 +13,8 @@ import numpy as np
 from fusee import arrays, modes
 from fusee.arrays import Array
 from fusee.calling import trees
-from fusee.calling.jitted import jit
-from fusee.ir.errors import DeviceError, TracedValueError, UnsupportedError
+from fusee.calling.jitted import Jitted, jit
+from fusee.ir.errors import DataDependentError, DeviceError, TracedValueError
 from fusee.ir.layout import Layout, NDArray
 from fusee.ir.source import user_line
 from fusee.runtime import pools
@@ -20,6 +22,7 @@ from fusee.tracing import dispatch
 from fusee.tracing.context import active_trace
 from fusee.tracing.tracer import lift
 
+MOST_FUNCTIONS = 256  # whose programs are kept
 _WRITES_FIRST = {operator.setitem, np.copyto, np.put, np.putmask, np.place, np.fill_diagonal, np.put_along_axis}
 
 
@@ -33,14 +36,9 @@ def traced(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[st
     return dispatch.call_function(function, args, kwargs)
 
 
-def _jitted(function: Callable[..., Any], device: str) -> Any:
-    key = function, device
-    if key not in _cache:
-        _cache[key] = jit(lambda *args, **kwargs: traced(function, args, kwargs), device=device)
-    return _cache[key]
-
-
-_cache: dict[Any, Any] = {}
+@functools.lru_cache(MOST_FUNCTIONS)
+def jitted(function: Callable[..., Any], device: str, backend: str | None = None) -> Jitted:
+    return jit(lambda *args, **kwargs: traced(function, args, kwargs), device=device, backend=backend)
 
 
 def run(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -54,13 +52,9 @@ def run(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, 
         error.line = user_line()
         raise error
     target = args[0].device if function is operator.setitem else places[0] if places else "cpu"
-    if target != "cpu":
-        with modes.changed(jit_disabled=False):
-            try:
-                return _jitted(function, target)(*args, **kwargs)
-            except (UnsupportedError, TracedValueError) as error:
-                if "depends on the data" not in str(error) and not isinstance(error, TracedValueError):
-                    raise
+    if target != "cpu" and function is not np.bincount:  # jit takes its minlength for the length
+        with modes.changed(jit_disabled=False), contextlib.suppress(DataDependentError, TracedValueError):
+            return jitted(function, target)(*args, **kwargs)
     return _in_numpy(function, leaves, structure, target)
 
 

@@ -31,6 +31,10 @@ class UnsupportedError(FuseeError, NotImplementedError, TypeError):
     """A function, argument or dtype that can't be compiled."""
 
 
+class DataDependentError(UnsupportedError):
+    """The shape or dtype of a result depends on the data. The same call works outside jit."""
+
+
 class EscapedTracerError(FuseeError, RuntimeError):
     """A traced array was used after the trace that made it had ended."""
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fusee.ir.control import Cond, Loop
+from fusee.ir.errors import located
 from fusee.ir.graph import NOTHING, Graph, Node
 from fusee.ir.layout import NDArray
 from fusee.ir.ops import Parameter
@@ -28,6 +29,9 @@ def interpret(graph: Graph, arguments: Sequence[NDArray], parameters: Sequence[A
 def evaluate(node: Node, operands: Sequence[Any], parameters: Sequence[Any] = ()) -> Any:
     if isinstance(node.op, (Cond, Loop)):
         return node.op.interpret(lambda region, inputs: interpret(region, inputs, parameters), *operands)
-    with np.errstate(all="ignore"):
-        value = parameters[node.op.number] if isinstance(node.op, Parameter) else node.op.evaluate(*operands)
+    try:
+        with np.errstate(all="ignore"):
+            value = parameters[node.op.number] if isinstance(node.op, Parameter) else node.op.evaluate(*operands)
+    except np.linalg.LinAlgError as error:
+        raise located(type(error), error.args[0], getattr(error, "line", None) or node.line) from None
     return value if node.dtype == NOTHING.dtype else np.asarray(value, node.dtype)

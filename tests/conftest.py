@@ -2,11 +2,20 @@ import functools
 import os
 import sys
 import tempfile
+from importlib.machinery import PathFinder
 
 import pytest
 
-# Every test runs as on a machine without them. A test that wants one as an oracle starts a process.
-sys.modules["torch"] = sys.modules["jax"] = None
+
+class PathFinderWithoutPeers(PathFinder):
+    """Every test runs as on a machine without torch and JAX. One that wants them as an oracle starts a process."""
+
+    @classmethod
+    def find_spec(cls, fullname, path=None, target=None):
+        return None if fullname in ("torch", "jax", "jaxlib") else super().find_spec(fullname, path, target)
+
+
+sys.meta_path[sys.meta_path.index(PathFinder)] = PathFinderWithoutPeers
 if "FUSEE_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="fusee-tests-")
     os.environ["FUSEE_CACHE_DIR"] = _cache.name

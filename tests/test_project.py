@@ -1,6 +1,7 @@
 """The layers, the imports and the package."""
 
 import ast
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -81,3 +82,8 @@ def test_the_wheel_is_whole_and_runs_the_demo_outside_the_checkout(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(site)}
     output = subprocess.check_output([sys.executable, "-c", demo], env=environment, cwd=tmp_path, text=True)
     assert "The results match NumPy. Speed-up:" in output
+
+
+def test_torch_and_jax_look_uninstalled_to_the_tests():
+    assert not any(map(importlib.util.find_spec, ("torch", "jax")))
+    pytest.importorskip("scipy.stats", exc_type=ModuleNotFoundError)  # it looks for both in sys.modules

@@ -13,6 +13,7 @@ import numpy as np
 from fusee.calling import trees
 from fusee.calling.arguments import Group, Overlaps, device_of, groups_of, is_array
 from fusee.calling.trees import Flattener, Structure
+from fusee.functions.masks import Selection
 from fusee.ir import ops
 from fusee.ir.errors import UnsupportedError
 from fusee.ir.graph import Graph, Node, Type
@@ -20,7 +21,7 @@ from fusee.ir.layout import Layout, contiguous
 from fusee.ir.plan.ownership import origin
 from fusee.ir.simplify import simplify
 from fusee.ir.verifier import verify
-from fusee.tracing import context, proxies
+from fusee.tracing import context, dispatch, proxies
 from fusee.tracing.context import Trace
 from fusee.tracing.prologue import Prologue
 from fusee.tracing.scalars import Scalar, replayed
@@ -91,6 +92,7 @@ class Stager:
             rebound = _rebound(containers, before)
             flattener = Flattener(containers=containers)
             result_structure = flattener.flatten((result, *rebound.values()))
+            _refuse_selections(result_structure)
             self._record_writes(initial)
             outputs = self._outputs(flattener.leaves, donated)
         graph = simplify(self.trace.graph.remove_dead_nodes(), fast_math)
@@ -184,6 +186,12 @@ class Stager:
                     group.is_written, graph.writes[number] = True, node
                     return number
         return None
+
+
+def _refuse_selections(results: Structure) -> None:
+    for value in trees.statics(results):
+        if type(value) is Selection:
+            raise dispatch.data_dependent("indexing with a boolean mask")
 
 
 def _same(value: Any) -> Any:

@@ -16,7 +16,7 @@ from fusee.functions.creation import eye
 from fusee.functions.shapes import broadcast_to, moveaxis
 from fusee.ir import dtypes
 from fusee.ir.dtypes import C64, F64, I32, I64, DType
-from fusee.ir.errors import ShapeError, UnsupportedError
+from fusee.ir.errors import DataDependentError, ShapeError
 from fusee.ir.layout import Shape
 from fusee.tracing.dispatch import implements, unsupported
 from fusee.tracing.tracer import Tracer, broadcast_shape, converted, lift
@@ -137,7 +137,7 @@ def eigvalsh(a: Any, UPLO: str = "L") -> Any:
 
 def _spectrum_type(x: Tracer, name: str) -> DType:
     if np.linalg.eigvals(np.eye(1, dtype=x.dtype)).dtype.kind != "c":
-        raise UnsupportedError(
+        raise DataDependentError(
             f"whether np.linalg.{name} of a real matrix is real or complex depends on the data, which jit can't "
             f"compile. Pass a + 0j or call fusee.linalg.{name} for a complex result, or use eigh if it is symmetric."
         )

@@ -14,7 +14,7 @@ from fusee.functions.searching import entry_of, searchsorted
 from fusee.functions.ufuncs import common_type, operand
 from fusee.ir import dtypes
 from fusee.ir.dtypes import BOOL, C128, F64, I64, U8, DType
-from fusee.ir.errors import ShapeError, UnsupportedError
+from fusee.ir.errors import DataDependentError, ShapeError
 from fusee.tracing import dispatch
 from fusee.tracing.dispatch import implements
 from fusee.tracing.tracer import Tracer, converted, lift
@@ -42,7 +42,7 @@ def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
     if (known := values._known()) is not None:
         length = max(length, int(known.max(initial=-1)) + 1)
     elif values.size and not length:
-        raise UnsupportedError(
+        raise DataDependentError(
             "the length of the result of np.bincount depends on the data, which jit can't compile. "
             "Pass minlength, greater than every value."
         )

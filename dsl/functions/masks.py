@@ -15,7 +15,7 @@ from fusee.functions.indexing import assign, check, check_mask_shape, fitted
 from fusee.functions.reductions import axes_of
 from fusee.ir import dtypes
 from fusee.ir.dtypes import BOOL
-from fusee.ir.errors import UnsupportedError
+from fusee.ir.errors import DataDependentError
 from fusee.ir.graph import Node
 from fusee.ir.ops import Constant, Copy
 from fusee.methods import ArrayMethods
@@ -154,7 +154,7 @@ def _selection(x: Tracer, key: Any) -> Selection:
         if isinstance(entry, list) or getattr(entry, "ndim", 0) or getattr(entry, "dtype", None) == BOOL
     ]
     if len(arrays) != 1:
-        raise UnsupportedError("a traced boolean mask can't be combined with other index arrays. Use np.where.")
+        raise DataDependentError("a traced boolean mask can't be combined with other index arrays. Use np.where.")
     place, mask = arrays[0], lift(entries[arrays[0]])
     view = x[
         (

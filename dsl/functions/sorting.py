@@ -60,10 +60,9 @@ def sort(a: Any, axis: Any = -1, kind: Any = None, order: None = None, *, stable
 
 @implements(np.argsort)
 def argsort(a: Any, axis: Any = -1, kind: Any = None, order: None = None, *, stable: Any = None) -> Tracer:
-    """Always stable, so that ties fall alike on every device."""
     _refuse_fields(order)
-    _is_stable(kind, stable)
-    return _arranged("argsort", *_along(a, axis if np.ndim(a) else None), kind="stable")
+    kind = "stable" if _is_stable(kind, stable) else None
+    return _arranged("argsort", *_along(a, axis if np.ndim(a) else None), kind=kind)
 
 
 def _refuse_fields(order: Any) -> None:
@@ -106,9 +105,9 @@ def lexsort(keys: Any, axis: Any = -1) -> Any:
         raise ShapeError("all keys need to be the same shape")
     if not columns[0].ndim:
         return lift(np.int64(0))
-    order: Any = argsort(columns[0], axis)
+    order: Any = argsort(columns[0], axis, stable=True)
     for key in columns[1:] if order.size else ():  # each stable sort keeps the earlier keys' order among its ties
-        order = take_along_axis(order, argsort(take_along_axis(key, order, axis), axis), axis)
+        order = take_along_axis(order, argsort(take_along_axis(key, order, axis), axis, stable=True), axis)
     return order
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fusee.ir.errors import TracedValueError, UnsupportedError
+from fusee.ir.errors import DataDependentError, TracedValueError, UnsupportedError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -101,8 +101,8 @@ def unsupported(name: str) -> UnsupportedError:
     )
 
 
-def data_dependent(name: str) -> UnsupportedError:
-    return UnsupportedError(
+def data_dependent(name: str) -> DataDependentError:
+    return DataDependentError(
         f"the shape of the result of {name} depends on the data, which jit can't compile. "
         "Keep the shape fixed with np.where(condition, a, b), or call it outside the jitted function."
     )

@@ -126,7 +126,8 @@ def _math_proxy(real: Any, name: str) -> Callable[..., Any]:
 @functools.cache
 def _proxies() -> dict[int, Any]:
     """By the identity of what each stands for."""
-    proxies: dict[int, Any] = {id(module): _ModuleProxy(module) for module in (np, np.linalg, math)}
+    modules = (math, np, np.fft, np.linalg, np.lib, np.lib.stride_tricks)
+    proxies: dict[int, Any] = {id(module): _ModuleProxy(module) for module in modules}
     for real in (np.ndarray, *_SCALAR_TYPES):
         proxies[id(real)] = _ClassProxy(real.__name__, (real,), {"__module__": "numpy", "__slots__": ()})
     for real in dispatch.IMPLEMENTATIONS:

@@ -131,3 +131,21 @@ def test_bad_options():
     ):
         with pytest.raises(ValueError):
             fusee.jit(lambda x: x, **options)
+
+
+def rebind_to_selection(state):
+    state["x"] = state["x"][state["x"] > 0]
+
+
+@pytest.mark.parametrize("function", [lambda s: {"a": [1, s["x"][s["x"] > 0]]}, rebind_to_selection])
+def test_a_masked_selection_cannot_leave_the_function(function):
+    with pytest.raises(fusee.UnsupportedError, match="boolean mask depends on the data"):
+        fusee.jit(function)({"x": np.ones(3)})
+
+
+def test_a_singular_matrix_names_the_line(jit):
+    def f(a):
+        return np.linalg.inv(a)
+
+    with pytest.raises(np.linalg.LinAlgError, match=r"return np.linalg.inv\(a\)"):
+        np.asarray(jit(f)(np.zeros((2, 2))))

@@ -66,3 +66,12 @@ def test_what_numpy_refuses_is_refused(function, error):
     for call in (function, fusee.jit(function)):
         with pytest.raises(error):
             call(sample(4))
+
+
+def test_arrays_made_by_submodules_take_traced_values(jit):
+    def f(x):
+        k = np.fft.fftfreq(4)
+        k[0] = x[0]
+        return k, np.lib.stride_tricks.as_strided(x, (2, 2), (x.itemsize, 2 * x.itemsize)) + 1
+
+    check(jit, f, sample(4))

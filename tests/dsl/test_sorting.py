@@ -18,9 +18,13 @@ def test_sorts_are_stable_and_put_nans_last(jit):
     check(jit, f, AWKWARD, AWKWARD.astype(np.float16), COMPLEX, sample(9, dtype=bool), sample(9, dtype=np.int8))
 
 
-def test_argsort_is_stable_by_default(jit):
-    x = sample(200, dtype=np.uint8) % 3
-    assert_same(jit(lambda x: x.argsort())(x), np.argsort(x, stable=True))
+def test_argsort_is_stable_only_on_request(jit):
+    x = sample(200, dtype=np.int64) % 3
+    plain, stable, by_keys = map(np.asarray, jit(lambda x: (x.argsort(), x.argsort(stable=True), np.lexsort([x])))(x))
+    assert_same(x[plain], np.sort(x))
+    assert_same(np.sort(plain), np.arange(200))
+    assert_same([stable, by_keys], [np.argsort(x, stable=True)] * 2)
+    assert "stable" not in jit(lambda x: x.argsort()).lower(x).ir
 
 
 def test_nans_of_either_sign_sort_last(jit):
