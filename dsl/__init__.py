@@ -13,6 +13,18 @@ from fusee.arrays import Array
 from fusee.calling.jitted import Lowered, jit
 from fusee.calling.trees import register_pytree_node
 from fusee.debugging import device_assert
+from fusee.derivatives import (
+    checkpoint,
+    custom_vjp,
+    grad,
+    hessian,
+    jacfwd,
+    jacrev,
+    jvp,
+    stop_gradient,
+    value_and_grad,
+    vjp,
+)
 from fusee.flow import cond, fori_loop, scan, while_loop
 from fusee.ir.errors import (
     CompilerError,
@@ -24,6 +36,7 @@ from fusee.ir.errors import (
     TracedValueError,
     UnsupportedError,
 )
+from fusee.mapping import vmap
 from fusee.modes import deterministic, disable_jit
 from fusee.placement import Stream, device_put, empty, empty_like, synchronize
 from fusee.standard import NamespaceInfo as __array_namespace_info__  # noqa: F401
@@ -57,7 +70,9 @@ __all__ = [
     "Stream",
     "TracedValueError",
     "UnsupportedError",
+    "checkpoint",
     "cond",
+    "custom_vjp",
     "deterministic",
     "device_assert",
     "device_put",
@@ -66,12 +81,21 @@ __all__ = [
     "empty_like",
     "fft",
     "fori_loop",
+    "grad",
+    "hessian",
+    "jacfwd",
+    "jacrev",
     "jit",
+    "jvp",
     "linalg",
     "random",
     "register_pytree_node",
     "scan",
+    "stop_gradient",
     "synchronize",
+    "value_and_grad",
+    "vjp",
+    "vmap",
     "while_loop",
 ]
 __all__ += ["argsort", "asarray", "broadcast_arrays", "can_cast", "clip", "expand_dims", "finfo", "from_dlpack"]

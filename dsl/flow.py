@@ -9,66 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusee import modes
 from fusee.calling import trees
-from fusee.calling.jitted import jit
 from fusee.functions.ufuncs import common_type
-from fusee.ir import build, ops
+from fusee.ir import build
 from fusee.ir.control import Cond, Loop
 from fusee.ir.dtypes import BOOL, I64
-from fusee.ir.graph import Graph, Node, Type
-from fusee.tracing import context, proxies
-from fusee.tracing.context import Trace
+from fusee.ir.graph import Node, Type
+from fusee.regions import closed, copies, leaves_of, staged, stand_in
+from fusee.tracing import context
 from fusee.tracing.scalars import Scalar
 from fusee.tracing.tracer import Tracer, converted, from_node, is_weak, lift, weak
-
-
-def _staged(plain: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Runs a control-flow function in the active trace, in one of its own, or as `plain` Python."""
-
-    def decorate(traced: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(traced)
-        def run(*args: Any, **kwargs: Any) -> Any:
-            mode = modes.current.get()
-            if mode.trace:
-                with proxies.installed(*filter(callable, args)):
-                    return traced(*args, **kwargs)
-            # A fresh jit each time, since the functions may close over values that have changed.
-            return plain(*args, **kwargs) if mode.jit_disabled else jit(run)(*args, **kwargs)
-
-        return run
-
-    return decorate
-
-
-def _leaves(value: Any, like: trees.Structure | None = None, name: str = "") -> tuple[list[Any], trees.Structure]:
-    """Like `trees.flatten`, but bools and complex numbers are leaves too."""
-    leaves, structure = trees.flatten(value)
-    if any(type(x) in (bool, complex) for x in trees.statics(structure)):
-        value = trees.unflatten(_numbers_as_leaves(structure), iter(leaves))
-        leaves, structure = trees.flatten(value)
-    return (leaves, structure) if like is None else (trees.flatten_like(like, value, name), like)
-
-
-def _numbers_as_leaves(structure: trees.Structure) -> trees.Structure:
-    kind, detail, children = structure
-    if kind == "static" and type(detail.value) in (bool, complex):
-        return kind, trees.Static(np.array(detail.value)[()]), ()
-    return kind, detail, tuple(map(_numbers_as_leaves, children))
-
-
-def _stand_in(node: Node, like: Any) -> Tracer:
-    """An array of `node` that is a scalar, or a Python scalar, if `like` is."""
-    result = from_node(node, scalar=lift(like)._is_scalar)
-    return weak(result) if is_weak(like) else result
-
-
-def _closed(region: Trace, outputs: Sequence[Node], captured: Sequence[Node]) -> Graph:
-    """The region's graph, with an input for each of `captured` after its own."""
-    graph = region.graph
-    graph.inputs += [region.captures.get(node) or graph.add(ops.Input(node.type, node.device)) for node in captured]
-    graph.outputs = list(outputs)
-    return graph.remove_dead_nodes().rebuild(Graph())
 
 
 def _predicate(value: Any, what: str) -> Node:
@@ -78,25 +28,18 @@ def _predicate(value: Any, what: str) -> Node:
     return converted(x, BOOL).reshape(())._node()
 
 
-def _copies(tree: Any) -> Any:
-    """Control flow passes values, in and out: each array is one of its own, in C order."""
-    leaves, structure = trees.flatten(tree)
-    is_array = [hasattr(x, "__setitem__") and not getattr(x, "_is_scalar", False) for x in leaves]
-    return trees.unflatten(structure, (np.copy(x, order="C") if array else x for x, array in zip(leaves, is_array)))
-
-
 def _plain_cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any) -> Any:
-    return _copies((true_fun if pred else false_fun)(*_copies(operands)))
+    return copies((true_fun if pred else false_fun)(*copies(operands)))
 
 
-@_staged(_plain_cond)
+@staged(_plain_cond)
 def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any) -> Any:
     """`true_fun(*operands)` if `pred`, else `false_fun(*operands)`. Only that one runs, on copies of the operands."""
     predicate, outer = _predicate(pred, "cond's predicate"), context.current()
     regions, results, structure = [outer.region(), outer.region()], [], None
     for region, function in zip(regions, (true_fun, false_fun)):
         with region.active():
-            leaves, structure = _leaves(function(*_copies(operands)), structure, "the result of cond's false_fun")
+            leaves, structure = leaves_of(function(*copies(operands)), structure, "the result of cond's false_fun")
             results.append([(lift(x)._node(), is_weak(x), lift(x)._is_scalar) for x in leaves])
     assert structure
     outputs: list[list[Node]] = [[], []]
@@ -112,7 +55,7 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
         for region, found, (node, _, _) in zip(regions, outputs, sides):
             found.append(build.cast(region.graph, node, dtype))
     captured = list(regions[0].captures | regions[1].captures)
-    op = Cond(*(_closed(region, found, captured) for region, found in zip(regions, outputs)))
+    op = Cond(*(closed(region, found, captured) for region, found in zip(regions, outputs)))
     values = []
     for node, (a, b) in zip(build.call(context.current().graph, op, predicate, *captured), zip(*results)):
         values.append(weak(from_node(node)) if a[1] and b[1] else from_node(node, scalar=a[2] and b[2]))
@@ -132,7 +75,7 @@ def _loop(
     proceed: Callable[[Any], Any] | None = None,
 ) -> _Stacked:
     """`step(number, carry, rows)` gives the next carry and the step's outputs. A while loop has `proceed`."""
-    carries, structure = _leaves(init)
+    carries, structure = leaves_of(init)
     paths = trees.paths(structure, "carry")
     while True:  # again if a Python scalar in the carry turns out to take another type
         starts, region = [lift(x)._node() for x in carries], context.current().region()
@@ -140,10 +83,10 @@ def _loop(
         with region.active():
             number = weak(from_node(region.input(Type((), I64), None)))
             flag = [region.input(Type((), BOOL), device)] if proceed else []
-            inner = [_stand_in(region.input(node.type, node.device or device), x) for node, x in zip(starts, carries)]
+            inner = [stand_in(region.input(node.type, node.device or device), x) for node, x in zip(starts, carries)]
             rows = [from_node(region.input(Type(x.shape[1:], x.dtype), x.device), scalar=True) for x in sequences]
             carry, stepped = step(number, trees.unflatten(structure, iter(inner)), rows)
-            new = _leaves(carry, structure, "carry")[0]
+            new = leaves_of(carry, structure, "carry")[0]
             types = [common_type(old, x if is_weak(x) else lift(x)) for old, x in zip(inner, new)]
             stale = [
                 is_weak(old) and (not is_weak(x) or dtype != old.dtype) for old, x, dtype in zip(inner, new, types)
@@ -151,10 +94,10 @@ def _loop(
             weakness = list(map(is_weak, new))
             if not any(stale):
                 new = [_same_type(x, start, path) for x, start, path in zip(new, starts, paths)]
-                ys, y_structure = _leaves(stepped)
+                ys, y_structure = leaves_of(stepped)
                 outputs = [x._node() for x in [*new, *map(lift, ys)]]
                 if proceed:
-                    likes = [_stand_in(node, x) for node, x in zip(outputs, inner)]
+                    likes = [stand_in(node, x) for node, x in zip(outputs, inner)]
                     outputs.insert(
                         0, _predicate(proceed(trees.unflatten(structure, iter(likes))), "while_loop's condition")
                     )
@@ -162,12 +105,12 @@ def _loop(
         for n in np.flatnonzero(stale):
             carries[n] = weak(converted(carries[n], types[n])) if weakness[n] else converted(lift(carries[n]), types[n])
     if proceed:
-        likes = [_stand_in(node, x) for node, x in zip(starts, carries)]
+        likes = [stand_in(node, x) for node, x in zip(starts, carries)]
         starts.insert(0, _predicate(proceed(trees.unflatten(structure, iter(likes))), "while_loop's condition"))
     captured, scanned = list(region.captures), [x._node() for x in sequences]
-    op = Loop(_closed(region, outputs, captured), len(starts), len(sequences), trips)
+    op = Loop(closed(region, outputs, captured), len(starts), len(sequences), trips)
     results = build.call(context.current().graph, op, *starts, *scanned, *captured)[len(flag) :]
-    finals = [_stand_in(node, x) for node, x in zip(results, carries)]
+    finals = [stand_in(node, x) for node, x in zip(results, carries)]
     return _Stacked(
         trees.unflatten(structure, iter(finals)), trees.unflatten(y_structure, map(from_node, results[len(finals) :]))
     )
@@ -185,13 +128,13 @@ def _same_type(value: Any, start: Node, path: str) -> Tracer:
 
 
 def _plain_while(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any) -> Any:
-    carry = _copies(init_val)
+    carry = copies(init_val)
     while cond_fun(carry):
-        carry = _copies(body_fun(carry))
+        carry = copies(body_fun(carry))
     return carry
 
 
-@_staged(_plain_while)
+@staged(_plain_while)
 def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any) -> Any:
     """Repeats `carry = body_fun(carry)` while `cond_fun(carry)`. The body may update its carry in place."""
     return _loop(lambda _, carry, rows: (body_fun(carry), None), init_val, proceed=cond_fun).carry
@@ -200,10 +143,10 @@ def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], i
 def _plain_fori(
     lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_val: Any, *, unroll: Any = None
 ) -> Any:
-    return functools.reduce(lambda carry, i: _copies(body_fun(i, carry)), range(lower, upper), _copies(init_val))
+    return functools.reduce(lambda carry, i: copies(body_fun(i, carry)), range(lower, upper), copies(init_val))
 
 
-@_staged(_plain_fori)
+@staged(_plain_fori)
 def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_val: Any, *, unroll: Any = None) -> Any:
     """Repeats `carry = body_fun(i, carry)` for i in range(lower, upper). The body is traced once."""
     if any(lift(bound).dtype.kind not in "iu" or np.ndim(bound) for bound in (lower, upper)):
@@ -236,15 +179,15 @@ def _length(sequences: Sequence[Any], length: Any) -> int:
 def _plain_scan(
     f: Callable[[Any, Any], Any], init: Any, xs: Any = None, length: Any = None, reverse: bool = False, unroll: Any = 1
 ) -> Any:
-    (sequences, structure), carry, outputs, order = trees.flatten(xs), _copies(init), [], -1 if reverse else 1
+    (sequences, structure), carry, outputs, order = trees.flatten(xs), copies(init), [], -1 if reverse else 1
     for step in range(_length(sequences, length))[::order]:
-        carry, y = _copies(f(carry, _copies(trees.unflatten(structure, (x[step] for x in sequences)))))
-        outputs.append(_leaves(y))
+        carry, y = copies(f(carry, copies(trees.unflatten(structure, (x[step] for x in sequences)))))
+        outputs.append(leaves_of(y))
     stacks = (np.stack(column)[::order] for column in zip(*(leaves for leaves, _ in outputs)))
     return carry, trees.unflatten(outputs[0][1], stacks) if outputs else None
 
 
-@_staged(_plain_scan)
+@staged(_plain_scan)
 def scan(
     f: Callable[[Any, Any], Any], init: Any, xs: Any = None, length: Any = None, reverse: bool = False, unroll: Any = 1
 ) -> Any:

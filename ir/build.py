@@ -1,37 +1,46 @@
-"""Short ways to add common nodes to a graph, for passes and rules."""
+"""Short ways to add common nodes to a graph, for passes and rules.
 
-from collections.abc import Sequence
+The ops' rules use this module, so it looks each op up only when it is called.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from fusee.ir import ops
 from fusee.ir.dtypes import DType
 from fusee.ir.graph import Graph, Node, Op
 from fusee.ir.layout import Layout, Shape, contiguous
-from fusee.ir.ops import Cast, Concatenate, Constant, Elementwise, Iota, Result, View
 from fusee.ir.scalar import FUNCTIONS
 
-ELEMENTWISE = {name: Elementwise(function) for name, function in FUNCTIONS.items()}
+
+@functools.cache
+def elementwise(name: str) -> Op:
+    return ops.Elementwise(FUNCTIONS[name])
 
 
 def scalar(graph: Graph, value: Any, dtype: DType) -> Node:
-    return graph.add(Constant(np.array(value, dtype)))
+    return graph.add(ops.Constant(np.array(value, dtype)))
 
 
 def apply(graph: Graph, name: str, *operands: Any) -> Node:
     """An elementwise function. Python numbers take the dtype of the last node among the operands."""
     dtype = next(x.dtype for x in reversed(operands) if isinstance(x, Node))
-    return graph.add(ELEMENTWISE[name], *(x if isinstance(x, Node) else scalar(graph, x, dtype) for x in operands))
+    return graph.add(elementwise(name), *(x if isinstance(x, Node) else scalar(graph, x, dtype) for x in operands))
 
 
 def cast(graph: Graph, x: Node, dtype: DType) -> Node:
-    return x if x.dtype == dtype else graph.add(Cast(dtype), x)
+    return x if x.dtype == dtype else graph.add(ops.Cast(dtype), x)
 
 
 def view(graph: Graph, x: Node, layout: Layout) -> Node:
     if layout.shape == x.shape and layout.is_whole(x.shape):
         return x
-    return graph.add(View(layout.canonical()), x)
+    return graph.add(ops.View(layout.canonical()), x)
 
 
 def broadcast(graph: Graph, x: Node, shape: Shape) -> Node:
@@ -62,14 +71,68 @@ def full(graph: Graph, shape: Shape, value: Any, dtype: DType) -> Node:
 
 def positions(graph: Graph, shape: Shape, axis: int) -> Node:
     """Each element's coordinate along `axis`."""
-    return spread(graph, graph.add(Iota(shape[axis])), shape, [axis])
+    return spread(graph, graph.add(ops.Iota(shape[axis])), shape, [axis])
 
 
 def concatenate(graph: Graph, parts: Sequence[Node], axis: int) -> Node:
-    return graph.add(Concatenate(axis), *parts)
+    return graph.add(ops.Concatenate(axis), *parts)
 
 
 def call(graph: Graph, op: Op, *inputs: Node) -> list[Node]:
     """Adds an op that has several results, and returns them."""
     node = graph.add(op, *inputs)
-    return [graph.add(Result(number), node) for number in range(len(op.result_types(*inputs)))]
+    return [graph.add(ops.Result(number), node) for number in range(len(op.result_types(*inputs)))]
+
+
+def zeros_like(graph: Graph, x: Node) -> Node:
+    return full(graph, x.shape, 0, x.dtype)
+
+
+def mapped(graph: Graph, x: Node, size: int) -> Node:
+    """`x` repeated along a new first axis."""
+    return broadcast(graph, x, (size, *x.shape))
+
+
+def unmapped(graph: Graph, x: Node) -> Node:
+    """Undoes `mapped`."""
+    return view(graph, x, contiguous(x.shape[1:])) if x.shape[0] else full(graph, x.shape[1:], 0, x.dtype)
+
+
+def _operator(name: str, flipped: bool = False) -> Callable[[Term, Any], Term]:
+    return (lambda a, b: a.call(name, b, a)) if flipped else (lambda a, b: a.call(name, a, b))
+
+
+class Term:
+    """A node with operators, for writing rules as formulas. `x.exp()` is the scalar function of that name."""
+
+    def __init__(self, graph: Graph, node: Any) -> None:
+        self.graph, self.node = graph, node
+
+    def of(self, node: Node) -> Term:
+        return Term(self.graph, node)
+
+    def call(self, name: str, *operands: Any) -> Term:
+        return self.of(apply(self.graph, name, *(x.node if isinstance(x, Term) else x for x in operands)))
+
+    def __getattr__(self, name: str) -> Callable[..., Term]:
+        return functools.partial(self.call, name, self)
+
+    def weight(self, like: Node | Term) -> Term:
+        """A condition as 0 or 1."""
+        return self.of(cast(self.graph, self.node, like.node.dtype if isinstance(like, Term) else like.dtype))
+
+    @property
+    def mT(self) -> Term:
+        rank = len(self.node.shape)
+        return self.of(transpose(self.graph, self.node, [*range(rank - 2), rank - 1, rank - 2]))
+
+    def __matmul__(self, other: Term) -> Term:
+        return self.of(self.graph.add(ops.Matmul(), self.node, other.node))
+
+    def __neg__(self) -> Term:
+        return self.negative()
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
 from fusee.ir.dtypes import DType
-from fusee.ir.errors import InvalidIRError
+from fusee.ir.errors import InvalidIRError, UnsupportedError
 from fusee.ir.layout import Shape
 from fusee.ir.source import Line
 
@@ -23,6 +23,20 @@ class Type(NamedTuple):
 
 
 NOTHING = Type((), np.dtype("V0"))  # the type of an effect, and of a node with several results
+
+
+class Linear(NamedTuple):
+    """In place of an operand that a transpose solves for."""
+
+    shape: Shape
+    dtype: DType
+    device: str | None
+
+
+Tangents: TypeAlias = "Sequence[Node | None]"
+Differentiated: TypeAlias = "tuple[Sequence[Node], Tangents]"
+Operands: TypeAlias = "Sequence[Node | Linear]"
+Cotangents: TypeAlias = Sequence[Any]  # for each operand a node, a Part or None
 
 
 class Op:
@@ -57,6 +71,31 @@ class Op:
     def evaluate(self, *inputs: Any) -> Any:
         """The reference meaning, in NumPy."""
         raise NotImplementedError
+
+    def jvp(self, graph: Graph, out: Node, tangents: Tangents) -> Node | None:
+        """The tangent of `out`, a node of this op, given its operands' tangents. None is zero."""
+        raise self.no_derivative()
+
+    def differentiate(self, graph: Graph, inputs: Sequence[Node], tangents: Tangents, reverse: bool) -> Differentiated:
+        """For an op with several results: adds it, and gives the results and their tangents.
+
+        With `reverse` the tangents will only be transposed, never computed.
+        """
+        raise self.no_derivative()
+
+    def transpose(self, graph: Graph, operands: Operands, cotangent: Any) -> Cotangents:
+        """The cotangents of the linear operands of an op that some `jvp` applies to tangents."""
+        raise self.no_derivative()
+
+    def batch(self, graph: Graph, inputs: Sequence[Node], mapped: Sequence[bool]) -> Any:
+        """The op on operands that all have a new first axis. Those that aren't `mapped` only repeat along it."""
+        return graph.add(self, *inputs)
+
+    def no_derivative(self) -> Exception:
+        return UnsupportedError(
+            f"{self.describe()} has no derivative: fusee differentiates real values only, and not every library call. "
+            "Wrap its operand in fusee.stop_gradient, or give it a rule with fusee.custom_vjp."
+        )
 
     def place(self, *inputs: Node) -> str | None:
         """The device of the result. None means that it can be made wherever it is needed."""

@@ -5,7 +5,7 @@ A backend spells a function in its table, unless `kernel/compositions.py` builds
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,8 @@ class ScalarFunction:
     reference: Callable[..., Any]
     cost: int = CHEAP
     result: Callable[[DType], DType] = lambda dtype: dtype
+    # For real floats: the derivative by each operand, as a formula of the operands and the result. None is zero.
+    partials: tuple[Callable[..., Any] | None, ...] | None = None
 
     def __repr__(self) -> str:
         return self.name
@@ -84,5 +86,60 @@ _define("where", 3, "biufc", np.where)
 _define("real", 1, "c", np.real, 0, dtypes.real_part)
 _define("imag", 1, "c", np.imag, 0, dtypes.real_part)
 _define("complex", 2, "f", _complex, 0, lambda dtype: np.result_type(dtype, np.complex64))
+
+
+def _partials(name: str, *partials: Callable[..., Any] | None) -> None:
+    FUNCTIONS[name] = replace(FUNCTIONS[name], partials=partials)
+
+
+def _share(mine: Any, other: Any, out: Any) -> Any:
+    """Of a maximum or a minimum. A tie is shared."""
+    return mine.equal(out).weight(out) / (1 + other.equal(out).weight(out))
+
+
+_LN2, _LN10 = math.log(2), math.log(10)
+_partials("add", lambda a, b, y: 1, lambda a, b, y: 1)
+_partials("subtract", lambda a, b, y: 1, lambda a, b, y: -1)
+_partials("multiply", lambda a, b, y: b, lambda a, b, y: a)
+_partials("divide", lambda a, b, y: 1 / b, lambda a, b, y: -y / b)
+_partials("negative", lambda x, y: -1)
+_partials("absolute", lambda x, y: x.sign())
+_partials("sqrt", lambda x, y: 0.5 / y)
+_partials("cbrt", lambda x, y: (1 / 3) / (y * y))
+_partials("remainder", lambda a, b, y: 1, lambda a, b, y: -a.floor_divide(b))
+_partials("fmod", lambda a, b, y: 1, lambda a, b, y: ((y - a) / b).rint())
+_partials("copysign", lambda a, b, y: a.sign() * y.sign(), None)
+_partials("nextafter", lambda a, b, y: 1, None)
+_partials("exp", lambda x, y: y)
+_partials("exp2", lambda x, y: y * _LN2)
+_partials("expm1", lambda x, y: x.exp())
+_partials("log", lambda x, y: 1 / x)
+_partials("log2", lambda x, y: (1 / _LN2) / x)
+_partials("log10", lambda x, y: (1 / _LN10) / x)
+_partials("log1p", lambda x, y: 1 / (1 + x))
+_partials("sin", lambda x, y: x.cos())
+_partials("cos", lambda x, y: -x.sin())
+_partials("tan", lambda x, y: 1 + y * y)
+_partials("arcsin", lambda x, y: 1 / ((1 - x) * (1 + x)).sqrt())
+_partials("arccos", lambda x, y: -1 / ((1 - x) * (1 + x)).sqrt())
+_partials("arctan", lambda x, y: 1 / (1 + x * x))
+_partials("sinh", lambda x, y: x.cosh())
+_partials("cosh", lambda x, y: x.sinh())
+_partials("tanh", lambda x, y: (1 - y) * (1 + y))
+_partials("arcsinh", lambda x, y: 1 / x.hypot(1))
+_partials("arccosh", lambda x, y: 1 / ((x - 1) * (x + 1)).sqrt())
+_partials("arctanh", lambda x, y: 1 / ((1 - x) * (1 + x)))
+_partials("erf", lambda x, y: (2 / math.sqrt(math.pi)) * (-x * x).exp())
+_partials("arctan2", lambda a, b, y: b / (a * a + b * b), lambda a, b, y: -a / (a * a + b * b))
+_partials("hypot", lambda a, b, y: a / y.equal(0).where(1, y), lambda a, b, y: b / y.equal(0).where(1, y))
+_partials("logaddexp", lambda a, b, y: (a - y).exp(), lambda a, b, y: (b - y).exp())
+_partials("logaddexp2", lambda a, b, y: (a - y).exp2(), lambda a, b, y: (b - y).exp2())
+_partials(
+    "power", lambda a, b, y: b * a.power(b.equal(0).where(b, b - 1)), lambda a, b, y: y * a.equal(0).where(1, a).log()
+)
+for _name in ("maximum", "minimum", "fmax", "fmin"):
+    _partials(_name, _share, lambda a, b, y: _share(b, a, y))
+for _name in ("sign", "floor", "ceil", "trunc", "rint", "floor_divide"):
+    _partials(_name)
 
 REDUCTIONS = ("add", "multiply", "maximum", "minimum")

@@ -13,17 +13,19 @@ from typing import Any
 import numpy as np
 
 from fusee.ir import build, dtypes, ops
+from fusee.ir.control import Checkpoint
 from fusee.ir.errors import DeviceAssertionError
 from fusee.ir.graph import NOTHING, Graph, Node, Op
 from fusee.ir.interpreter import evaluate
 from fusee.ir.layout import contiguous
+from fusee.ir.prune import prune
 
 # A fold makes no constant larger than this, unless an operand was already as large.
 FOLD_LIMIT = 64
 
 
 def simplify(graph: Graph, fast_math: bool = False) -> Graph:
-    result = graph.rebuild(SimplifyingGraph(fast_math)).remove_dead_nodes()
+    result = prune(graph.rebuild(SimplifyingGraph(fast_math)).remove_dead_nodes())
     result.writes = {position: node for position, node in result.writes.items() if node is not result.inputs[position]}
     return result
 
@@ -42,11 +44,18 @@ class SimplifyingGraph(Graph):
         super().__init__()
         self.fast_math = fast_math
         self._known: dict[tuple[Op, tuple[Node, ...]], Node] = {}
+        self._inlined: dict[Node, list[Node]] = {}
 
     def add(self, op: Op, *inputs: Node) -> Node:
         known = self._known.get((op, inputs))
         if known is not None:
             return known
+        if isinstance(op, Checkpoint):  # it has served its purpose
+            call = Node(op, inputs, self.line)
+            self._inlined[call] = op.body.inline(self, inputs)
+            return call
+        if isinstance(op, ops.Result) and inputs[0] in self._inlined:
+            return self._inlined[inputs[0]][op.number]
         regions = [simplify(region, self.fast_math) for region in op.regions]
         node = Node(op.with_regions(regions), inputs, self.line)
         node = self._fold(node) or self._rewrite(node) or self.append(node)

@@ -249,7 +249,16 @@ def where(condition: Any, *choices: Any) -> Any:
 
 
 @implements(np.clip)
-def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None, dtype: Any = None) -> Any:
+def clip(
+    a: Any,
+    a_min: Any = None,
+    a_max: Any = None,
+    out: Any = None,
+    *,
+    min: Any = None,
+    max: Any = None,
+    dtype: Any = None,
+) -> Any:
     result, bounds = lift(a), [min if a_min is None else a_min, max if a_max is None else a_max]
     for side, bound in enumerate(bounds):  # a Python int beyond an integer dtype's range clips nothing
         if result.dtype.kind in "iu" and type(bound) is not Tracer and bound.__class__ is int:
@@ -257,7 +266,9 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: 
                 None if answer(_side_of_range, bound, *dtypes.limits(result.dtype)) == 2 * side - 1 else bound
             )
     common = common_type(result, *(operand(bound) for bound in bounds if bound is not None))
-    dtype = common if dtype is None else _loop_types(np.maximum, (common, common, None), np.dtype(dtype), "same_kind")[0]
+    dtype = (
+        common if dtype is None else _loop_types(np.maximum, (common, common, None), np.dtype(dtype), "same_kind")[0]
+    )
     result = converted(result, dtype)
     for name, bound in zip(("maximum", "minimum"), bounds):
         result = result if bound is None else elementwise(name, result, converted(bound, dtype))

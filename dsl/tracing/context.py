@@ -46,6 +46,7 @@ class Trace:
         self.graph: Graph = _CheckedGraph()
         self.is_open = True
         self.depth: int = parent.depth + 1 if parent else 0
+        self.orders: int = parent.orders if parent else 0  # of the derivatives being taken around it
         self.captures: dict[Node, Node] = {}  # from the parent's nodes to this graph's inputs
         self.prologue: Prologue = parent.prologue if parent else Prologue()
         self.constants: dict[Any, ops.Constant] = parent.constants if parent else {}

@@ -381,7 +381,7 @@ def elementwise(name: str, *operands: Tracer) -> Tracer:
     layouts = [x._layout.broadcast(shape) if x._layout.shape else None for x in operands]
     order = order_of([layout for layout in layouts if layout]) if len(shape) > 1 else None
     nodes = [x._node(layout.transpose(order) if layout and order else layout) for x, layout in zip(operands, layouts)]
-    return from_node(context.current().graph.add(build.ELEMENTWISE[name], *nodes), order, scalar=True)
+    return from_node(context.current().graph.add(build.elementwise(name), *nodes), order, scalar=True)
 
 
 def copied(x: Tracer, order: Sequence[int] | None = None) -> Tracer:

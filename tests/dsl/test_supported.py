@@ -64,7 +64,11 @@ def test_every_ufunc(jit):
 def test_every_function_of_math(jit):
     def f(x):
         def operands(name):
-            return x[:2] if name in ("atan2", "copysign", "fmod", "hypot", "nextafter", "pow") else [x[int(name == "acosh")]]
+            return (
+                x[:2]
+                if name in ("atan2", "copysign", "fmod", "hypot", "nextafter", "pow")
+                else [x[int(name == "acosh")]]
+            )
 
         return tuple(getattr(math, name)(*operands(name)) for name in MATH)
 

@@ -1,0 +1,91 @@
+"""The branch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fusee.ir import build, derivatives
+from fusee.ir.batching import Batch, batched, choose
+from fusee.ir.control.regions import (
+    Batched,
+    batched_region,
+    or_zeros,
+    present,
+    recomputed,
+    region_of,
+    types_of,
+    unflagged,
+)
+from fusee.ir.derivatives import deferred, reaches
+from fusee.ir.dtypes import BOOL
+from fusee.ir.graph import NOTHING, Differentiated, Graph, Node, Op, Tangents, Type
+
+
+@dataclass(frozen=True)
+class Cond(Op):
+    """cond(predicate, *operands) runs one of two regions on the operands."""
+
+    if_true: Graph
+    if_false: Graph
+
+    @property
+    def regions(self) -> tuple[Graph, ...]:
+        return self.if_true, self.if_false
+
+    def with_regions(self, regions: Sequence[Graph]) -> Op:
+        return Cond(*regions)
+
+    def infer(self, *inputs: Node) -> Type:
+        self.require(inputs[0].type == ((), BOOL), "the predicate must be a boolean scalar")
+        self.require(all(types_of(r.inputs) == types_of(inputs[1:]) for r in self.regions), "operands don't fit")
+        self.require(types_of(self.if_true.outputs) == types_of(self.if_false.outputs), "the branches differ in type")
+        return NOTHING
+
+    def result_types(self, *inputs: Node) -> Sequence[Type]:
+        return types_of(self.if_true.outputs)
+
+    def interpret(self, run: Any, predicate: Any, *operands: Any) -> Any:
+        return run(self.if_true if predicate else self.if_false, operands)
+
+    def differentiate(self, graph: Graph, inputs: Sequence[Node], tangents: Tangents, reverse: bool) -> Differentiated:
+        (predicate, *operands), changes, count = inputs, tangents[1:], len(inputs) - 1
+
+        def backward(graph: Graph, values: list[Any], cotangents: Tangents) -> Tangents:
+            regions = [
+                region_of(
+                    [*operands, *cotangents], lambda g, x, r=region: recomputed(g, r, x[:count], changes, x[count:])
+                )  # type: ignore[misc]
+                for region in self.regions
+            ]
+            return unflagged(changes, build.call(graph, Cond(*regions), *values, *present(cotangents)))
+
+        if reverse:
+            results = build.call(graph, self, *inputs)
+            return results, deferred(graph, results, inputs, changes, backward)
+        varying = [
+            a or b for a, b in zip(*(reaches(region, list(map(bool, changes)), True) for region in self.regions))
+        ]
+
+        def forward(region: Graph, graph: Graph, given: list[Any]) -> list[Node]:
+            outputs, found = derivatives.jvp(graph, region, given[:count], given[count:])
+            return [*outputs, *or_zeros(graph, varying, found, outputs)]
+
+        regions = [region_of([*operands, *changes], functools.partial(forward, region)) for region in self.regions]
+        results = build.call(graph, Cond(*regions), *inputs, *present(changes))
+        return results[: len(varying)], unflagged(varying, results[len(varying) :])
+
+    def batch_regions(self, graph: Graph, inputs: Sequence[Node], mapped: Sequence[bool], batch: Batch) -> Batched:
+        predicate, *operands = inputs
+        if not mapped[0]:
+            op = Cond(*(batched_region(region, operands, mapped[1:], batch) for region in self.regions))
+            results = build.call(graph, op, *inputs, *present([batch.live]))
+        else:  # both sides run, each with its assertions confined to its own elements
+            sides = []
+            for region, taken in zip(self.regions, (predicate, build.apply(graph, "invert", predicate))):
+                outputs, flags = batched(graph, region, operands, mapped[1:], batch.narrowed(graph, taken))
+                sides.append([batch.spread(graph, x, flag) for x, flag in zip(outputs, flags)])
+            results = [choose(graph, predicate, a, b) for a, b in zip(*sides)]
+        return results, [True] * len(results)

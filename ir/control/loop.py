@@ -1,0 +1,218 @@
+"""The loop, which serves for while_loop, fori_loop and scan."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fusee.ir import build, derivatives, ops
+from fusee.ir.batching import Batch, batched, choose
+from fusee.ir.control.regions import (
+    Batched,
+    flagged,
+    or_zeros,
+    present,
+    region_of,
+    types_of,
+    unflagged,
+)
+from fusee.ir.derivatives import deferred, linearise, pull_back, reaches
+from fusee.ir.dtypes import BOOL, I64
+from fusee.ir.errors import UnsupportedError
+from fusee.ir.graph import NOTHING, Differentiated, Graph, Node, Op, Tangents, Type
+from fusee.ir.layout import contiguous
+
+
+@dataclass(frozen=True)
+class Loop(Op):
+    """loop(*carries, *sequences, *invariants) gives the last carries and the stacked step outputs.
+
+    The body takes the step's number, the carries, one row of each sequence, and the invariants. It
+    returns new carries, then its step outputs. It runs `trips` times or, if that is None, while the
+    first carry is true.
+    """
+
+    body: Graph
+    carried: int
+    scanned: int = 0
+    trips: int | None = None
+
+    @property
+    def regions(self) -> tuple[Graph, ...]:
+        return (self.body,)
+
+    def with_regions(self, regions: Sequence[Graph]) -> Op:
+        return replace(self, body=regions[0])
+
+    def split(self, items: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        """Carries, sequences and invariants, from anything that is listed like the operands."""
+        end = self.carried + self.scanned
+        return list(items[: self.carried]), list(items[self.carried : end]), list(items[end:])
+
+    def infer(self, *inputs: Node) -> Type:
+        carries, sequences, invariants = self.split(inputs)
+        rows = [Type(node.shape[1:], node.dtype) for node in sequences]
+        wanted = [Type((), I64), *types_of(carries), *rows, *types_of(invariants)]
+        self.require(types_of(self.body.inputs) == wanted, "operands don't fit")
+        self.require(types_of(self.body.outputs[: self.carried]) == types_of(carries), "a carry changes type")
+        self.require(all(node.shape[0] == self.trips for node in sequences), "a sequence has the wrong length")
+        if self.trips is None:
+            self.require(carries[0].type == ((), BOOL) and len(self.body.outputs) == self.carried, "not a while loop")
+        return NOTHING
+
+    def result_types(self, *inputs: Node) -> Sequence[Type]:
+        stacked = [Type((self.trips or 0, *node.shape), node.dtype) for node in self.body.outputs[self.carried :]]
+        return types_of(self.body.outputs[: self.carried]) + stacked
+
+    def interpret(self, run: Any, *operands: Any) -> Any:
+        carries, sequences, invariants = self.split(operands)
+        stacks = [np.empty(*stack) for stack in self.result_types()[self.carried :]]
+        step = 0
+        while carries[0] if self.trips is None else step < self.trips:
+            rows = [sequence[step, ...] for sequence in sequences]
+            outputs = run(self.body, [np.array(step, I64), *carries, *rows, *invariants])
+            carries = outputs[: self.carried]
+            for stack, output in zip(stacks, outputs[self.carried :]):
+                stack[step] = output
+            step += 1
+        return [*carries, *stacks]
+
+    def describe(self) -> str:
+        return f"loop carried={self.carried} scanned={self.scanned} trips={self.trips}"
+
+    def _spreading(self, flags: Sequence[bool], floats_only: bool) -> tuple[list[bool], list[bool]]:
+        """The operands and the body's outputs that flagged operands come to affect over many trips."""
+        flags = list(flags)
+        while True:
+            outputs = reaches(self.body, [False, *flags], floats_only)
+            carries = [a or b for a, b in zip(flags, outputs[: self.carried])]
+            if carries == flags[: self.carried]:
+                return flags, carries + outputs[self.carried :]
+            flags[: self.carried] = carries
+
+    def differentiate(self, graph: Graph, inputs: Sequence[Node], tangents: Tangents, reverse: bool) -> Differentiated:
+        active, varying = self._spreading(list(map(bool, tangents)), True)
+        if reverse:
+            return self._with_history(graph, inputs, tangents, active)
+        step, *inner = self.body.inputs
+        kinds = [(values, flagged(flags, values)) for values, flags in zip(self.split(inner), self.split(active))]
+        carried, extra = self.carried, len(kinds[0][1])
+
+        def body(graph: Graph, given: list[Any]) -> list[Node]:
+            remaining = iter(given[1:])
+            groups = [[next(remaining) for _ in group] for kind in kinds for group in kind]
+            values, changes = ([x for group in groups[side::2] for x in group] for side in (0, 1))
+            outputs, found = derivatives.jvp(graph, self.body, [given[0], *values], [None, *unflagged(active, changes)])
+            moved = or_zeros(graph, varying, found, outputs)
+            return [*outputs[:carried], *moved[:extra], *outputs[carried:], *moved[extra:]]
+
+        like = [step, *(x for kind in kinds for group in kind for x in group)]
+        op = Loop(region_of(like, body), carried + extra, sum(map(len, kinds[1])), self.trips)
+        operands = [
+            x
+            for values, flags, changes in zip(*map(self.split, (inputs, active, tangents)))
+            for x in (*values, *or_zeros(graph, flags, changes, values))
+        ]
+        results = build.call(graph, op, *operands)
+        end = len(varying) + extra
+        values, changes = (
+            results[:carried] + results[carried + extra : end],
+            results[carried : carried + extra] + results[end:],
+        )
+        return values, unflagged(varying, changes)
+
+    def _with_history(
+        self, graph: Graph, inputs: Sequence[Node], tangents: Tangents, active: list[bool]
+    ) -> Differentiated:
+        """Stacks each trip's carries for the way back. Those that it doesn't need are pruned later."""
+        count, saved = len(self.body.outputs), 0 if self.trips is None else self.carried
+        body = region_of(self.body.inputs, lambda g, given: [*self.body.inline(g, given), *given[1 : 1 + saved]])
+        results = build.call(graph, replace(self, body=body), *inputs)
+        values = [*results[count:], *inputs[self.carried :]]
+        return results[:count], deferred(
+            graph, results[:count], values, tangents, functools.partial(self._backward, active)
+        )
+
+    def _backward(self, active: list[bool], graph: Graph, values: list[Any], cotangents: Tangents) -> Tangents:
+        """A loop from the last trip to the first, which runs each trip again from its saved carries."""
+        if self.trips is None:
+            raise UnsupportedError(
+                "a loop whose trip count isn't fixed can't be differentiated in reverse. "
+                "Use scan, fori_loop with fixed bounds, or forward mode (jvp, jacfwd)."
+            )
+        carried, stacked, last = self.carried, self.carried + self.scanned, self.trips - 1
+        step, *inner = self.body.inputs
+        summed = [flag and not carried <= position < stacked for position, flag in enumerate(active)]
+        starts = or_zeros(graph, summed, [*cotangents[:carried], *[None] * (len(inner) - carried)], inner)
+
+        def body(graph: Graph, given: list[Any]) -> list[Node]:
+            number, totals, outer = (
+                build.apply(graph, "subtract", last, given[0]),
+                given[1 : 1 + len(starts)],
+                given[1 + len(starts) :],
+            )
+            rows = [
+                x and graph.add(ops.Gather(contiguous(x.shape)), x, number)
+                for x in (*outer[:stacked], *outer[len(inner) :])
+            ]
+            arguments, totals = [*rows[:stacked], *outer[stacked : len(inner)]], unflagged(summed, totals)
+            linearised = linearise(graph, self.body, [number, *arguments], [False, *active], checks=False)
+            seeds = [None] * (1 + stacked) + totals[stacked:]
+            found = pull_back(graph, linearised, [*totals[:carried], *rows[stacked:]], totals=seeds)[1:]
+            per_row = [flag and not total for flag, total in zip(active, summed)]
+            return or_zeros(graph, summed, found, arguments) + or_zeros(graph, per_row, found, arguments)
+
+        if not self.trips:
+            return unflagged(summed, starts)
+        op = Loop(region_of([step, *starts, *values, *cotangents[carried:]], body), len(starts), 0, self.trips)
+        results = build.call(graph, op, *starts, *values, *present(cotangents[carried:]))
+        rows = (build.narrow(graph, stack, 0, last, self.trips, -1) for stack in results[len(starts) :])
+        return [total or (next(rows) if flag else None) for total, flag in zip(unflagged(summed, results), active)]
+
+    def batch_regions(self, graph: Graph, inputs: Sequence[Node], mapped: Sequence[bool], batch: Batch) -> Batched:
+        carried, is_while = self.carried, self.trips is None
+        flags, results_mapped = self._spreading(mapped, False)
+        # Elements that stop at different trips keep their carries while the loop runs on for the others.
+        diverges = is_while and bool(flags[0] or batch.live)
+        if diverges or batch.live:
+            flags, results_mapped = self._spreading([True] * carried + list(mapped[carried:]), False)
+            results_mapped = [True] * len(results_mapped)
+        operands = [batch.spread(graph, x, was or not now) for x, was, now in zip(inputs, mapped, flags)]
+        carries, sequences, invariants = self.split(operands)
+        sequences = [_swapped(graph, x) if flag else x for x, flag in zip(sequences, flags[carried:])]
+
+        def anyone(graph: Graph, carries: list[Node]) -> list[Node]:
+            return [graph.add(ops.Reduce("maximum", (0,)), carries[0]), *carries] if diverges else carries
+
+        def body(graph: Graph, given: list[Any]) -> list[Node]:
+            step, *inner, live = given
+            inner = inner[diverges:]
+            outputs, found = batched(
+                graph, self.body, [step, *inner], [False, *flags], Batch(batch.size, inner[0] if diverges else live)
+            )
+            outputs = [
+                batch.spread(graph, x, has or not wanted) for x, has, wanted in zip(outputs, found, results_mapped)
+            ]
+            return anyone(
+                graph, [choose(graph, inner[0], *pair) for pair in zip(outputs, inner)] if diverges else outputs
+            )
+
+        if diverges:
+            carries[0] = batch.narrowed(graph, carries[0]).live
+        carries = anyone(graph, carries)
+        rows = [Node(ops.Input(Type(x.shape[1:], x.dtype), x.device), (), None) for x in sequences]
+        region = region_of([self.body.inputs[0], *carries, *rows, *invariants, batch.live], body)
+        op = Loop(region, len(carries), self.scanned, self.trips)
+        results = build.call(graph, op, *carries, *sequences, *invariants, *present([batch.live]))[diverges:]
+        return [
+            _swapped(graph, x) if flag and n >= carried else x
+            for n, (x, flag) in enumerate(zip(results, results_mapped))
+        ], results_mapped
+
+
+def _swapped(graph: Graph, x: Node) -> Node:
+    return build.transpose(graph, x, [1, 0, *range(2, len(x.shape))])

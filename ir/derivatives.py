@@ -1,0 +1,192 @@
+"""Forward mode applies each op's `jvp`. Reverse mode does the same, and then transposes the tangent nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fusee.ir import build, dtypes, ops
+from fusee.ir.errors import FuseeError
+from fusee.ir.graph import NOTHING, Cotangents, Differentiated, Graph, Linear, Node, Op, Operands, Tangents, Type
+from fusee.ir.layout import Layout, Shape, contiguous
+
+
+def is_differentiable(node: Node | Type) -> bool:
+    return dtypes.is_inexact(node.dtype)
+
+
+def jvp(
+    into: Graph,
+    region: Graph,
+    arguments: Sequence[Node],
+    tangents: Tangents,
+    reverse: bool = False,
+    checks: bool = True,
+) -> Differentiated:
+    """Adds `region` to `into`, and gives its outputs and their tangents."""
+    changes: dict[Node, Any] = dict(zip(region.inputs, tangents))
+    line = into.line
+
+    def visit(node: Node, inputs: list[Any]) -> Any:
+        op, given = node.op, [changes.get(operand) for operand in node.inputs]
+        if isinstance(op, ops.Result) and isinstance(inputs[0], list):
+            changes[node] = changes[node.inputs[0]][op.number]
+            return inputs[0][op.number]
+        if isinstance(op, ops.Assert):
+            return into.add(op, *inputs) if checks else None
+        try:
+            if any(given) and node.dtype == NOTHING.dtype:
+                results, changes[node] = op.differentiate(into, inputs, given, reverse)
+                return list(results)
+            out = into.add(op, *inputs)
+            if any(given) and is_differentiable(out):
+                if out.dtype.kind == "c" and not isinstance(op, ops.StopGradient):
+                    raise op.no_derivative()
+                change = op.jvp(into, out, given)
+                changes[node] = change and build.broadcast(into, change, out.shape)
+        except FuseeError as error:
+            error.line = error.line or node.line
+            raise
+        return out
+
+    new = region.replay(into, arguments, visit)
+    into.line = line
+    return [new[node] for node in region.outputs], [changes.get(node) for node in region.outputs]
+
+
+class Linearised(NamedTuple):
+    outputs: Sequence[Node]
+    unknowns: Tangents  # a stand-in for the tangent of each active input
+    tangents: Tangents  # of the outputs
+    steps: list[Node]  # all that lies between the two. Nothing uses them, so they are never computed.
+
+
+def linearise(
+    into: Graph, region: Graph, arguments: Sequence[Node], active: Sequence[bool], checks: bool = True
+) -> Linearised:
+    unknowns = [into.add(ops.Input(x.type, x.device)) if flag else None for x, flag in zip(arguments, active)]
+    start, linear, steps = len(into.nodes), set(unknowns), []
+    outputs, tangents = jvp(into, region, arguments, unknowns, True, checks)
+    for node in into.nodes[start:]:
+        if not linear.isdisjoint(node.inputs):
+            linear.add(node)
+            steps.append(node)
+    return Linearised(outputs, unknowns, tangents, steps)
+
+
+def pull_back(
+    into: Graph,
+    linearised: Linearised,
+    cotangents: Tangents,
+    known: Callable[[Node], Node] = lambda node: node,
+    totals: Tangents = (),
+) -> Tangents:
+    """The cotangents of the inputs, added to any `totals`. `known` makes a forward value usable in `into`."""
+    linear, line = {*linearised.unknowns, *linearised.steps}, into.line
+    found: dict[Any, Any] = {unknown: total for unknown, total in zip(linearised.unknowns, totals) if unknown and total}
+    for tangent, cotangent in zip(linearised.tangents, cotangents):
+        if tangent and cotangent and tangent in linear:
+            found[tangent] = _added(into, found.get(tangent), cotangent, tangent)
+    for node in reversed(linearised.steps):
+        if (cotangent := found.pop(node, None)) is None:
+            continue
+        if isinstance(node.op, ops.Result):
+            count = len(node.inputs[0].op.result_types(*node.inputs[0].inputs))
+            found.setdefault(node.inputs[0], [None] * count)[node.op.number] = cotangent
+            continue
+        operands = [Linear(x.shape, x.dtype, x.device) if x in linear else known(x) for x in node.inputs]
+        into.line = node.line
+        for operand, share in zip(node.inputs, node.op.transpose(into, operands, cotangent)):
+            if share and operand in linear:
+                found[operand] = _added(into, found.get(operand), share, operand)
+    into.line = line
+    return [found.get(unknown) for unknown in linearised.unknowns]
+
+
+def _added(graph: Graph, total: Node | None, share: Node | ops.Part, of: Node) -> Node:
+    if isinstance(share, ops.Part):
+        return _added_through(graph, total, share, of)
+    if share.shape != of.shape:  # a scalar that was used for every element
+        share = graph.add(ops.Reduce("add", tuple(range(len(share.shape)))), share)
+    return build.apply(graph, "add", total, share) if total else share
+
+
+def _added_through(graph: Graph, total: Node | None, part: ops.Part, of: Node) -> Node:
+    layout, value, indices = part
+    if not value.size or not of.size:
+        return total or build.zeros_like(graph, of)
+    if indices and layout.may_repeat:
+        spread = graph.add(
+            ops.Update(contiguous(layout.shape), "add"), build.full(graph, layout.shape, 0, of.dtype), value, *indices
+        )
+        return _added_through(graph, total, ops.Part(layout, spread), of)
+    if indices:
+        return graph.add(ops.Update(layout, "add"), total or build.zeros_like(graph, of), value, *indices)
+    if repeated := tuple(axis for axis, stride in enumerate(layout.strides) if not stride and layout.shape[axis] > 1):
+        value = graph.add(ops.Reduce("add", repeated), value)
+        layout = layout.transpose([axis for axis in range(len(layout.shape)) if axis not in repeated])
+    if layout.may_repeat:  # as sliding windows do
+        return _added_through(graph, total, ops.Part(contiguous((of.size,)), value, [_positions(graph, layout)]), of)
+    if layout.size == of.size:
+        return _added(graph, total, _in_memory_order(graph, value, layout, of.shape), of)
+    if total and 4 * layout.size < of.size:  # in place, so that it costs only the window
+        return graph.add(ops.Update(layout), total, build.apply(graph, "add", build.view(graph, total, layout), value))
+    return _added(graph, total, graph.add(ops.Update(layout), build.zeros_like(graph, of), value), of)
+
+
+def _positions(graph: Graph, layout: Layout) -> Node:
+    total = build.Term(graph, build.full(graph, layout.shape, layout.offset, dtypes.I64))
+    for axis, stride in enumerate(layout.strides):
+        total += build.Term(graph, build.positions(graph, layout.shape, axis)) * stride
+    return total.node  # type: ignore[no-any-return]
+
+
+def _in_memory_order(graph: Graph, value: Node, layout: Layout, shape: Shape) -> Node:
+    """Undoes a view that shows every element once."""
+    inverse = contiguous(layout.shape)
+    for axis, (extent, stride) in enumerate(zip(layout.shape, layout.strides)):
+        inverse = inverse.narrow(axis, extent - 1, extent, -1) if stride < 0 else inverse
+    order = sorted(range(len(layout.shape)), key=lambda axis: -abs(layout.strides[axis]))
+    return build.reshape(graph, build.view(graph, value, inverse.transpose(order)), shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Pullback(Op):
+    """A linear map that is known only by its transpose: pullback(*values, *tangents)."""
+
+    types: Sequence[Type]
+    values: int
+    rule: Callable[[Graph, list[Any], Tangents], Tangents]  # from the values and the cotangents
+
+    def infer(self, *inputs: Node) -> Type:
+        return NOTHING
+
+    def result_types(self, *inputs: Node) -> Sequence[Type]:
+        return self.types
+
+    def transpose(self, graph: Graph, operands: Operands, cotangent: Any) -> Cotangents:
+        return [*[None] * self.values, *self.rule(graph, list(operands[: self.values]), cotangent)]
+
+
+def deferred(
+    graph: Graph,
+    results: Sequence[Node],
+    values: Sequence[Node],
+    tangents: Tangents,
+    rule: Callable[[Graph, list[Any], Tangents], Tangents],
+) -> Tangents:
+    """Tangents for `results` whose transpose is `rule`, which gives a cotangent for each of `tangents`."""
+    op = Pullback([x.type for x in results], len(values), lambda *args: [c for c, t in zip(rule(*args), tangents) if t])
+    changes = build.call(graph, op, *values, *filter(None, tangents))
+    return [change if is_differentiable(change) else None for change in changes]
+
+
+def reaches(region: Graph, flags: Sequence[bool], floats_only: bool) -> list[bool]:
+    """Which outputs may depend on the flagged inputs, or with `floats_only`, may have a tangent from them."""
+    reached = {node for node, flag in zip(region.inputs, flags) if flag}
+    for node in region.nodes:
+        passes = not floats_only or node.dtype == NOTHING.dtype or is_differentiable(node)
+        if passes and not reached.isdisjoint(node.inputs):
+            reached.add(node)
+    return [node in reached for node in region.outputs]
