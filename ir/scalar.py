@@ -54,6 +54,8 @@ def _complex(real: Any, imag: Any) -> Any:
 
 
 def _power(base: Any, exponent: Any) -> Any:
+    if exponent.ndim:  # NumPy takes a square root for a 0.5 that has no stride, and only a scalar should get that
+        exponent = np.broadcast_arrays(base, exponent)[1].copy()
     # A separate assertion rejects negative integer exponents, and NumPy would raise before it.
     return np.power(base, np.maximum(exponent, 0) if exponent.dtype.kind == "i" else exponent)
 
