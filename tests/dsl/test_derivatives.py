@@ -32,7 +32,7 @@ def updates(x):
     y[ROWS, 1] = x.ravel()[:4] ** 2
     y[y > 2] = 0
     combined = [getattr(x.at[ROWS], name)(x[::-1][ROWS] * 0.93) for name in ("add", "multiply", "min", "max")]
-    return y, *combined, np.zeros_like(x).at[ROWS].multiply(x[0]), np.empty_like(x).at[:].set(x)
+    return y, *combined, np.zeros_like(x).at[ROWS].multiply(x[0]), np.empty_like(x).at[1:].set(x[1:])[1:]
 
 
 def views(x):
