@@ -1,4 +1,7 @@
-"""Operations on `fusee.Array` outside jit. On the CPU NumPy does them. On a GPU each is a small jitted call."""
+"""Operations on `fusee.Array` outside jit. On the CPU NumPy does them. On a GPU each is a small jitted call.
+
+Those calls pass all their sizes as launch parameters, so that a new shape compiles nothing.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ import numpy as np
 from fusee import arrays, modes
 from fusee.arrays import Array
 from fusee.calling import trees
-from fusee.calling.jitted import Jitted, jit
+from fusee.calling.jitted import Jitted, Settings
 from fusee.ir.errors import DataDependentError, DeviceError, TracedValueError
 from fusee.ir.layout import Layout, NDArray
 from fusee.ir.source import user_line
@@ -38,7 +41,8 @@ def traced(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[st
 
 @functools.lru_cache(MOST_FUNCTIONS)
 def jitted(function: Callable[..., Any], device: str, backend: str | None = None) -> Jitted:
-    return jit(lambda *args, **kwargs: traced(function, args, kwargs), device=device, backend=backend)
+    settings = Settings(device, backend, (), (), (), fast_math=False, any_shape=True)
+    return Jitted(lambda *args, **kwargs: traced(function, args, kwargs), settings)
 
 
 def run(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -9,6 +9,7 @@ import json
 import linecache
 import os
 import re
+import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +18,10 @@ from fusee.backends.triton.generate import HEADER, TritonKernel
 from fusee.ir.errors import CompilerError
 
 DEFAULT_CAPABILITY = 90  # what to compile for when there is no GPU to ask
+MOST_CUBINS = 1024  # kept in memory, where an eager operation on a new shape finds its own
 _modules = itertools.count()
+_recent: dict[str, Cubin] = {}  # the least recently used first
+_lock = threading.Lock()
 
 
 class Cubin(NamedTuple):
@@ -54,9 +58,17 @@ def build_cubin(kernel: TritonKernel, capability: int, fast_math: bool) -> Cubin
         "sanitize_overflow": False,
     }
     key = cache.key_of(kernel.text, repr((kernel.signature, kernel.aligned, options, capability)), triton_version())
-    stored = cache.fetch(f"fusee-{key}.cubin", lambda: _compile(kernel, capability, options))[1]
-    header, _, code = stored.partition(b"\n")
-    return Cubin(code, *json.loads(header))
+    with _lock:
+        cubin = _recent.pop(key, None)
+    if cubin is None:
+        stored = cache.fetch(f"fusee-{key}.cubin", lambda: _compile(kernel, capability, options))[1]
+        header, _, code = stored.partition(b"\n")
+        cubin = Cubin(code, *json.loads(header))
+    with _lock:
+        _recent[key] = cubin
+        if len(_recent) > MOST_CUBINS:
+            del _recent[next(iter(_recent))]
+    return cubin
 
 
 def _compile(kernel: TritonKernel, capability: int, options: dict[str, Any]) -> bytes:

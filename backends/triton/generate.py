@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from fusee.backends.text import Writer, affine, pointer_names
 from fusee.backends.triton.blocks import Blocks, Side, choose_blocks
+from fusee.backends.triton.buckets import choose_bucket
 from fusee.backends.triton.spelling import combiner, literal, signature_type, spell, triton_type
 from fusee.ir import dtypes
 from fusee.ir.dtypes import I32, I64
@@ -72,7 +73,8 @@ def _digits(number: str, bases: Sequence[str]) -> list[str]:
 class _Printer:
     def __init__(self, kernel: Kernel, name: str, fast_math: bool) -> None:
         self.kernel, self.name, self.fast_math = kernel, name, fast_math
-        self.blocks, self.pointers = choose_blocks(kernel), pointer_names(kernel)
+        self.blocks = choose_bucket(kernel) if kernel.any_shape else choose_blocks(kernel)
+        self.pointers = pointer_names(kernel)
         self.index_type = I32 if _fits_32_bits(kernel) else I64
         self.limits = {axis: f"p{limit.attr}" for axis, limit in kernel.limits}
         self.writer = Writer(braces=False)
@@ -88,7 +90,7 @@ class _Printer:
 
     def print(self) -> list[str]:
         sides = self.blocks.sides
-        self.in_one_trip = not sides[-1].is_reduced or sides[-1].trips == 1
+        self.in_one_trip = not sides[-1].is_reduced or not self._may_exceed(sides[-1], 1)
         statements = schedule(self.kernel, self.index_type, lambda _: self.in_one_trip)
         verify(statements)
         self.line("program = tl.program_id(0)" + (".to(tl.int64)" if self.index_type == I64 else ""))
@@ -99,11 +101,14 @@ class _Printer:
             self.line(f"{axis} = {digits.pop(0)}")
         for number, side in enumerate(sides):
             if not side.is_reduced:
-                self._open_side(number, f"{digits[number]} * {side.block} + " if side.trips > 1 else "")
+                self._open_side(number, f"{digits[number]} * {side.block} + " if self._may_exceed(side, 1) else "")
             elif self.in_one_trip:
                 self._open_side(number, "")
         self._statements(statements, None)
         return [f"{name} = {text}" for text, name in self.constants.items()] + self.writer.lines
+
+    def _may_exceed(self, side: Side, trips: int) -> bool:
+        return side.trips > trips or (self.kernel.any_shape and bool(side.axes))
 
     def _fresh(self, stem: str, formula: str) -> str:
         name = f"{stem}{next(self._numbers)}"
@@ -279,7 +284,7 @@ class _Printer:
         for expr in walk.reductions:
             start = literal(self._identity(expr), self._shape(rows[expr] | {1}))  # type: ignore[arg-type]
             totals[expr] = self._fresh("total", start)
-            if expr.attr == "add" and expr.dtype.kind == "f" and side.trips > PLAIN_SUM:
+            if expr.attr == "add" and expr.dtype.kind == "f" and self._may_exceed(side, PLAIN_SUM):
                 errors[expr] = self._fresh("lost", start)
         for expr in (each for each in walk.body if isinstance(each, Expr)):
             if expr.op == "scan":

@@ -42,6 +42,7 @@ class Settings(NamedTuple):
     static_argnames: tuple[str, ...]
     donate_argnums: tuple[int, ...]
     fast_math: bool
+    any_shape: bool = False  # for eager operations: a new shape is planned anew, but needs no new machine code
 
 
 class Call(NamedTuple):
@@ -199,7 +200,9 @@ class Jitted:
         while True:  # whether arguments overlap matters only once it is known which are written
             stager = staging.Stager(leaves, device, bool(settings.device or settings.backend), shared)
             staged = stager.stage(self._function, structure, donated, settings.fast_math)
-            program = Program(staged, leaves, settings.backend or "", settings.fast_math, repeatable, donated)
+            program = Program(
+                staged, leaves, settings.backend or "", settings.fast_math, repeatable, donated, settings.any_shape
+            )
             found = arguments.overlaps(leaves, program.positions, program.written)
             if found == shared:
                 return program

@@ -42,9 +42,10 @@ class Program:
         fast_math: bool,
         repeatable: bool,
         donated: Collection[int],
+        any_shape: bool,
     ) -> None:
         self.staged, self.backend, self.fast_math, self.repeatable = staged, backend, fast_math, repeatable
-        groups = staged.groups
+        self.any_shape, groups = any_shape, staged.groups
         self.positions = [position for group in groups for position, _ in group.members]
         self.written = {position for group in groups if group.is_written for position, _ in group.members}
         self.donated = [position for position in donated if type(leaves[position]) is Array]
@@ -59,7 +60,7 @@ class Program:
     @cached_property
     def plan(self) -> Plan:
         host = GPU if self.backend == "triton-interpreter" else CPU
-        return make_plan(self.staged.graph, Options(self.staged.device, host, self.repeatable))
+        return make_plan(self.staged.graph, Options(self.staged.device, host, self.repeatable, self.any_shape))
 
     @cached_property
     def code(self) -> Code:

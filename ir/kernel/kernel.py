@@ -74,6 +74,8 @@ class Kernel:
     scalars: tuple[DType, ...] = ()
     # It is queued in a loop that can't stop at once, so its checks must not hide an earlier trip's failure.
     in_loop: bool = False
+    # Every axis has a limit, and the code must depend on the extents only through a few classes of size.
+    any_shape: bool = False
 
     @cached_property
     def exprs(self) -> list[Expr]:

@@ -14,7 +14,7 @@ TINY = 4  # an axis this short may be unrolled
 UNROLLED_SIZE_LIMIT = 2000  # expressions
 
 
-def normalise(kernel: Kernel, builder: Builder, unroll_innermost: bool) -> Kernel:
+def normalise(kernel: Kernel, builder: Builder, unroll_innermost: bool, unroll: bool = True) -> Kernel:
     """Removes divisions from indices, merges axes that run as one, and unrolls tiny axes."""
     for _ in range(8):
         cut = next(_cuts(kernel), None)
@@ -22,7 +22,7 @@ def normalise(kernel: Kernel, builder: Builder, unroll_innermost: bool) -> Kerne
             break
         kernel = _cut(kernel, builder, *cut)
     kernel = _coalesce(kernel, builder)
-    while axis := _axis_to_unroll(kernel, unroll_innermost):
+    while unroll and (axis := _axis_to_unroll(kernel, unroll_innermost)):
         kernel = _coalesce(_unroll(kernel, builder, axis), builder)
     return kernel
 

@@ -24,7 +24,7 @@ from fusee.ir.plan.ownership import assign_ownership
 from fusee.ir.plan.splitting import split
 from fusee.ir.plan.steps import Buffer, Call, Choose, Launch, Place, Plan, Repeat, Site, Step
 from fusee.ir.plan.storage import Storage, flat_view
-from fusee.ir.plan.target import Options
+from fusee.ir.plan.target import Options, Target
 
 MOST_DISTINCT_KERNELS = 1000
 
@@ -44,7 +44,7 @@ def make_plan(graph: Graph, options: Options) -> Plan:
     plan = Plan(steps, arguments, results, program.sites, pack_temporaries(steps), program.fills)
     for device in {launch.device for launch in plan.launches}:
         launches = [launch for launch in plan.launches if launch.device == device]
-        for launch, binding in zip(launches, share([launch.kernel for launch in launches])):
+        for launch, binding in zip(launches, share([launch.kernel for launch in launches], options.any_shape)):
             launch.binding = binding
     if (count := len({launch.binding.kernel for launch in plan.launches})) > MOST_DISTINCT_KERNELS:
         raise UnsupportedError(
@@ -73,14 +73,17 @@ class _Program:
                 block[:] = self.tune(block, in_loop or isinstance(step, Repeat))
             if isinstance(step, Launch):
                 target = self.options.target(step.device)
-                step.kernel = normalise(step.kernel, self.builder, target.ordered_stores)
+                step.kernel = self._normalise(step.kernel, target)
                 if in_loop and not target.ordered_stores:
                     step.kernel = replace(step.kernel, in_loop=True)
                 if halves := split(step.kernel, self.builder, target, step.device):
-                    step.kernel, finish = halves[0], normalise(halves[1], self.builder, target.ordered_stores)
+                    step.kernel, finish = halves[0], self._normalise(halves[1], target)
                     note = "combines the parts of a long reduction that was split across the machine"
                     tuned += [Launch(finish, step.device, lines=step.lines, notes=[note])] if finish.effects else []
         return tuned
+
+    def _normalise(self, kernel: Kernel, target: Target) -> Kernel:
+        return normalise(kernel, self.builder, target.ordered_stores, unroll=not self.options.any_shape)
 
 
 class _Region:

@@ -21,6 +21,7 @@ class Options:
     device: str = "cpu"  # where values that could be made anywhere are made
     host: Target = CPU  # Triton's interpreter runs GPU kernels on host memory
     deterministic: bool = False
+    any_shape: bool = False  # sizes are launch parameters, so that other shapes can run the same machine code
 
     def target(self, device: str | None) -> Target:
         return self.host if (device or self.device) == "cpu" else GPU
