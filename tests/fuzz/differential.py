@@ -3,14 +3,16 @@
 import ast
 import contextlib
 import copy
+import functools
 import itertools
 import time
 import traceback
 import warnings
+import zlib
 from typing import NamedTuple
 
 import numpy as np
-from fuzz.exactness import Ambiguous, difference, expected, load
+from fuzz.exactness import Ambiguous, data, difference, expected, load
 
 import fusee
 
@@ -59,19 +61,27 @@ def _public(kind):
     return next(base for base in kind.__mro__ if not base.__module__.startswith("numpy._"))
 
 
+def _data_on(device, shape, *rest):
+    return fusee.device_put(data(shape, *rest), device) if shape else data(shape, *rest)
+
+
 def find_fault(source, backend):
     """Calls the program twice, with other numbers the second time. Raises Ambiguous if it can't be judged."""
-    f, arguments = load(source)
+    # Shrinking leaves `arguments` alone, so the choices that are made from it last.
+    choices = zlib.crc32(ast.unparse(ast.parse(source).body[0]).encode())
+    place = functools.partial(_data_on, "cuda" if backend == "triton" else "cpu")
+    uses_arrays = backend != CUBIN and choices % 4 < (2 if backend == "triton" else 1)
+    f, arguments = load(source, data=place if uses_arrays else data)
     compiled = fusee.jit(f, backend="triton" if backend == CUBIN else backend)
     wanted = [expected(source)]
     with contextlib.suppress(Ambiguous):
         wanted += [want for want in [expected(source, 1)] if not isinstance(want, Exception) and backend != CUBIN]
-    # It changes how a GPU scatters. Shrinking leaves the arguments alone, so the choice lasts.
-    mode = fusee.deterministic() if len(arguments(0)) % 2 else contextlib.nullcontext()
+    mode = fusee.deterministic() if choices % 3 == 0 else contextlib.nullcontext()  # a GPU then scatters in another way
+    how = ", as fusee.Arrays" * uses_arrays + ", under deterministic()" * (choices % 3 == 0)
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"), mode:
         for seed, want in enumerate(wanted):
             if fault := _compare(compiled, arguments(seed), want, backend):
-                return fault._replace(detail=f"with arguments({seed}): {fault.detail}")
+                return fault._replace(detail=f"with arguments({seed}){how}: {fault.detail}")
     return None
 
 
