@@ -208,6 +208,8 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_
     """Repeats `carry = body_fun(i, carry)` for i in range(lower, upper). The body is traced once."""
     if any(lift(bound).dtype.kind not in "iu" or np.ndim(bound) for bound in (lower, upper)):
         raise TypeError("fori_loop's bounds must be integer scalars")
+    # As for range, the bounds' own dtypes don't matter: in those, the count could wrap around.
+    lower, upper = (weak(x) if type(x) is Tracer else x if type(x) is Scalar else int(x) for x in (lower, upper))
     count = upper - lower
     if type(count) is Tracer and count._known() is None:
         return _loop(
@@ -216,8 +218,7 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_
             proceed=lambda state: state[0] > 0,
         ).carry[1]
     trips = max(operator.index(count), 0)
-    start = lower if type(lower) in (Scalar, Tracer) else operator.index(lower)
-    return _loop(lambda number, carry, _: (body_fun(number + start, carry), None), init_val, trips=trips).carry
+    return _loop(lambda number, carry, _: (body_fun(number + lower, carry), None), init_val, trips=trips).carry
 
 
 def _length(sequences: Sequence[Any], length: Any) -> int:

@@ -63,3 +63,14 @@ def test_power_by_an_array_of_halves_is_not_a_square_root(jit):
 def test_scatter_refuses_values_that_it_would_truncate_too_early():
     with pytest.raises(fusee.UnsupportedError, match="astype"):
         fusee.jit(lambda a: np.multiply.at(a, [1, 1], 1.5))(ramp(3, dtype=np.int32))
+
+
+def test_fori_loop_counts_as_range_does_whatever_the_dtype_of_its_bounds(jit):
+    def f(x, low, high):
+        def count(lower, upper):
+            return fusee.fori_loop(lower, upper, lambda i, total: total + i, x)
+
+        return count(low, high), count(high, low), count(np.uint8(3), np.uint8(1))
+
+    results = jit(f)(np.zeros(1, np.float32), np.array(2, np.uint8), np.array(5, np.uint8))
+    assert [np.asarray(total).item() for total in results] == [9, 0, 0]
