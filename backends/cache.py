@@ -64,7 +64,7 @@ def _is_ours(place: Path) -> bool:
 @functools.cache
 def _spare_folder() -> Path:
     place, owner = Path(tempfile.mkdtemp(prefix="fusee-")), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(place, ignore_errors=True))
+    atexit.register(lambda: shutil.rmtree(place, ignore_errors=True) if os.getpid() == owner else None)
     return place
 
 

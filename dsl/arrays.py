@@ -167,7 +167,7 @@ class Array(ArrayMethods):
         with devices.using(self.device):
             consumer = None if stream == -1 else streams.foreign_queue(self.device, stream or 1)
             exported = np.copy(self) if copy else self
-            return exported._cupy(consumer).__dlpack__(stream=-1, max_version=max_version, dl_device=dl_device)  # type: ignore[union-attr]
+            return exported._cupy(consumer).__dlpack__(stream=-1, max_version=max_version, dl_device=dl_device)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -251,7 +251,7 @@ def moved(x: Array, device: str, non_blocking: bool) -> Array:
     """A copy on another device."""
     layout = x._layout
     if layout.size and layout.bounds[1] - layout.bounds[0] + 1 != layout.size or min(layout.strides, default=0) < 0:
-        x = np.copy(x)  # type: ignore[assignment]
+        x = np.copy(x)
     order = x._layout.memory_order()
     dense = contiguous(tuple(x.shape[axis] for axis in order)).transpose(inverse(order))
     devices.require(device if device != "cpu" else x.device)

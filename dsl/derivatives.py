@@ -72,7 +72,7 @@ def jvp(fun: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux:
         result, aux = traced.rebuilt(outputs)
         return (result, _tree(traced.structure[2][0], changes, outputs), aux)[: 2 + has_aux]
 
-    return transformed(fun, run)(primals, tangents)  # type: ignore[no-any-return]
+    return transformed(fun, run)(primals, tangents)
 
 
 def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
@@ -235,7 +235,7 @@ class custom_vjp:
         self._rules: tuple[Function, Function] | None = None
 
     def defvjp(self, fwd: Function, bwd: Function) -> None:
-        """`fwd(*args)` gives (result, residuals). `bwd(*nondiff_args, residuals, cotangent)` gives a tuple of cotangents."""
+        """`fwd(*args)` gives (result, residuals), and `bwd(*nondiff_args, residuals, cotangent)` the cotangents."""
         self._rules = fwd, bwd
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

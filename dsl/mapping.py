@@ -50,7 +50,8 @@ def vmap(
                 x = lift(leaves[position])
                 if not -x.ndim <= axis < x.ndim:
                     raise ShapeError(
-                        f"vmap can't map argument {paths[position][3:]}, of shape {x.shape}, over axis {axis}. Give it None in in_axes."
+                        f"vmap can't map argument {paths[position][3:]}, of shape {x.shape}, over axis {axis}. "
+                        "Give it None in in_axes."
                     )
                 stacks[position] = np.moveaxis(x, axis, 0)._node()
         sizes = {x.shape[0] for x in stacks.values()} | (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -30,6 +30,11 @@ class ArrayMethods(NDArrayOperatorsMixin):
 
     _layout: Layout
     dtype: DType
+
+    if TYPE_CHECKING:  # the mixin's operators: otherwise `x < 0` would pass for int's reflected comparison
+        __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _method(...)
+        __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __and__ = __or__ = _method(...)
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = _method(...)
 
     def __getitem__(self, key: Any) -> Any:
         raise NotImplementedError
@@ -134,7 +139,7 @@ class ArrayMethods(NDArrayOperatorsMixin):
             raise TypeError(
                 f"Cannot cast array data from {self.dtype!r} to {np.dtype(dtype)!r} according to the rule {casting!r}"
             )
-        converted = np.astype(self, dtype, copy=copy)  # type: ignore[call-overload]
+        converted = np.astype(self, dtype, copy=copy)
         return converted if order == "K" else np.copy(converted, order)
 
     def copy(self, order: Any = "C") -> Any:

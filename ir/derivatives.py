@@ -139,7 +139,7 @@ def _positions(graph: Graph, layout: Layout) -> Node:
     total = build.Term(graph, build.full(graph, layout.shape, layout.offset, dtypes.I64))
     for axis, stride in enumerate(layout.strides):
         total += build.Term(graph, build.positions(graph, layout.shape, axis)) * stride
-    return total.node  # type: ignore[no-any-return]
+    return total.node
 
 
 def _in_memory_order(graph: Graph, value: Node, layout: Layout, shape: Shape) -> Node:

@@ -56,7 +56,7 @@ class InvalidIRError(FuseeError):
 
 
 @functools.cache
-def _with_fusee_base(kind: type[Exception]) -> type[FuseeError]:
+def _with_fusee_base(kind: type) -> type[FuseeError]:
     if issubclass(kind, FuseeError):
         return kind
     return type(kind.__name__, (FuseeError, kind), {"wrapped": kind, "__module__": "fusee"})
@@ -67,7 +67,7 @@ def located(kind: type[Exception], message: str, line: Line | None) -> FuseeErro
     return _rebuild(kind, (message,), line)
 
 
-def _rebuild(kind: type[Exception], args: tuple[Any, ...], line: Line | None) -> FuseeError:
+def _rebuild(kind: type, args: tuple[Any, ...], line: Line | None) -> FuseeError:
     combined = _with_fusee_base(kind)
     error = combined.__new__(combined)  # NumPy's error types have constructors of their own
     error.args, error.line = args, line

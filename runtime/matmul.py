@@ -22,7 +22,7 @@ _threads = threading.local()
 @functools.cache
 def blas_functions(dtype: DType) -> list[int] | None:
     """The BLAS that NumPy has loaded, if it takes 64-bit sizes as the one in NumPy's wheels does."""
-    core: Any = np._core  # type: ignore[attr-defined]
+    core: Any = np._core
     library, letter = Library(core._multiarray_umath.__file__), _LETTERS[dtype.char]
     names = [f"cblas_{letter}gemm", f"cblas_{letter}gemv", "openblas_get_num_threads", "openblas_set_num_threads"]
     for pattern in ("scipy_{}64_", "{}64_", "{}$NEWLAPACK$ILP64"):

@@ -114,7 +114,8 @@ class Alias(Storage):
     def __init__(self, base: Storage, outcome: Outcome) -> None:
         base = base.base if isinstance(base, Alias) else base
         self.device, self.address, self.nbytes, self.home = base.device, base.address, base.nbytes, None
-        self.owner = self.base = base
+        self.base: Storage = base
+        self.owner = base
         self._own = outcome
         self.acquire, self.release = base.acquire, base.release  # type: ignore[method-assign]
 

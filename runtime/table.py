@@ -76,7 +76,12 @@ class Table:
         self.machines, self.native = machines, support.load()
         steps = list(walk(plan.steps))
         arrivals = [buffer for step in steps for buffer in step.writes if buffer.is_transferred]
-        blocks = [*plan.arguments, *(place.buffer for place in plan.results), *plan.arenas, *arrivals]
+        blocks: list[Buffer | str] = [
+            *plan.arguments,
+            *(place.buffer for place in plan.results),
+            *plan.arenas,
+            *arrivals,
+        ]
         self.blocks: dict[Buffer | str, int] = {b: FIRST_BLOCK + n for n, b in enumerate(dict.fromkeys(blocks))}
         self.first_parameter = FIRST_BLOCK + len(self.blocks)
         self.counters = sum(isinstance(step, Repeat) for step in steps)
@@ -195,7 +200,7 @@ class Table:
             return
         product = [dtype.itemsize, dtype.kind == "c", *map(self._start_of, (a, b, c))]
         function = "fz_blas" if c.buffer.device == "cpu" else "fz_cublas"
-        self._call(function, *library, *product, *matmul.dimensions(a.layout, b.layout))  # type: ignore[arg-type]
+        self._call(function, *library, *product, *matmul.dimensions(a.layout, b.layout))
 
 
 def numpy_data_offset() -> int:

@@ -95,7 +95,7 @@ def _transposed_axis(kernel: Kernel, vector: Axis) -> Axis | None:
 
 def regions(kernel: Kernel) -> list[Kernel]:
     """Cuts the parallel axes wherever a mask changes, so that each piece runs without it."""
-    builder, done, pending = Builder(), [], [kernel]
+    builder, done, pending = Builder(), list[Kernel](), [kernel]
     while pending:
         region = pending.pop(0)
         everything = [*done, region, *pending]

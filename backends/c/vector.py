@@ -28,7 +28,7 @@ class Lanes(NamedTuple):
 
     axis: Axis
     first: str
-    count: str
+    count: str  # type: ignore[assignment]  # it hides tuple's method
     most: int
 
 

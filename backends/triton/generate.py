@@ -116,7 +116,7 @@ class _Printer:
         return name
 
     def _constant(self, value: object) -> str:
-        return self.constants.setdefault(literal(value), f"c{len(self.constants)}")  # type: ignore[arg-type]
+        return self.constants.setdefault(literal(value), f"c{len(self.constants)}")
 
     def _count(self, axes: Sequence[Axis]) -> str:
         """The number of points on `axes`."""
@@ -282,14 +282,14 @@ class _Printer:
         part = self.kernel.split.part.bit if self.kernel.split else 0
         rows = {expr: self._sides(expr.axes | part) for expr in walk.reductions}
         for expr in walk.reductions:
-            start = literal(self._identity(expr), self._shape(rows[expr] | {1}))  # type: ignore[arg-type]
+            start = literal(self._identity(expr), self._shape(rows[expr] | {1}))
             totals[expr] = self._fresh("total", start)
             if expr.attr == "add" and expr.dtype.kind == "f" and self._may_exceed(side, PLAIN_SUM):
                 errors[expr] = self._fresh("lost", start)
         for expr in (each for each in walk.body if isinstance(each, Expr)):
             if expr.op == "scan":
                 shape = self._shape(self._sides(expr.args[0].axes) - {1})
-                self.carries[expr] = self._fresh("carry", literal(self._identity(expr), shape))  # type: ignore[arg-type]
+                self.carries[expr] = self._fresh("carry", literal(self._identity(expr), shape))
         outer_masks = dict(self.branch_masks)
         with self.writer.block(f"for start in range(0, {self._count(side.axes)}, {side.block})"):
             self._open_side(1, "start + ")

@@ -108,8 +108,9 @@ def main() -> None:
     np.seterr(all="ignore")
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
-        request = pickle.load(sys.stdin.buffer)
+    requests: Any = sys.stdin.buffer
+    while requests.peek(1):
+        request = pickle.load(requests)
         try:
             reply: Any = _launch(*request)
         except Exception:

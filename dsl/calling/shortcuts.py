@@ -40,7 +40,7 @@ def make(program: Program, structure: Structure, described: tuple[Any, ...], bou
         return no_shortcut
     writer.finish(program)
     exec("def shortcut(args, kwargs):\n" + "".join(f"    {line}\n" for line in writer.lines), writer.names)
-    return writer.names["shortcut"]  # type: ignore[no-any-return]
+    return writer.names["shortcut"]
 
 
 class _Writer:

@@ -151,11 +151,11 @@ class Stager:
             cell, writeable = x._cell, x._writeable
             trace.adopt(cell.node, cell.trace)
             is_part = x._layout.size < cell.node.size and not isinstance(cell.node.op, (ops.Matmul, ops.Result))
-            if any(type(pick.index) is Tracer for pick in x._picks) or (
+            if any(type(pick.place) is Tracer for pick in x._picks) or (
                 is_part and sharers[cell] == 1 and cell not in aliases
             ):
                 x = copied(x, order_of([x._layout]))  # just the part that is returned
-            shift = sum((pick.index % pick.extent) * pick.stride for pick in x._picks)._number if x._picks else None  # type: ignore[attr-defined]
+            shift = _shift(x._picks) if x._picks else None
             if x._cell not in aliases and x._cell not in numbers:
                 if (number := self._donor(x._cell.node, donated)) is not None:
                     aliases[x._cell] = number
@@ -194,13 +194,19 @@ def _refuse_selections(results: Structure) -> None:
             raise dispatch.data_dependent("indexing with a boolean mask")
 
 
+def _shift(picks: Sequence[Any]) -> int:
+    """The prologue's value that holds the offset of what Python scalars pick."""
+    offset: Any = sum((pick.place % pick.extent) * pick.stride for pick in picks)
+    return offset._number
+
+
 def _same(value: Any) -> Any:
     return value
 
 
 def _rebound(containers: Sequence[Any], before: Sequence[dict[Any, Any]]) -> dict[tuple[int, Any], Any]:
     """The items and attributes that the function gave new values."""
-    rebound = {}
+    rebound: dict[tuple[int, Any], Any] = {}
     for number, (container, old) in enumerate(zip(containers, before)):
         new = trees.items_of(container)
         if list(new) != list(old):

@@ -38,7 +38,7 @@ def register_pytree_node(
     """Makes `cls` a container: `flatten(x)` gives (children, static data), and `unflatten(data, children)` an x."""
     import optree
 
-    optree.register_pytree_node(cls, flatten, unflatten, namespace=_NAMESPACE)  # type: ignore[arg-type]
+    optree.register_pytree_node(cls, flatten, unflatten, namespace=_NAMESPACE)
     _registered.add(cls)
     _kinds.pop(cls, None)
 
@@ -93,7 +93,7 @@ def _classify(value: Any) -> str:
         return "tuple"
     if cls in (SimpleNamespace, argparse.Namespace) or dataclasses.is_dataclass(cls):
         return "object"
-    is_plain = cls.__new__ is object.__new__ and cls is not object and not issubclass(cls, enum.Enum)  # type: ignore[comparison-overlap]
+    is_plain = cls.__new__ is object.__new__ and cls is not object and not issubclass(cls, enum.Enum)
     if is_plain and is_library(cls.__module__):  # an installed model, but not a logger or a figure
         is_plain = any(_kinds.get(type(x)) == "leaf" and hasattr(x, "shape") for x in attributes(value).values())
     return "object" if is_plain and not cls.__module__.startswith("fusee") else "static"
@@ -188,7 +188,7 @@ def unflatten(structure: Structure, leaves: Iterator[Any], containers: list[Any]
         return detail.value if kind == "static" else (containers or [])[detail]
     if kind in ("list", "dict", "object"):
         cls = detail if kind == "list" else detail[0]
-        container = (
+        container: Any = (
             cls.__new__(cls) if kind == "object" else cls(detail[3]) if cls is collections.defaultdict else cls()
         )
         if containers is not None:

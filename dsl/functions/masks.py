@@ -37,8 +37,9 @@ class Selection(ArrayMethods):
     def __init__(self, whole: Any, mask: Tracer, axis: int) -> None:
         self.whole, self.mask, self.axis, self.dtype = whole, mask, axis, whole.dtype
 
-    _layout = property(_unknown_length)  # type: ignore[assignment]
-    __array__ = __bool__ = __float__ = __int__ = __len__ = __iter__ = __setitem__ = _unknown_length
+    _layout = property(_unknown_length)
+    __array__: Any = _unknown_length
+    __bool__ = __float__ = __int__ = __len__ = __iter__ = __setitem__ = _unknown_length
 
     @property
     def ndim(self) -> int:
@@ -151,7 +152,7 @@ def _selection(x: Tracer, key: Any) -> Selection:
     arrays = [
         n
         for n, entry in enumerate(entries)
-        if isinstance(entry, list) or getattr(entry, "ndim", 0) or getattr(entry, "dtype", None) == BOOL
+        if isinstance(entry, list) or getattr(entry, "ndim", 0) > 0 or getattr(entry, "dtype", None) == BOOL
     ]
     if len(arrays) != 1:
         raise DataDependentError("a traced boolean mask can't be combined with other index arrays. Use np.where.")

@@ -48,7 +48,7 @@ def _reflected(x: Tracer, axis: int, widths: Shape, mode: str, is_odd: bool) -> 
     if max(widths) > extent - skip:  # it wraps more than once
         if is_odd:
             raise dispatch.unsupported("np.pad with reflect_type='odd' and a border wider than the array")
-        places = np.pad(np.arange(extent), widths, mode)  # type: ignore[call-overload]
+        places = np.pad(np.arange(extent), widths, mode)
         return [np.take(x, places[:before], axis), np.take(x, places[before + extent :], axis)]
     if mode == "wrap":
         return [narrow(x, axis, extent - before, extent), narrow(x, axis, 0, after)]

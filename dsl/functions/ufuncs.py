@@ -64,7 +64,7 @@ def promoted(*values: Any) -> list[Tracer]:
 @functools.lru_cache(4096)
 def _loop_types(ufunc: np.ufunc, types: tuple[Any, ...], dtype: Any, casting: str) -> tuple[DType, ...]:
     signature = {} if dtype is None else {"signature": (None,) * ufunc.nin + (dtype,) * ufunc.nout}
-    return tuple(map(dtypes.supported, ufunc.resolve_dtypes(types, casting=casting, **signature)))  # type: ignore[arg-type]
+    return tuple(map(dtypes.supported, ufunc.resolve_dtypes(types, casting=casting, **signature)))
 
 
 def call(
@@ -94,7 +94,7 @@ def call(
             _store(target, results[number], where)
             results[number] = target
         elif order in ("C", "F") and results[number].ndim > 1:
-            results[number] = np.copy(results[number], order)  # type: ignore[call-overload]
+            results[number] = np.copy(results[number], order)
     return tuple(results) if ufunc.nout > 1 else results[0]
 
 
@@ -176,7 +176,7 @@ def _reciprocal(x: Tracer) -> Tracer:
         ratio = small / large
         size = large + small * ratio
         return elementwise("complex", where(is_wide, 1, ratio) / size, -where(is_wide, ratio, 1) / size)
-    return 1 / x if dtypes.is_inexact(x.dtype) else converted(1.0 / converted(x, F64), x.dtype)
+    return np.divide(1, x) if dtypes.is_inexact(x.dtype) else converted(1.0 / converted(x, F64), x.dtype)
 
 
 def _scaled(factor: float) -> Callable[[Tracer], Tracer]:

@@ -39,7 +39,7 @@ def call_function(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
     implementation = IMPLEMENTATIONS.get(function)
     if implementation is None:
         return on_constants(function, name, args, kwargs)
-    options = {key: value for key, value in kwargs.items() if value is not np._NoValue}  # type: ignore[attr-defined]
+    options = {key: value for key, value in kwargs.items() if value is not np._NoValue}
     accepted = _keywords(implementation) if options else None
     out = options.pop("out", None) if accepted is not None and "out" not in accepted else None
     if accepted is not None and (unknown := [key for key in options if key not in accepted]):

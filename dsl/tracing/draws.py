@@ -41,10 +41,11 @@ def watched(roots: Sequence[Any], values: Iterable[Any]) -> Iterator[None]:
     finally:
         _is_watching.reset(token)
     drawn = [generator for generator, state in zip(generators.values(), before) if _state(generator) != state]
-    if module is None and hasattr(module := sys.modules.get("numpy.random"), "rand"):
+    imported: Any = sys.modules.get("numpy.random")
+    if module is None and hasattr(imported, "rand"):
         # The trace itself imported it, so the only earlier state to compare with is a new generator's position.
-        shared = module.rand.__self__
-        drawn = [shared] if shared.get_state()[2] != module.RandomState().get_state()[2] else []
+        shared = imported.rand.__self__
+        drawn = [shared] if shared.get_state()[2] != imported.RandomState().get_state()[2] else []
     if drawn:
         _warn(_Search(roots, drawn).line() or user_line())
 

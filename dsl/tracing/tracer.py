@@ -35,7 +35,7 @@ class Cell:
 class Pick(NamedTuple):
     """An axis that was indexed by a scalar known only when the program runs."""
 
-    index: Scalar | Tracer
+    place: Scalar | Tracer
     extent: int
     stride: int
 
@@ -64,7 +64,7 @@ class Tracer(ArrayMethods):
         """`layout` with the picked axes put back in front, and their indices."""
         extents, strides = [pick.extent for pick in self._picks], [pick.stride for pick in self._picks]
         whole = Layout((*extents, *layout.shape), (*strides, *layout.strides), layout.offset)
-        return whole.canonical(), [converted(pick.index, I64)._node() for pick in self._picks]
+        return whole.canonical(), [converted(pick.place, I64)._node() for pick in self._picks]
 
     def _node(self, layout: Layout | None = None) -> Node:
         """What it holds now, or what another `layout` of its cell does."""

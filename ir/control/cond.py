@@ -51,13 +51,14 @@ class Cond(Op):
         return run(self.if_true if predicate else self.if_false, operands)
 
     def differentiate(self, graph: Graph, inputs: Sequence[Node], tangents: Tangents, reverse: bool) -> Differentiated:
-        (predicate, *operands), changes, count = inputs, tangents[1:], len(inputs) - 1
+        operands, changes, count = inputs[1:], tangents[1:], len(inputs) - 1
 
         def backward(graph: Graph, values: list[Any], cotangents: Tangents) -> Tangents:
             regions = [
                 region_of(
-                    [*operands, *cotangents], lambda g, x, r=region: recomputed(g, r, x[:count], changes, x[count:])
-                )  # type: ignore[misc]
+                    [*operands, *cotangents],
+                    lambda g, x, r=region: recomputed(g, r, x[:count], changes, x[count:]),  # type: ignore[misc]
+                )
                 for region in self.regions
             ]
             return unflagged(changes, build.call(graph, Cond(*regions), *values, *present(cotangents)))

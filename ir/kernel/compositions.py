@@ -90,6 +90,7 @@ def _raw(x: Value) -> Value:
     return x.bits(dtypes.unsigned(x.dtype))
 
 
+_function: Any
 for _name, _kinds, _function in [
     ("add", "b", lambda a, b: a | b),
     ("maximum", "b", lambda a, b: a | b),

@@ -45,8 +45,8 @@ class Expr:
             axes, stage = axes & ~REDUCED, stage + 1
         elif op == "scan":
             axes |= REDUCED
-        self.axes = axes  # the axes that it varies with
-        self.stage = stage  # how many passes over the reduced axes must end before it is known
+        self.axes: int = axes  # the axes that it varies with
+        self.stage: int = stage  # how many passes over the reduced axes must end before it is known
 
     @property
     def value(self) -> Any:

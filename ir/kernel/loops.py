@@ -33,7 +33,7 @@ def _indices(kernel: Kernel) -> list[Index]:
 
 def regroup(kernel: Kernel, builder: Builder, groups: Sequence[Sequence[Axis]]) -> Kernel:
     """Makes one axis of each group. Indices must already move along a group as along one axis."""
-    axes, mapping = [], {}
+    axes, mapping = [], dict[Axis, Index]()
     for number, group in enumerate(groups):
         extent = functools.reduce(lambda total, axis: total * axis.extent, group, 1)
         axes.append(Axis(number, extent, group[0].reduced))

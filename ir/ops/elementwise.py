@@ -62,7 +62,7 @@ class Elementwise(Op):
                 term = build.Term(graph, tangent)
                 change = term / terms[1] if (name, position) == ("divide", 0) else term * partial(*terms)
                 total = change if total is None else total + change
-        return total and total.node
+        return total.node if total else None
 
     def transpose(self, graph: Graph, operands: Operands, cotangent: Any) -> Cotangents:
         a, b = operands[0], operands[-1]

@@ -74,7 +74,7 @@ def _eigh(a: Term, values: Term, vectors: Term, da: Term, UPLO: str) -> tuple[Te
 
 
 def _eigvalsh(a: Term, values: Term, da: Term, UPLO: str) -> Term:
-    return _eigh(a, *_call("linalg.eigh", [values.node.type, a.node.type], a, UPLO=UPLO), da, UPLO)[0]  # type: ignore[call-arg]
+    return _eigh(a, *_call("linalg.eigh", [values.node.type, a.node.type], a, UPLO=UPLO), da, UPLO)[0]  # type: ignore[call-arg, arg-type]
 
 
 def _thin(what: str) -> UnsupportedError:
