@@ -1,0 +1,96 @@
+"""Training steps and a long scan, beside `jax.jit`, one process for each.
+
+python benchmarks/training.py [cpu | cuda]
+"""
+
+import os
+import pickle
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+
+def programs(xp: Any, library: Any, scan: Any, big: bool) -> Iterator[tuple[str, Callable[..., Any], list[Any]]]:
+    rng = np.random.default_rng(0)
+
+    def normal(*shape: int) -> Any:
+        return (rng.standard_normal(shape) / shape[0] ** 0.5).astype(np.float32)
+
+    def log_softmax(x: Any) -> Any:
+        x = x - library.stop_gradient(x.max(-1, keepdims=True))
+        return x - xp.log(xp.exp(x).sum(-1, keepdims=True))
+
+    def norm(x: Any) -> Any:
+        x = x - x.mean(-1, keepdims=True)
+        return x / xp.sqrt((x * x).mean(-1, keepdims=True) + 1e-5)
+
+    def descent(loss: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda weights, *data: [w - 0.01 * g for w, g in zip(weights, library.grad(loss)(weights, *data))]
+
+    def two_layers(weights: Any, x: Any, targets: Any) -> Any:
+        w1, b1, w2, b2 = weights
+        return -(log_softmax(xp.maximum(x @ w1 + b1, 0) @ w2 + b2) * targets).sum(-1).mean()
+
+    def block(weights: Any, x: Any) -> Any:
+        wq, wk, wv, wo, w1, w2 = weights
+        q, k, v = ((norm(x) @ w).reshape(*x.shape[:2], -1, 32).swapaxes(1, 2) for w in (wq, wk, wv))
+        mixed = xp.exp(log_softmax(q @ k.swapaxes(2, 3) / 32**0.5)) @ v
+        x = x + mixed.swapaxes(1, 2).reshape(x.shape) @ wo
+        return ((x + xp.tanh(norm(x) @ w1) @ w2) ** 2).mean()
+
+    def oscillators(state: Any, forces: Any) -> Any:
+        def step(carry: Any, force: Any) -> Any:
+            velocity = 0.999 * carry[1] + 0.01 * (force - xp.tanh(carry[0]))
+            return (carry[0] + 0.01 * velocity, velocity), velocity.sum()
+
+        return scan(step, (state, state), forces)[1:]
+
+    n, d = (8192, 1024) if big else (256, 256)
+    weights = [normal(784, 2 * d), normal(2 * d), normal(2 * d, 10), normal(10)]
+    yield "two-layer network", descent(two_layers), [weights, normal(n, 784), np.eye(10, dtype="f4")[rng.integers(0, 10, n)]]
+    n, length, d = (32, 256, 512) if big else (8, 128, 128)
+    weights = [*(normal(d, d) for _ in range(4)), normal(d, 4 * d), normal(4 * d, d)]
+    yield "transformer block", descent(block), [weights, normal(n, length, d)]
+    yield "10,000-step scan", oscillators, [normal(64), normal(10_000, 64)]
+
+
+def measure(contestant: str, device: str) -> Iterator[tuple[str, float, list[np.ndarray]]]:
+    if contestant == "jax":
+        os.environ |= {"JAX_PLATFORMS": device, "JAX_DEFAULT_MATMUL_PRECISION": "highest"}
+        import jax
+
+        names = jax.numpy, jax.lax, jax.lax.scan
+        jax.lax.grad, jit, place = jax.grad, jax.jit, jax.device_put
+    else:
+        import fusee
+
+        names, jit = (np, fusee, fusee.scan), fusee.jit
+
+        def place(x: Any) -> Any:
+            return fusee.device_put(x, device) if device == "cuda" else x
+
+    for name, function, args in programs(*names, big=device == "cuda"):
+        compiled, args, times = jit(function), place(args), []
+        for _ in range(25):
+            start = time.perf_counter()
+            results = [getattr(x, "block_until_ready", lambda x=x: x)() for x in compiled(*args)]
+            times.append(time.perf_counter() - start)
+        yield name, statistics.median(times[3:]), [np.asarray(x) for x in results]
+
+
+if __name__ == "__main__":
+    device = sys.argv[1] if sys.argv[1:] else "cpu"
+    if sys.argv[2:]:
+        sys.stdout.buffer.write(pickle.dumps(list(measure(sys.argv[2], device))))
+        sys.exit()
+    runs = [pickle.loads(subprocess.check_output([sys.executable, __file__, device, who])) for who in ("fusee", "jax")]
+    print("| Program | fusee, ms | jax.jit, ms | Time over JAX's |\n" + "| --- " * 4 + "|")
+    for (name, ours, results), (_, theirs, expected) in zip(*runs):
+        for got, want in zip(results, expected, strict=True):
+            np.testing.assert_allclose(got, want, atol=1e-3 * np.abs(want).max())
+        print(f"| {name} | {ours * 1e3:.2f} | {theirs * 1e3:.2f} | {ours / theirs:.2f} |")
