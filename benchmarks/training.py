@@ -52,7 +52,11 @@ def programs(xp: Any, library: Any, scan: Any, big: bool) -> Iterator[tuple[str,
 
     n, d = (8192, 1024) if big else (256, 256)
     weights = [normal(784, 2 * d), normal(2 * d), normal(2 * d, 10), normal(10)]
-    yield "two-layer network", descent(two_layers), [weights, normal(n, 784), np.eye(10, dtype="f4")[rng.integers(0, 10, n)]]
+    yield (
+        "two-layer network",
+        descent(two_layers),
+        [weights, normal(n, 784), np.eye(10, dtype="f4")[rng.integers(0, 10, n)]],
+    )
     n, length, d = (32, 256, 512) if big else (8, 128, 128)
     weights = [*(normal(d, d) for _ in range(4)), normal(d, 4 * d), normal(4 * d, d)]
     yield "transformer block", descent(block), [weights, normal(n, length, d)]

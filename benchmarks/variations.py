@@ -93,7 +93,10 @@ def nearest_centre(xp, data, big):
 
 @workload
 def swap_middle_axes(xp, data, big):
-    return (lambda x, y: xp.swapaxes(x, 1, 2) * y), (data.signed(600 if big else 40, 301, 333), data.signed(600 if big else 40, 333, 301))
+    return (lambda x, y: xp.swapaxes(x, 1, 2) * y), (
+        data.signed(600 if big else 40, 301, 333),
+        data.signed(600 if big else 40, 333, 301),
+    )
 
 
 @workload

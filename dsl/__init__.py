@@ -12,7 +12,7 @@ from fusee import namespace as _namespace
 from fusee.arrays import Array
 from fusee.calling.jitted import Lowered, jit
 from fusee.calling.trees import register_pytree_node
-from fusee.debugging import device_assert
+from fusee.debugging import debug_print, device_assert
 from fusee.derivatives import (
     checkpoint,
     custom_vjp,
@@ -73,6 +73,7 @@ __all__ = [
     "checkpoint",
     "cond",
     "custom_vjp",
+    "debug_print",
     "deterministic",
     "device_assert",
     "device_put",

@@ -1,4 +1,4 @@
-"""Checks that run inside compiled code."""
+"""Checks and prints that run inside compiled code."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusee import eager, modes
+from fusee.calling import trees
 from fusee.calling.jitted import jit
 from fusee.functions.indexing import check
 from fusee.ir import ops
@@ -32,6 +33,21 @@ def device_assert(condition: Any, message: str = "device_assert failed") -> None
     else:
         with modes.changed(jit_disabled=False):
             _on_gpu(x, message, user_line())
+
+
+def debug_print(fmt: str, /, *args: Any, **kwargs: Any) -> None:
+    """Prints `fmt.format(*args, **kwargs)` each time that the compiled program gets here. On a GPU it waits."""
+    if not context.active_trace():
+        print(fmt.format(*args, **kwargs))
+        return
+    leaves, structure = trees.flatten((args, kwargs))
+    nodes = [lift(x)._node() for x in leaves or [0]]
+
+    def show(*values: Any) -> None:
+        positional, named = trees.unflatten(structure, (value[()] for value in values))
+        print(fmt.format(*positional, **named))
+
+    context.current().graph.add(ops.Print("debug_print", (), (), show), *nodes)
 
 
 @jit(static_argnums=(1, 2))

@@ -33,7 +33,7 @@ def jvp(
         if isinstance(op, ops.Result) and isinstance(inputs[0], list):
             changes[node] = changes[node.inputs[0]][op.number]
             return inputs[0][op.number]
-        if isinstance(op, ops.Assert):
+        if op.has_effects and not op.regions:
             return into.add(op, *inputs) if checks else None
         try:
             if any(given) and node.dtype == NOTHING.dtype:

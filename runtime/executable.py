@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from fusee.ir.errors import DeviceError, located
 from fusee.ir.kernel.legalise import parameter_type
 from fusee.ir.layout import NDArray
 from fusee.ir.plan.steps import Buffer, Call, Launch, Place, Plan, walk
-from fusee.runtime import checks, devices, matmul, pools, storage, streams, transfers
+from fusee.runtime import checks, devices, graphs, matmul, pools, storage, streams, transfers
 from fusee.runtime import table as tables
 from fusee.runtime.storage import Storage
 from fusee.runtime.streams import Fence, Queue
@@ -135,7 +136,13 @@ class GpuExecutable(Executable):
         self.result_slots = [self.table.blocks[buffer] for buffer in self.results]
         self._queue, self._must_choose = streams.cupy_queue(device), streams.chosen.get
         self._current_stream = devices.require().cuda.get_current_stream
-        self._is_plain = self.is_one_call and all(on_gpu and not written for on_gpu, written, _ in self.arguments)
+        is_long = graphs.FEWEST_LAUNCHES <= graphs.launch_count(plan.steps) <= graphs.MOST_LAUNCHES
+        can_capture = not self.table.host_steps and all(step.device != "cpu" for step in plan.launches)
+        self.replayer = (
+            graphs.Replayer(functools.partial(_launch_all, self.table, self.code)) if is_long and can_capture else None
+        )
+        self._is_plain = self.is_one_call and not self.replayer
+        self._is_plain &= all(on_gpu and not written for on_gpu, written, _ in self.arguments)
         self._is_plain &= all(place != "cpu" for _, place, _ in self.fresh)
 
     def run(self, arguments: Arguments, parameters: Sequence[int]) -> tuple[list[Storage], checks.Outcome | None]:
@@ -177,6 +184,13 @@ class GpuExecutable(Executable):
         return fresh
 
 
+def _launch_all(table: Table, code: Any, words: list[int]) -> None:
+    slots = _new(_SLOTS, words)
+    while (status := table.native.run(code, slots)) == _PAUSED:
+        pass
+    devices.check(status and -1 - status)
+
+
 def _is_transfer(step: object) -> bool:
     return isinstance(step, Call) and isinstance(step.op, ops.Transfer)
 
@@ -209,7 +223,9 @@ class _GpuCall:
     def run(self) -> tuple[list[Storage], checks.Outcome | None]:
         plan = self.plan
         try:
-            while status := plan.run_table(plan.code, self.slots):
+            if plan.replayer:
+                plan.replayer.run(list(self.slots), self.queue)
+            while not plan.replayer and (status := plan.run_table(plan.code, self.slots)):
                 if status > 0:
                     self._host_step(plan.table.host_steps[status - 1])
                 elif status != _PAUSED:
@@ -261,7 +277,7 @@ class _GpuCall:
             self._read_flag(step.place)
         elif isinstance(step, Call) and isinstance(step.op, ops.Transfer):
             self._transfer(step, step.op)
-        elif isinstance(step, Call) and step.outputs[0].buffer.device != "cpu":
+        elif isinstance(step, Call) and step.inputs[0].buffer.device != "cpu":
             inputs, outputs = ([self._cupy(place) for place in places] for places in (step.inputs, step.outputs))
             with _cupy_raises_like_numpy():
                 _call_library(step, devices.require(), inputs, outputs)

@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fusee.backends.c.spelling import c_type, combiner, literal, suffix
+from fusee.backends.c.staging import PITCH_BYTES, conflicting_loads, staged
 from fusee.backends.c.statements import StatementPrinter
 from fusee.backends.c.tiling import BLOCK, Tiling, choose_tiling, needs_blocks, regions
 from fusee.backends.c.vector import Lanes, VectorPrinter
-from fusee.backends.text import Writer, pointer_names, power_of_two
+from fusee.backends.text import Writer, affine, pointer_names, power_of_two
 from fusee.ir import dtypes
 from fusee.ir.dtypes import I64
 from fusee.ir.index import Axis
@@ -49,10 +50,13 @@ def generate(kernel: Kernel, name: str) -> CKernel:
     scalars = map(parameter_type, kernel.scalars)
     parameters += [(f"{c_type(dtype)} p{number}", suffix(dtype)) for number, dtype in enumerate(scalars)]
     parameters += [("int64_t *errors", "pointer")] * kernel.has_checks
+    tasks = tiling.tasks([axis.extent for axis in kernel.axes])[0]
     declared = "".join(f"{declaration}, " for declaration, _ in parameters)
     with writer.block(f"__attribute__((noinline)) static void {name}_tasks({declared}int64_t begin, int64_t end)"):
-        with writer.block("for (int64_t task = begin; task < end; task++)"):
+        with _trips(kernel, tasks, writer, pointers), writer.block("for (int64_t task = begin; task < end; task++)"):
             _print_tile_bounds(kernel, tiling, writer)
+            if tiling.vector and tiling.across:
+                kernel = _print_staging(kernel, tiling, tiling.vector, tiling.across, writer, pointers)
             pieces = [kernel] if kernel.limits or kernel.split else regions(kernel)
             for region in pieces:
                 with writer.block("") if len(pieces) > 1 else contextlib.nullcontext():
@@ -60,7 +64,45 @@ def generate(kernel: Kernel, name: str) -> CKernel:
     passed = "".join(f"arguments[{number}].{member}, " for number, (_, member) in enumerate(parameters))
     with writer.block(f"void {name}(const fz_argument *arguments, int64_t begin, int64_t end)"):
         writer.line(f"{name}_tasks({passed}begin, end);")
-    return CKernel(name, writer.text, tiling)
+    # A kernel that runs its own trips is one task, since they must not overlap.
+    return CKernel(name, writer.text, tiling._replace(tiles={}) if kernel.trips else tiling)
+
+
+@contextlib.contextmanager
+def _trips(kernel: Kernel, tasks: int, writer: Writer, pointers: dict[Any, str]) -> Iterator[None]:
+    """Runs many trips of a small loop in one call, where the compiler can keep the carries in registers."""
+    if kernel.trips is None:
+        yield
+        return
+    counter, batch, total, condition = kernel.trips
+    writer.line(
+        f"const int64_t first_trip = p{counter} * {batch}, last_trip = fz_min(first_trip + {batch}, {total}LL);"
+    )
+    tests = [f"p{counter} < last_trip"] + ([f"{pointers[condition]}[0]"] if condition else [])
+    with writer.block(
+        f"for (p{counter} = first_trip; {' && '.join(tests + ['!errors[0]'] * kernel.has_checks)}; p{counter}++)"
+    ):
+        writer.line(f"const int64_t begin = 0, end = {tasks};")
+        yield
+
+
+def _print_staging(
+    kernel: Kernel, tiling: Tiling, vector: Axis, across: Axis, writer: Writer, pointers: dict[Any, str]
+) -> Kernel:
+    loads = conflicting_loads(kernel, vector, across)
+    if not loads or any(tile > 1 for axis, tile in tiling.tiles.items() if axis not in (vector, across)):
+        return kernel
+    kernel, tiles = staged(kernel, loads, vector, across)
+    for tile, load in tiles.items():
+        pointers[tile], pitch, index = tile.name, PITCH_BYTES // tile.dtype.itemsize, load.args[0].attr
+        source = affine([(f"{a}" if a in (vector, across) else f"{a}_begin", s) for a, s in index.terms], index.offset)
+        writer.line(f"{c_type(tile.dtype)} {tile.name}[{tiling.tiles[vector] * pitch}] FZ_ALIGNED;")
+        with writer.block(f"for (int64_t {vector} = {vector}_begin; {vector} < {vector}_end; {vector}++)"):
+            writer.line("#pragma omp simd")
+            with writer.block(f"for (int64_t {across} = {across}_begin; {across} < {across}_end; {across}++)"):
+                place = f"{pitch} * ({vector} - {vector}_begin) + {across} - {across}_begin"
+                writer.line(f"{tile.name}[{place}] = {pointers[load.attr]}[{source}];")
+    return kernel
 
 
 def _extent(kernel: Kernel, axis: Axis) -> str:

@@ -6,17 +6,17 @@ import contextlib
 import itertools
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from fusee.backends.c.spelling import c_type, combiner, literal, spell
 from fusee.backends.text import Writer, affine
 from fusee.ir.kernel.expr import Expr
 from fusee.ir.kernel.kernel import Check, Store
 from fusee.ir.kernel.schedule import Branch, Statement, is_shift
-from fusee.ir.kernel.share import Pointer
 
 
 class StatementPrinter:
-    def __init__(self, writer: Writer, pointers: dict[Pointer, str]) -> None:
+    def __init__(self, writer: Writer, pointers: dict[Any, str]) -> None:
         self.writer, self.pointers = writer, pointers
         self.names: ChainMap[Expr, str] = ChainMap()  # one map for each open C block
         self.totals: dict[Expr, str] = {}  # where each scan keeps its running total
@@ -39,7 +39,7 @@ class StatementPrinter:
         if value.op == "const":
             return literal(value.value)
         if value.op == "param":
-            return f"p{value.attr}"
+            return value.attr if isinstance(value.attr, str) else f"p{value.attr}"
         if value.op == "axis":
             return repr(value.attr)
         return self._formula(value) if is_shift(value) else self.names[value]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusee.backends.c.spelling import BLOCKWISE, stays_scalar
+from fusee.backends.c.staging import conflicting_loads
 from fusee.ir.index import Axis
 from fusee.ir.kernel.expr import REDUCED, Builder
 from fusee.ir.kernel.kernel import Kernel, points, stride
@@ -21,6 +22,7 @@ class Tiling(NamedTuple):
     vector: Axis | None
     tiles: dict[Axis, int]  # of each parallel axis; one task is one tile
     point_cost: int
+    across: Axis | None = None  # along which a transposed operand is contiguous
 
     def tasks(self, extents: Sequence[int]) -> tuple[int, int]:
         """The number of tasks for a launch with these extents, and how many a thread takes at a time."""
@@ -36,15 +38,18 @@ def choose_tiling(kernel: Kernel) -> Tiling:
     vector = _vector_axis(kernel)
     cost = max(1, sum(expr.cost for expr in kernel.exprs if expr.axes) + 6 * len(kernel.addresses))
     tiles = dict.fromkeys(kernel.parallel, 1)
+    across = None
     if vector in tiles:
         tiles[vector] = _vector_tile(kernel, vector)
         if across := _transposed_axis(kernel, vector):
-            tiles[vector], tiles[across] = min(64, vector.extent), min(64, across.extent)
+            staged = conflicting_loads(kernel, vector, across)
+            tiles[vector] = _even_tile(vector, 256)
+            tiles[across] = min(across.extent, 512 // max(load.dtype.itemsize for load in staged) if staged else 64)
     for axis in reversed(kernel.parallel):
         room = TASK_POINTS // (math.prod(tiles.values()) * points(kernel.reduced))
-        if axis != vector and room > 1:
+        if axis not in (vector, across) and room > 1:
             tiles[axis] = min(axis.extent, tiles[axis] * room)
-    return Tiling(vector, tiles, cost if vector else 8 * cost)
+    return Tiling(vector, tiles, cost if vector else 8 * cost, across)
 
 
 def _vector_axis(kernel: Kernel) -> Axis | None:
@@ -79,8 +84,13 @@ def _vector_tile(kernel: Kernel, vector: Axis) -> int:
         widest = min(widest, max(64, 2048 // arrays) if streams else 128)
         if kernel.size > 1 << 16:
             widest = min(widest, max(64, points(kernel.parallel) // 8))
-    count = -(-vector.extent // widest)
-    return min(vector.extent, -(-vector.extent // (count * 16)) * 16)
+    return _even_tile(vector, widest)
+
+
+def _even_tile(axis: Axis, widest: int) -> int:
+    """A multiple of 16 that cuts the axis into nearly equal tiles."""
+    count = -(-axis.extent // widest)
+    return min(axis.extent, -(-axis.extent // (count * 16)) * 16)
 
 
 def _transposed_axis(kernel: Kernel, vector: Axis) -> Axis | None:

@@ -100,6 +100,8 @@ def _reduction(kernel: Kernel, each: int) -> Blocks:
         while one_pass and wide > 1 and -length % wide > length // 8:  # too many idle lanes in the last trip
             wide //= 2
         each = min(16, max(4, tall * wide // 128))
+        if one_pass and length <= 64 and tall >= 128 and not kernel.is_ordered:
+            wide, each = 1, 4  # each thread sums its own columns, with no exchange
     elif length > 256 and not any(a.axes & REDUCED and a.axes & parallel for a in kernel.addresses) and rows > 64:
         tall, wide = min(16, max(1, power_of_two(rows // (2 * PROGRAMS)))), 128  # all pairs: rows share their loads
     elif whole <= (2048 if one_pass else 32768 * each // 8):

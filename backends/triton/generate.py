@@ -133,7 +133,10 @@ class _Printer:
         side, flat = self.blocks.sides[number], "xy"[number]
         spread = ("[:, None]", "[None, :]")[number] if len(self.blocks.sides) == 2 else ""
         wide = ".to(tl.int64)" if self.index_type == I64 else ""
-        self.line(f"{flat} = {start}tl.arange(0, {side.block}){spread}{wide}")
+        if self._walks_singly(side):  # as a scalar, what varies only with it is loaded once for each thread
+            self.line(f"{flat} = start + {self._constant(self.index_type.type(0))}")
+        else:
+            self.line(f"{flat} = {start}tl.arange(0, {side.block}){spread}{wide}")
         for axis, digit in zip(side.axes, _digits(flat, [self._count([axis]) for axis in side.axes])):
             self.line(f"{axis} = {digit}")
         count, split, tests = self._count(side.axes), self.kernel.split, []
@@ -145,6 +148,9 @@ class _Printer:
         if tests:
             self.masks[number] = f"{flat}_live"
             self.line(f"{flat}_live = {' & '.join(tests)}")
+
+    def _walks_singly(self, side: Side) -> bool:
+        return side.is_reduced and side.block == 1 and not self.kernel.is_ordered
 
     def _sides(self, axes: int) -> set[int]:
         return {number for number, side in enumerate(self.blocks.sides) if any(axes & a.bit for a in side.axes)}
@@ -291,7 +297,9 @@ class _Printer:
                 shape = self._shape(self._sides(expr.args[0].axes) - {1})
                 self.carries[expr] = self._fresh("carry", literal(self._identity(expr), shape))
         outer_masks = dict(self.branch_masks)
-        with self.writer.block(f"for start in range(0, {self._count(side.axes)}, {side.block})"):
+        bounds = f"0, {self._count(side.axes)}, {side.block}"
+        trips = f"tl.range({bounds}, loop_unroll_factor=4)" if self._walks_singly(side) else f"range({bounds})"
+        with self.writer.block(f"for start in {trips}"):
             self._open_side(1, "start + ")
             self._statements(walk.body, None)
             for expr, total in totals.items():

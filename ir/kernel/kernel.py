@@ -62,6 +62,18 @@ class Split(NamedTuple):
     total: Expr
 
 
+class Trips(NamedTuple):
+    """The kernel is a loop's whole body, and one launch runs `batch` of its `total` trips.
+
+    Parameter `counter` arrives as the number of the batch. The trips stop once `condition`, a pointer, holds false.
+    """
+
+    counter: int
+    batch: int
+    total: int
+    condition: Any
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     axes: tuple[Axis, ...]
@@ -76,6 +88,7 @@ class Kernel:
     in_loop: bool = False
     # Every axis has a limit, and the code must depend on the extents only through a few classes of size.
     any_shape: bool = False
+    trips: Trips | None = None
 
     @cached_property
     def exprs(self) -> list[Expr]:

@@ -1,7 +1,7 @@
 """The array operations, one record each: type, reference, derivative and batching. Control flow is in `control.py`."""
 
 from fusee.ir.ops.elementwise import Assert, Barrier, Cast, Copy, Elementwise, StopGradient, Transfer
-from fusee.ir.ops.library import Library, Matmul, Result
+from fusee.ir.ops.library import Library, Matmul, Print, Result
 from fusee.ir.ops.reductions import Cumulative, Reduce
 from fusee.ir.ops.sources import Constant, Empty, Input, Iota, Parameter
 from fusee.ir.ops.windows import Concatenate, Gather, Part, Update, View
@@ -22,6 +22,7 @@ __all__ = [
     "Library",
     "Matmul",
     "Parameter",
+    "Print",
     "Part",
     "Reduce",
     "Result",

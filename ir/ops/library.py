@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -101,6 +101,25 @@ class Library(Op):
             options["axes"] = tuple(axis + (axis >= 0) for axis in options["axes"])
         types = tuple(Type((inputs[0].shape[0], *shape), dtype) for shape, dtype in self.types)
         return build.call(graph, Library(self.path, tuple(options.items()), types), *inputs)
+
+
+@dataclass(frozen=True)
+class Print(Library):
+    """Calls `show` with the operands as NumPy arrays, when the program reaches it."""
+
+    show: Callable[..., None]
+    pure = False
+
+    @property
+    def has_effects(self) -> bool:
+        return True
+
+    def call(self, namespace: Any, *inputs: Any) -> tuple[Any, ...]:
+        self.show(*(x if namespace is np else x.get() for x in inputs))
+        return ()
+
+    def batch(self, graph: Graph, inputs: Sequence[Node], mapped: Sequence[bool]) -> Any:
+        return graph.add(self, *(x if flag else build.unmapped(graph, x) for x, flag in zip(inputs, mapped)))
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,9 @@ class _Explainer:
         if isinstance(step, Call):
             return step.op.describe() if isinstance(step.op, ops.Transfer) else f"library call: {step.op.describe()}"
         if isinstance(step, Repeat):
+            inner = step.body[0].binding.kernel.trips if step.body and isinstance(step.body[0], Launch) else None
+            if inner and step.trips:
+                return f"loop of {inner.total} trips, run inside its kernel"
             return "loop while a condition holds" if step.trips is None else f"loop of {step.trips} trips"
         assert isinstance(step, Choose)
         return "branch"

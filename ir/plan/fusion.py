@@ -19,7 +19,7 @@ from fusee.ir.plan.splitting import is_single_pass, starves
 from fusee.ir.plan.steps import Buffer, Call, Launch, Step
 from fusee.ir.plan.target import Options
 
-MOST_EXPRESSIONS = 256
+MOST_EXPRESSIONS = 448
 MOST_BUFFERS = 32
 LOOK_BACK = 4  # steps searched for a sibling
 

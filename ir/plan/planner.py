@@ -8,13 +8,14 @@ from dataclasses import replace
 
 from fusee.ir import ops
 from fusee.ir.control import Cond, Loop
+from fusee.ir.dtypes import I64
 from fusee.ir.errors import UnsupportedError
 from fusee.ir.graph import Graph, Node, Type
 from fusee.ir.index import Axis, flatten
 from fusee.ir.kernel.expr import Builder, Rewriter, in_order
-from fusee.ir.kernel.kernel import Kernel, Store
+from fusee.ir.kernel.kernel import Kernel, Store, Trips
 from fusee.ir.kernel.loops import normalise
-from fusee.ir.kernel.share import share
+from fusee.ir.kernel.share import Binding, share
 from fusee.ir.layout import contiguous
 from fusee.ir.plan.expand import expand
 from fusee.ir.plan.fusion import Fuser, reads_other_elements
@@ -22,11 +23,12 @@ from fusee.ir.plan.lowering import Lowering
 from fusee.ir.plan.memory import pack_temporaries, remove_dead_stores
 from fusee.ir.plan.ownership import assign_ownership
 from fusee.ir.plan.splitting import split
-from fusee.ir.plan.steps import Buffer, Call, Choose, Launch, Place, Plan, Repeat, Site, Step
+from fusee.ir.plan.steps import Buffer, Call, Choose, Launch, Place, Plan, Repeat, Site, Step, walk
 from fusee.ir.plan.storage import Storage, flat_view
 from fusee.ir.plan.target import Options, Target
 
 MOST_DISTINCT_KERNELS = 1000
+SMALL_BODY = 1024  # points
 
 
 def make_plan(graph: Graph, options: Options) -> Plan:
@@ -46,12 +48,37 @@ def make_plan(graph: Graph, options: Options) -> Plan:
         launches = [launch for launch in plan.launches if launch.device == device]
         for launch, binding in zip(launches, share([launch.kernel for launch in launches], options.any_shape)):
             launch.binding = binding
+    for step in walk(steps):
+        if isinstance(step, Repeat):
+            _batch_trips(step, options)
     if (count := len({launch.binding.kernel for launch in plan.launches})) > MOST_DISTINCT_KERNELS:
         raise UnsupportedError(
             f"the function needs {count} distinct kernels, and the limit is {MOST_DISTINCT_KERNELS}. "
             "Write its long Python loops with fusee.fori_loop, or jit one step and loop in Python."
         )
     return plan
+
+
+def _batch_trips(loop: Repeat, options: Options) -> None:
+    """Moves a CPU loop whose body is one small kernel into that kernel."""
+    launch = loop.body[0] if len(loop.body) == 1 else None
+    if not isinstance(launch, Launch) or not options.target(launch.device).ordered_stores:
+        return
+    kernel, buffers, scalars, extents = launch.binding
+    flag = loop.condition and loop.condition.buffer
+    if kernel.size > SMALL_BODY or kernel.limits or (flag and flag not in buffers):
+        return
+    counter = next((n for n, scalar in enumerate(scalars) if type(scalar) is int and scalar == loop.counter), None)
+    if counter is None:
+        counter, scalars, kernel = (
+            len(scalars),
+            [*scalars, loop.counter],
+            replace(kernel, scalars=(*kernel.scalars, I64)),
+        )
+    batch, condition = 256 * SMALL_BODY // kernel.size, kernel.pointers[buffers.index(flag)] if flag else None
+    trips = Trips(counter, batch, 2**62 if loop.trips is None else loop.trips, condition)
+    launch.binding = Binding(replace(kernel, trips=trips), buffers, scalars, extents)
+    loop.trips = loop.trips and -(-loop.trips // batch)
 
 
 class _Program:
@@ -143,10 +170,11 @@ class _Region:
             case ops.Transfer():
                 self._transfer(node, op, following)
             case ops.Matmul() | ops.Library():
-                types = op.result_types() or [node.type]
+                types = op.types if isinstance(op, ops.Library) else (node.type,)
                 self._results[node] = [self._fresh(each, device) for each in types]
                 self._call(node, op, [self.place(x, device) for x in node.inputs], self._results[node], types)
-                self.buffers[node] = self._results[node][0]
+                if isinstance(op, ops.Matmul):
+                    self.buffers[node] = self._results[node][0]
             case Cond():
                 self._cond(node, op, device)
             case Loop():

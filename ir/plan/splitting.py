@@ -17,11 +17,12 @@ def reduces_columns(kernel: Kernel) -> bool:
     if not kernel.parallel or not kernel.reduced:
         return False
     addresses = [address for address in kernel.addresses if address.axes & REDUCED]
+    reach = {address: points([axis for axis in kernel.axes if address.axes & axis.bit]) for address in addresses}
     across, along = (
-        sum(stride(address, axis) in (1, -1) for address in addresses)
+        sum(reach[address] for address in addresses if stride(address, axis) in (1, -1))
         for axis in (kernel.parallel[-1], kernel.reduced[-1])
     )
-    return across > along
+    return across > along and (across >= kernel.size or not along)
 
 
 def _pieces(kernel: Kernel, columns: int) -> tuple[int, int]:

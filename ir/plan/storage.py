@@ -21,7 +21,7 @@ from fusee.ir.simplify import uniform_value
 # Costs per element, in additions.
 LOAD, STORE = 8, 20
 COSTLY = 12  # too much to repeat along a broadcast axis
-KERNEL_NODES = 160  # past this, a kernel takes in only small expressions
+KERNEL_NODES = 320  # past this, a kernel takes in only small expressions
 SMALL_EXPRESSION = 12
 LONGEST_SELECT = 8  # updates of a fresh array that become choices inside one kernel
 

@@ -81,6 +81,7 @@ def loops(x):
         h, count = carry
         h[0] += row[1] * x[0, 0]
         fusee.device_assert(np.isfinite(h), "finite")
+        fusee.debug_print("{}", count)
         return (np.sin(h * row), count + 1), h.sum() * count
 
     def fill(i, out):

@@ -77,7 +77,50 @@ def test_a_body_is_traced_once(lower):
     def program(trips):
         return lower(lambda x: fusee.fori_loop(0, trips, lambda i, x: x * 2 + i, x), sample(9))
 
-    assert program(10).source == program(10**9).source
+    assert program(10).stats == program(10**9).stats and program(10).ir.count("\n") == program(10**9).ir.count("\n")
+
+
+def test_a_small_loop_runs_inside_its_kernel_on_the_cpu():
+    def count(limit):
+        total = fusee.fori_loop(0, 3_000_001, lambda i, total: total + i, 0)
+        return total, fusee.while_loop(lambda n: n < limit, lambda n: n + 1, np.int64(0))
+
+    f = fusee.jit(count)
+    assert f(np.array(700_001)) == (3_000_000 * 3_000_001 // 2, 700_001)
+    assert f.lower(np.array(1)).source.count("last_trip;") + f.lower(np.array(1)).source.count("last_trip &&") == 2
+
+
+@pytest.mark.gpu
+def test_a_fixed_loop_replays_as_a_cuda_graph():
+    def f(x, w):
+        fusee.device_assert(x >= 0, "negative")
+        return fusee.fori_loop(0, 50, lambda i, x: (x @ w + i) % 7, x)
+
+    compiled, w = fusee.jit(f), np.round(sample(8, 8))
+    x, weights = fusee.device_put((np.zeros((4, 8), np.float32), w), "cuda")
+    for start in range(30):
+        x[...] = start
+        with fusee.disable_jit():
+            want = f(np.asarray(x), w)
+        assert_same(compiled(x, weights), want)
+    x[0, 0] = -1
+    with pytest.raises(fusee.DeviceAssertionError):
+        compiled(x, weights).block_until_ready()
+    ((program,),) = compiled._programs.values()
+    assert program.executable.replayer.replays > 10
+
+
+def test_debug_print_runs_with_the_program(jit, capsys):
+    def f(x):
+        fusee.debug_print("start")
+        x = fusee.fori_loop(
+            0, 2, lambda i, x: (fusee.debug_print("{} {total:.1f} {}", i, x, total=x.sum()), x * 2)[1], x
+        )
+        return fusee.cond(x[0] > 0, lambda: fusee.debug_print("untaken {}", x), lambda: None)
+
+    compiled = jit(f)
+    compiled(np.array([-1, 2])), compiled(np.array([-1, 2]))
+    assert capsys.readouterr().out == "start\n0 1.0 [-1  2]\n1 2.0 [-2  4]\n" * 2
 
 
 def test_a_changed_carry_is_named():

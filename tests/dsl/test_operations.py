@@ -45,6 +45,14 @@ def test_arguments_may_have_any_strides(layout, jit):
         assert_same(got, want)
 
 
+@pytest.mark.parametrize("dtype", ["i1", "f4", "c16"])
+def test_tiled_transposes(dtype, jit, backend):
+    def f(a, b):
+        return a + b[:, :300, :70].swapaxes(1, 2) * b[0, 1:301, 2:72].T
+
+    check(jit, f, sample(2, 70, 300, dtype=dtype), sample(2, 301, 1024, dtype=dtype), atol=1e-30)
+
+
 def test_concatenate_pad_and_roll(jit):
     def f(a, b):
         joined = np.concatenate([a, b * 2, a[:0]]), np.concatenate([a.T, b.T], -1), np.stack([a, -a], 1)
@@ -87,6 +95,13 @@ def test_long_reductions_are_split(shape, jit):
         return x.sum(0), x.max(-1), (x * 2).min()
 
     check(jit, f, sample(*shape))
+
+
+def test_short_sums_of_many_columns(jit):
+    def f(table, ids, x):
+        return table[ids].sum(1), (x * x[:, :1]).max(0)
+
+    check(jit, f, sample(9, 256), sample(257, 5, dtype=np.uint8) % 9, sample(6, 70_001))
 
 
 def test_long_running_sum(jit):
