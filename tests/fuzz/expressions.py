@@ -31,13 +31,19 @@ def code(dtype):
 class Expressions:
     """`values` holds what each variable is in NumPy. Text that turns out to be invalid is dropped by the caller."""
 
-    def __init__(self, random, extents):
+    def __init__(self, random, extents, most_elements):
+        self.most_elements = most_elements
         self.random, self.extents, self.values = random, extents, {}
         self.pick = random.choice
         self.biases = {}
 
     def chance(self, probability):
         return self.random.random() < probability
+
+    def afford(self, *extents):
+        """Refuses a large result before NumPy makes it."""
+        if math.prod(extents) > 2 * self.most_elements:
+            raise ValueError("too large")
 
     def favoured(self, weights):
         """One of some methods. Each program has its own tastes, so that a few features meet in many ways."""
@@ -114,6 +120,7 @@ class Expressions:
         picked = self.pick([(), (self.pick(self.extents),), (self.pick(self.extents),), (5,), (2, 3), shape[:1]])
         entries = [self.pick([":", ":", "1:", "::-1", self.indices(n, picked)]) for n in shape]
         axis = self.random.randrange(len(shape))
+        self.afford(*picked, *shape[:axis], *shape[axis + 1 :])
         entries[axis] = self.indices(shape[axis], picked)
         return ", ".join(entries)
 
@@ -122,6 +129,7 @@ class Expressions:
 
     def fitting(self, shape, dtype=None, exactly=False, prefer=None):
         """Something that broadcasts to `shape`, or has it `exactly`. It is converted to `dtype`, if given."""
+        self.afford(*shape)
         name, x = prefer or self.variable(lambda x: x.size or not math.prod(shape))
         for _ in range(2):
             if x.shape != shape and not prefer:
@@ -202,6 +210,7 @@ class Expressions:
             return f"np.where({self.mask(x.shape)}, {name}, {other})"
         if roll < 0.38 and x.ndim == 1:
             name, other = f"{name}[:, None]", self.variable(lambda x: x.ndim == 1)[0]
+            self.afford(x.size, self.values[other].size)
         operator = self.pick(_BINARY[kind_of(x, self.evaluate(other))])
         a, b = (name, other) if self.chance(0.7) else (other, name)
         return f"np.{operator}({a}, {b})" if operator.isalpha() else f"{a} {operator} {b}"
@@ -256,6 +265,7 @@ class Expressions:
     def matmul(self):
         name, x = self.array()
         columns = self.pick([(), (self.pick(self.extents),), (self.pick(self.extents),)])
+        self.afford(*x.shape[:-1], *columns, -(-x.shape[-1] // 32))
         batch = x.shape[:-2] if columns and self.chance(0.5) else ()
         other = self.fitting((*batch, x.shape[-1], *columns), x.dtype if self.chance(0.7) else None, exactly=True)
         return f"np.matmul({name}, {other})"

@@ -44,8 +44,8 @@ class _Writer(Expressions):
             [[TINY] * 3] * 3 + [[TINY, TINY, MEDIUM]] * 2 + [[TINY, MEDIUM, MEDIUM], [TINY, MEDIUM, long]]
         )
         extents = [random.choice(pool) for pool in pools][: random.choice([1, 3, 3, 3])]
-        super().__init__(random, extents + [0] * (random.random() < 0.08))
-        self.most_elements, self.numbers = most_elements, itertools.count()
+        super().__init__(random, extents + [0] * (random.random() < 0.08), most_elements)
+        self.numbers = itertools.count()
         self.dtypes = random.sample(DTYPES, 2)
         self.setup, self.parameters, self.lines = [], [], []
         self.endings = []  # for each open block, lines that would close it
@@ -160,6 +160,7 @@ class _Writer(Expressions):
         used = [x for name, x in self.values.items() if re.search(rf"\b{name}\b", text) and np.ndim(x)]
         if " % " in text or "broadcast_to" in text or any(0 in x.strides for x in used):
             value = self.evaluate(text)
+            self.afford(*np.shape(value))
             if np.ndim(value) > 1 and not any(np.may_share_memory(value, x) for x in used):
                 return f"np.ascontiguousarray({text})"
         return text

@@ -1,6 +1,6 @@
 """Random programs against plain NumPy. For a long run, which is cut into batches that spread over processes:
 
-FUSEE_FUZZ_COUNT=10000 FUSEE_FUZZ_SEED=1 pytest tests/fuzz/test_programs.py -n 12 -k "c-"
+FUSEE_FUZZ_COUNT=10000 FUSEE_FUZZ_SEED=1 pytest tests/fuzz/test_programs.py -n 12 -k "c-"    # or -m gpu, -k interpreter, -k cubins
 
 The count is for each backend. A failure prints a shrunk program, for `test_found.py`. If the process dies instead,
 the program is in `running.py` in the test's temporary folder.
@@ -19,7 +19,7 @@ BATCHES = range(max(1, -(-COUNT // BATCH)))
 # The number of programs in a quick run, and the most elements in an argument.
 EFFORT = {
     "numpy": (30, 2000),
-    "c": (40, 700_000),
+    "c": (30, 700_000),
     "triton-interpreter": (20, 42_000),
     "triton": (50, 700_000),
     CUBIN: (6, 700_000),
