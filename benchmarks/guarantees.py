@@ -82,6 +82,8 @@ def overlap() -> None:
         for f, x in [(up, batches[0]), (compute, there), (down, there)]
     ]
     whole = seconds(lambda: [down(compute(up(batch))) for batch in batches], 5)
+    both = seconds(lambda: [(up(batch), down(there)) for batch in batches], 3)
+    report("Uploads and downloads at once, with no compute", f"{both / max(stages):.2f}x the slowest stage")
     alone = ", ".join(f"{stage * 1e3:.0f}" for stage in stages)
     report(
         "Upload, compute, download of 32 batches of 64 MiB",

@@ -67,8 +67,10 @@ class Pool:
 
 
 def _pageable_block(nbytes: int) -> Block:
-    memory = np.empty(nbytes + 64, np.uint8)
-    return Block(-(-address_of(memory) // 64) * 64, nbytes, memory)
+    # NumPy's large arrays start just after a page does. A store that runs slightly ahead of a load within
+    # the page makes the CPU suspect a dependency and stall, so results start on the page itself.
+    memory = np.empty(nbytes + 4096, np.uint8)
+    return Block(-(-address_of(memory) // 4096) * 4096, nbytes, memory)
 
 
 def _pinned_block(nbytes: int) -> Block:

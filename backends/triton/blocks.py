@@ -50,7 +50,8 @@ def choose_blocks(kernel: Kernel) -> Blocks:
     limited = {axis for axis, _ in kernel.limits}
     for count in range(1, len(axes)):
         length = points(axes[-count:])
-        if limited.isdisjoint(axes[-count:]) and -length % block <= length // 16:  # few lanes are left idle
+        few_idle = -length % block <= length // 16 or power_of_two(length) == block < 32
+        if limited.isdisjoint(axes[-count:]) and few_idle:
             return Blocks((Side(axes[-count:], block), *others), blocks.warps, axes[:-count])
     return blocks
 
@@ -94,12 +95,14 @@ def _reduction(kernel: Kernel, each: int) -> Blocks:
         width = kernel.parallel[-1].extent
         while tall > 32 and -width % tall > width // 16 and width >= 32:
             tall //= 2
+        if width <= 16 and length > 256:  # a few long columns: the block covers whole rows, which are contiguous
+            tall = power_of_two(width)
         wide = min(whole, 2048 // tall)
-        if whole <= 64 and not one_pass:
-            tall, wide = min(tall, 4096 // whole), whole
+        if whole <= 512 and not one_pass:  # the columns stay in registers between the passes
+            tall, wide = min(tall, max(32, 4096 // whole)), whole
         while one_pass and wide > 1 and -length % wide > length // 8:  # too many idle lanes in the last trip
             wide //= 2
-        each = min(16, max(4, tall * wide // 128))
+        each = min(16 if one_pass else 32, max(4, tall * wide // 128))
         if one_pass and length <= 64 and tall >= 128 and not kernel.is_ordered:
             wide, each = 1, 4  # each thread sums its own columns, with no exchange
     elif length > 256 and not any(a.axes & REDUCED and a.axes & parallel for a in kernel.addresses) and rows > 64:
@@ -108,5 +111,5 @@ def _reduction(kernel: Kernel, each: int) -> Blocks:
         tall, wide = max(1, min(1024 // whole, power_of_two(rows // PROGRAMS))), whole
         each *= 1 if wide <= 1024 else 2
     else:
-        tall, wide = 1, 256 * each
+        tall, wide = 1, each * min(1024, max(256, power_of_two(512 * PROGRAMS // rows)))  # few rows take more threads
     return _with_warps(each, Side(kernel.parallel, tall), Side(kernel.reduced, wide))
