@@ -33,7 +33,7 @@ def jvp(
         if isinstance(op, ops.Result) and isinstance(inputs[0], list):
             changes[node] = changes[node.inputs[0]][op.number]
             return inputs[0][op.number]
-        if isinstance(op, ops.Assert):
+        if op.has_effects and not op.regions:
             return into.add(op, *inputs) if checks else None
         try:
             if any(given) and node.dtype == NOTHING.dtype:
@@ -139,7 +139,7 @@ def _positions(graph: Graph, layout: Layout) -> Node:
     total = build.Term(graph, build.full(graph, layout.shape, layout.offset, dtypes.I64))
     for axis, stride in enumerate(layout.strides):
         total += build.Term(graph, build.positions(graph, layout.shape, axis)) * stride
-    return total.node  # type: ignore[no-any-return]
+    return total.node
 
 
 def _in_memory_order(graph: Graph, value: Node, layout: Layout, shape: Shape) -> Node:

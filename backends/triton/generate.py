@@ -116,7 +116,7 @@ class _Printer:
         return name
 
     def _constant(self, value: object) -> str:
-        return self.constants.setdefault(literal(value), f"c{len(self.constants)}")  # type: ignore[arg-type]
+        return self.constants.setdefault(literal(value), f"c{len(self.constants)}")
 
     def _count(self, axes: Sequence[Axis]) -> str:
         """The number of points on `axes`."""
@@ -133,7 +133,10 @@ class _Printer:
         side, flat = self.blocks.sides[number], "xy"[number]
         spread = ("[:, None]", "[None, :]")[number] if len(self.blocks.sides) == 2 else ""
         wide = ".to(tl.int64)" if self.index_type == I64 else ""
-        self.line(f"{flat} = {start}tl.arange(0, {side.block}){spread}{wide}")
+        if self._walks_singly(side):  # as a scalar, what varies only with it is loaded once for each thread
+            self.line(f"{flat} = start + {self._constant(self.index_type.type(0))}")
+        else:
+            self.line(f"{flat} = {start}tl.arange(0, {side.block}){spread}{wide}")
         for axis, digit in zip(side.axes, _digits(flat, [self._count([axis]) for axis in side.axes])):
             self.line(f"{axis} = {digit}")
         count, split, tests = self._count(side.axes), self.kernel.split, []
@@ -145,6 +148,9 @@ class _Printer:
         if tests:
             self.masks[number] = f"{flat}_live"
             self.line(f"{flat}_live = {' & '.join(tests)}")
+
+    def _walks_singly(self, side: Side) -> bool:
+        return side.is_reduced and side.block == 1 and not self.kernel.is_ordered
 
     def _sides(self, axes: int) -> set[int]:
         return {number for number, side in enumerate(self.blocks.sides) if any(axes & a.bit for a in side.axes)}
@@ -282,16 +288,18 @@ class _Printer:
         part = self.kernel.split.part.bit if self.kernel.split else 0
         rows = {expr: self._sides(expr.axes | part) for expr in walk.reductions}
         for expr in walk.reductions:
-            start = literal(self._identity(expr), self._shape(rows[expr] | {1}))  # type: ignore[arg-type]
+            start = literal(self._identity(expr), self._shape(rows[expr] | {1}))
             totals[expr] = self._fresh("total", start)
             if expr.attr == "add" and expr.dtype.kind == "f" and self._may_exceed(side, PLAIN_SUM):
                 errors[expr] = self._fresh("lost", start)
         for expr in (each for each in walk.body if isinstance(each, Expr)):
             if expr.op == "scan":
                 shape = self._shape(self._sides(expr.args[0].axes) - {1})
-                self.carries[expr] = self._fresh("carry", literal(self._identity(expr), shape))  # type: ignore[arg-type]
+                self.carries[expr] = self._fresh("carry", literal(self._identity(expr), shape))
         outer_masks = dict(self.branch_masks)
-        with self.writer.block(f"for start in range(0, {self._count(side.axes)}, {side.block})"):
+        bounds = f"0, {self._count(side.axes)}, {side.block}"
+        trips = f"tl.range({bounds}, loop_unroll_factor=4)" if self._walks_singly(side) else f"range({bounds})"
+        with self.writer.block(f"for start in {trips}"):
             self._open_side(1, "start + ")
             self._statements(walk.body, None)
             for expr, total in totals.items():
