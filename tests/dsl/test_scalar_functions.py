@@ -143,13 +143,8 @@ def test_complex_power_with_a_small_exponent(jit, dtype):
 
 def cast_edges(dtype):
     """Also the numbers around each other type's limits and ties."""
-<<<<<<< HEAD
     powers = [2**bits for bits in (7, 8, 11, 15, 16, 24, 31, 32, 53, 63)]
     numbers = [sign * (power + step) for power in powers for step in (-1, 0, 1, 3) for sign in (1, -1)]
-=======
-    widths = (7, 8, 11, 15, 16, 24, 31, 32, 53, 63)
-    numbers = [sign * (2**bits + step) for bits in widths for step in (-1, 0, 1, 3) for sign in (1, -1)]
->>>>>>> main
     if dtype.kind in "iu":
         info = np.iinfo(dtype)
         numbers = [

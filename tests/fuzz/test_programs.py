@@ -1,9 +1,9 @@
 """Random programs against plain NumPy. For a long run, which is cut into batches that spread over processes:
 
-FUSEE_FUZZ_COUNT=10000 FUSEE_FUZZ_SEED=1 pytest tests/fuzz/test_programs.py -n 12 -k "c-"    # or -m gpu, -k interpreter, -k cubins
+FUSEE_FUZZ_COUNT=10000 FUSEE_FUZZ_SEED=1 pytest tests/fuzz/test_programs.py -n 12 -k "c-"
 
-The count is for each backend. A failure prints a shrunk program, for `test_found.py`. If the process dies instead,
-the program is in `running.py` in the test's temporary folder.
+The others are `-m gpu`, `-k interpreter` and `-k cubins`, and the count is for each. A failure prints a shrunk
+program, for `test_found.py`. If the process dies instead, it is `running.py` in the test's temporary folder.
 """
 
 import os
