@@ -102,6 +102,8 @@ def _entry(item: Any) -> Any:
     x = lift(np.zeros(0, I64) if isinstance(item, (list, tuple)) and not item else item)
     if x.dtype.kind not in "biu":
         raise IndexError("arrays used as indices must be of integer (or boolean) type. Convert with astype(int).")
+    if x.dtype == BOOL and not x.size:
+        return np.zeros(x.shape, BOOL)
     if x.dtype == BOOL or not x.ndim:
         known = x._known() if x.dtype == BOOL or not _has_parameters(x) else None
         if known is None and x.dtype == BOOL:
@@ -187,7 +189,7 @@ def _from_mask(mask: Any, axes: Sequence[tuple[int, tuple[int, int]]]) -> list[t
 
 def check_mask_shape(shape: Shape, axes: Sequence[tuple[int, int]]) -> None:
     for length, (axis, extent) in zip(shape, axes):
-        if length != extent:
+        if length not in (extent, 0):  # NumPy lets an empty mask select nothing from any axis
             raise IndexError(
                 f"boolean index did not match indexed array along axis {axis}; "
                 f"size of axis is {extent} but size of corresponding boolean axis is {length}"

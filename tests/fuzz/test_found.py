@@ -82,3 +82,7 @@ def test_a_row_loads_beside_what_its_pass_stores(jit):
         a[1:] = np.cumsum(b[1:], 0)
 
     check(jit, f, ramp(3, 3), ramp(3, 3))
+
+
+def test_an_empty_mask_fits_any_axis(jit):
+    check(jit, lambda a: a[a[:0] > 2], ramp(4))
