@@ -56,9 +56,12 @@ class _Verifier:
                 _require(level != "mask", "an effect is under a branch")
                 self.use(statement.operands, visible)
                 if isinstance(statement, Store):
-                    self.stored.add(statement.buffer)
+                    self.stored.add((statement.buffer, bool(statement.address.axes & REDUCED)))
             else:
-                _require(statement.op != "load" or statement.attr not in self.stored, "a load follows a store")
+                if statement.op == "load":
+                    # A pass stores only elements that no other iteration loads, so none that the row itself does.
+                    along = (False, bool(statement.axes & REDUCED))
+                    _require(self.stored.isdisjoint((statement.attr, each) for each in along), "a load follows a store")
                 self.use(statement.args, visible)
                 self.define(statement, visible, level)
         return visible

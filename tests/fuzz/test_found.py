@@ -74,3 +74,15 @@ def test_fori_loop_counts_as_range_does_whatever_the_dtype_of_its_bounds(jit):
 
     results = jit(f)(np.zeros(1, np.float32), np.array(2, np.uint8), np.array(5, np.uint8))
     assert [np.asarray(total).item() for total in results] == [9, 0, 0]
+
+
+def test_a_row_loads_beside_what_its_pass_stores(jit):
+    def f(a, b):
+        a[0] -= np.max(a)
+        a[1:] = np.cumsum(b[1:], 0)
+
+    check(jit, f, ramp(3, 3), ramp(3, 3))
+
+
+def test_an_empty_mask_fits_any_axis(jit):
+    check(jit, lambda a: a[a[:0] > 2], ramp(4))
