@@ -13,6 +13,7 @@ import numpy as np
 from fusee.calling import trees
 from fusee.calling.arguments import Group, Overlaps, device_of, groups_of, is_array
 from fusee.calling.trees import Flattener, Structure
+from fusee.functions.masks import Selection
 from fusee.ir import ops
 from fusee.ir.errors import UnsupportedError
 from fusee.ir.graph import Graph, Node, Type
@@ -20,7 +21,7 @@ from fusee.ir.layout import Layout, contiguous
 from fusee.ir.plan.ownership import origin
 from fusee.ir.simplify import simplify
 from fusee.ir.verifier import verify
-from fusee.tracing import context, proxies
+from fusee.tracing import context, dispatch, proxies
 from fusee.tracing.context import Trace
 from fusee.tracing.prologue import Prologue
 from fusee.tracing.scalars import Scalar, replayed
@@ -91,6 +92,7 @@ class Stager:
             rebound = _rebound(containers, before)
             flattener = Flattener(containers=containers)
             result_structure = flattener.flatten((result, *rebound.values()))
+            _refuse_selections(result_structure)
             self._record_writes(initial)
             outputs = self._outputs(flattener.leaves, donated)
         graph = simplify(self.trace.graph.remove_dead_nodes(), fast_math)
@@ -149,11 +151,11 @@ class Stager:
             cell, writeable = x._cell, x._writeable
             trace.adopt(cell.node, cell.trace)
             is_part = x._layout.size < cell.node.size and not isinstance(cell.node.op, (ops.Matmul, ops.Result))
-            if any(type(pick.index) is Tracer for pick in x._picks) or (
+            if any(type(pick.place) is Tracer for pick in x._picks) or (
                 is_part and sharers[cell] == 1 and cell not in aliases
             ):
                 x = copied(x, order_of([x._layout]))  # just the part that is returned
-            shift = sum((pick.index % pick.extent) * pick.stride for pick in x._picks)._number if x._picks else None  # type: ignore[attr-defined]
+            shift = _shift(x._picks) if x._picks else None
             if x._cell not in aliases and x._cell not in numbers:
                 if (number := self._donor(x._cell.node, donated)) is not None:
                     aliases[x._cell] = number
@@ -186,13 +188,25 @@ class Stager:
         return None
 
 
+def _refuse_selections(results: Structure) -> None:
+    for value in trees.statics(results):
+        if type(value) is Selection:
+            raise dispatch.data_dependent("indexing with a boolean mask")
+
+
+def _shift(picks: Sequence[Any]) -> int:
+    """The prologue's value that holds the offset of what Python scalars pick."""
+    offset: Any = sum((pick.place % pick.extent) * pick.stride for pick in picks)
+    return offset._number
+
+
 def _same(value: Any) -> Any:
     return value
 
 
 def _rebound(containers: Sequence[Any], before: Sequence[dict[Any, Any]]) -> dict[tuple[int, Any], Any]:
     """The items and attributes that the function gave new values."""
-    rebound = {}
+    rebound: dict[tuple[int, Any], Any] = {}
     for number, (container, old) in enumerate(zip(containers, before)):
         new = trees.items_of(container)
         if list(new) != list(old):

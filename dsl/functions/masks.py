@@ -15,7 +15,7 @@ from fusee.functions.indexing import assign, check, check_mask_shape, fitted
 from fusee.functions.reductions import axes_of
 from fusee.ir import dtypes
 from fusee.ir.dtypes import BOOL
-from fusee.ir.errors import UnsupportedError
+from fusee.ir.errors import DataDependentError
 from fusee.ir.graph import Node
 from fusee.ir.ops import Constant, Copy
 from fusee.methods import ArrayMethods
@@ -37,8 +37,9 @@ class Selection(ArrayMethods):
     def __init__(self, whole: Any, mask: Tracer, axis: int) -> None:
         self.whole, self.mask, self.axis, self.dtype = whole, mask, axis, whole.dtype
 
-    _layout = property(_unknown_length)  # type: ignore[assignment]
-    __array__ = __bool__ = __float__ = __int__ = __len__ = __iter__ = __setitem__ = _unknown_length
+    _layout = property(_unknown_length)
+    __array__: Any = _unknown_length
+    __bool__ = __float__ = __int__ = __len__ = __iter__ = __setitem__ = _unknown_length
 
     @property
     def ndim(self) -> int:
@@ -151,10 +152,10 @@ def _selection(x: Tracer, key: Any) -> Selection:
     arrays = [
         n
         for n, entry in enumerate(entries)
-        if isinstance(entry, list) or getattr(entry, "ndim", 0) or getattr(entry, "dtype", None) == BOOL
+        if isinstance(entry, list) or getattr(entry, "ndim", 0) > 0 or getattr(entry, "dtype", None) == BOOL
     ]
     if len(arrays) != 1:
-        raise UnsupportedError("a traced boolean mask can't be combined with other index arrays. Use np.where.")
+        raise DataDependentError("a traced boolean mask can't be combined with other index arrays. Use np.where.")
     place, mask = arrays[0], lift(entries[arrays[0]])
     view = x[
         (

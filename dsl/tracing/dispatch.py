@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fusee.ir.errors import TracedValueError, UnsupportedError
+from fusee.ir.errors import DataDependentError, TracedValueError, UnsupportedError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -39,7 +39,7 @@ def call_function(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
     implementation = IMPLEMENTATIONS.get(function)
     if implementation is None:
         return on_constants(function, name, args, kwargs)
-    options = {key: value for key, value in kwargs.items() if value is not np._NoValue}  # type: ignore[attr-defined]
+    options = {key: value for key, value in kwargs.items() if value is not np._NoValue}
     accepted = _keywords(implementation) if options else None
     out = options.pop("out", None) if accepted is not None and "out" not in accepted else None
     if accepted is not None and (unknown := [key for key in options if key not in accepted]):
@@ -101,8 +101,8 @@ def unsupported(name: str) -> UnsupportedError:
     )
 
 
-def data_dependent(name: str) -> UnsupportedError:
-    return UnsupportedError(
+def data_dependent(name: str) -> DataDependentError:
+    return DataDependentError(
         f"the shape of the result of {name} depends on the data, which jit can't compile. "
         "Keep the shape fixed with np.where(condition, a, b), or call it outside the jitted function."
     )

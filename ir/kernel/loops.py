@@ -14,7 +14,7 @@ TINY = 4  # an axis this short may be unrolled
 UNROLLED_SIZE_LIMIT = 2000  # expressions
 
 
-def normalise(kernel: Kernel, builder: Builder, unroll_innermost: bool) -> Kernel:
+def normalise(kernel: Kernel, builder: Builder, unroll_innermost: bool, unroll: bool = True) -> Kernel:
     """Removes divisions from indices, merges axes that run as one, and unrolls tiny axes."""
     for _ in range(8):
         cut = next(_cuts(kernel), None)
@@ -22,7 +22,7 @@ def normalise(kernel: Kernel, builder: Builder, unroll_innermost: bool) -> Kerne
             break
         kernel = _cut(kernel, builder, *cut)
     kernel = _coalesce(kernel, builder)
-    while axis := _axis_to_unroll(kernel, unroll_innermost):
+    while unroll and (axis := _axis_to_unroll(kernel, unroll_innermost)):
         kernel = _coalesce(_unroll(kernel, builder, axis), builder)
     return kernel
 
@@ -33,7 +33,7 @@ def _indices(kernel: Kernel) -> list[Index]:
 
 def regroup(kernel: Kernel, builder: Builder, groups: Sequence[Sequence[Axis]]) -> Kernel:
     """Makes one axis of each group. Indices must already move along a group as along one axis."""
-    axes, mapping = [], {}
+    axes, mapping = [], dict[Axis, Index]()
     for number, group in enumerate(groups):
         extent = functools.reduce(lambda total, axis: total * axis.extent, group, 1)
         axes.append(Axis(number, extent, group[0].reduced))
