@@ -24,8 +24,8 @@ def pipeline(batches):
 
 try:
     batches = [fusee.empty(1 << 22, dtype=np.float32, pinned=True) for _ in range(8)]
-except fusee.DeviceError as error:
-    sys.exit(f"This example needs a GPU: {error}")
+except fusee.DeviceError:
+    sys.exit("This example needs an NVIDIA GPU and fusee's cuda12 or cuda13 extra, and no GPU is available.")
 for number, batch in enumerate(batches):
     batch[...] = number / 8
 

@@ -15,7 +15,9 @@ from fusee.ir.plan import planner
 from fusee.tracing import context
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted(path.relative_to(ROOT).as_posix() for each in (".", "docs", "examples") for path in (ROOT / each).glob("*.md"))
+PAGES = sorted(
+    path.relative_to(ROOT).as_posix() for each in (".", "docs", "examples") for path in (ROOT / each).glob("*.md")
+)
 MANUAL = ["README.md", *(f"docs/{name}.md" for name in ("guide", "guarantees", "transformations", "architecture"))]
 NEEDS_GPU = "# Needs a GPU."  # the first line of such a block
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)

@@ -1,6 +1,9 @@
-"""Each example against its original, which is the same text without the decorator."""
+"""Scripts check themselves. Each other example is compared with the same text without the decorator."""
 
 import re
+import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +11,7 @@ import pytest
 from oracle import assert_same
 
 import fusee
+from fusee.runtime import devices
 
 FOLDER = Path(__file__).parents[1] / "examples"
 SMALL = {
@@ -17,6 +21,20 @@ SMALL = {
     "nbody": {"n": 20},
     "transformer": {"layers": 2, "width": 8, "heads": 2, "vocabulary": 11, "batch": 2, "length": 5},
 }
+# Each script, and something that it prints.
+SCRIPTS = {
+    "01_first_jit": "hits=1, misses=2",
+    "02_ir_and_code": "library call: matmul",
+    "03_mutation_and_loops": "loop of 1000 trips",
+    "04_grad_and_vmap": "each example:",
+    "07_deterministic_fill": "[nan nan] [127 127] [ True  True]",
+    "08_free_views": "kernels=0",
+    "09_scoped_cse": "libdevice.exp",
+    "classifier": "accuracy on new points",
+    "heat_fit": "diffusivity 0.18",
+    "option_prices": "delta (exact)",
+}
+ASSERTIONS, STREAMS, NEW_OP = "05_assertions", "06_streams_and_pinned_memory", "10_adding_an_op"
 
 
 @pytest.fixture
@@ -38,8 +56,21 @@ def load(monkeypatch):
     return run
 
 
-def test_every_example_is_listed():
-    assert {path.stem for path in FOLDER.glob("*.py")} == {*SMALL, "demo", "harness"}
+@pytest.fixture
+def output_of(monkeypatch, capsys):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_every_example_is_listed_and_tested():
+    names = {path.stem for path in FOLDER.glob("*.py")} - {"harness"}
+    assert names == set(re.findall(r"\]\((\w+)\.py\)", (FOLDER / "README.md").read_text()))
+    tests = "".join(path.read_text() for path in Path(__file__).parent.rglob("test_*.py"))
+    assert not [name for name in names if name not in tests]
 
 
 @pytest.mark.parametrize("name", SMALL)
@@ -67,3 +98,31 @@ def test_the_picture_is_drawn(load, name, tmp_path, capsys):
     example["harness"].show(example["draw"](*results), tmp_path / "picture.png")
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
     assert "speed-up" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_the_script_passes_its_own_checks(output_of, name):
+    assert SCRIPTS[name] in output_of(name)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_assertions_tutorial(output_of, device):
+    pattern = r"(?s)DeviceAssertionError: only positive.*index \(1,\).*IndexError: index 7 .*\[0\. +1\.0986"
+    assert re.match(pattern, output_of(ASSERTIONS, device))
+
+
+@pytest.mark.gpu
+def test_the_streams_tutorial(output_of):
+    assert "Two streams agree with NumPy." in output_of(STREAMS)
+
+
+@pytest.mark.skipif(devices.gpu_count() > 0, reason="this machine has a GPU")
+@pytest.mark.parametrize("command", [(ASSERTIONS, "cuda"), (STREAMS,)])
+def test_a_gpu_tutorial_says_that_there_is_none(output_of, command):
+    with pytest.raises(SystemExit, match="no GPU is available"):
+        output_of(*command)
+
+
+def test_the_tutorial_that_adds_an_op():
+    # In a process of its own, since it changes the compiler's tables.
+    assert "= softsign" in subprocess.check_output([sys.executable, FOLDER / f"{NEW_OP}.py"], text=True)
