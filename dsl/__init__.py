@@ -25,6 +25,7 @@ from fusee.derivatives import (
     value_and_grad,
     vjp,
 )
+from fusee.exporting.files import export
 from fusee.flow import cond, fori_loop, scan, while_loop
 from fusee.ir.errors import (
     CompilerError,
@@ -79,6 +80,7 @@ __all__ = [
     "disable_jit",
     "empty",
     "empty_like",
+    "export",
     "fft",
     "fori_loop",
     "grad",

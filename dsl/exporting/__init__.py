@@ -1,0 +1,1 @@
+"""`export`: a function as one C file and its header."""

@@ -1,0 +1,173 @@
+"""A plan's steps as C statements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusee.backends.c.spelling import c_type, suffix
+from fusee.backends.text import Writer, affine, comment
+from fusee.calling.program import Program
+from fusee.calling.staging import Output
+from fusee.exporting.interface import Parameter, passed_on, refusal
+from fusee.ir import dtypes
+from fusee.ir.dtypes import DType
+from fusee.ir.layout import Layout, NDArray, contiguous
+from fusee.ir.plan.explain import source_lines
+from fusee.ir.plan.memory import ALIGNMENT
+from fusee.ir.plan.steps import Buffer, Call, Choose, Launch, Place, Repeat, Step
+from fusee.runtime.table import as_word
+
+
+class Driver:
+    """Writes the body of a function whose parameters are `fz_a0`, `fz_a1`, ... It returns an index into `messages`."""
+
+    def __init__(self, program: Program, parameters: Sequence[Parameter]) -> None:
+        self.program, self.plan, self.parameters = program, program.plan, parameters
+        self.messages = ["success", "out of memory"]
+        self.constants: list[NDArray] = []
+        self.multiplies = False
+        self.writer = Writer(braces=True)
+        self._addresses = {b: f"(char *)fz_a{position}" for b, position in zip(self.plan.arguments, program.firsts)}
+        self._scratch = self.plan.arenas.get("cpu", 0)
+
+    def write(self, header: str) -> str:
+        line, sites, staged = self.writer.line, self.plan.sites, self.program.staged
+        copied = self._place_results()
+        with self.writer.block(header):
+            arguments = passed_on(staged.prologue)
+            for number, (value, dtype) in enumerate(staged.prologue.parameters):
+                self._convert(number, arguments[value], dtype)
+            line(f"int64_t errors[{1 + len(sites)}] = {{0}};")
+            line("void *arena = 0;")
+            if self._scratch:
+                line(f"if (posix_memalign(&arena, {ALIGNMENT}, {self._scratch})) return 1;")
+            self._steps(self.plan.steps)
+            for position, output in copied:
+                self._copy_out(position, output)
+            self.writer.lines += ["finished:"]
+            line("free(arena);")
+            if sites:
+                line(f"for (int site = 0; site < {len(sites)}; site++)")
+                line(f"    if (errors[1 + site]) return {len(self.messages)} + site;")
+            line("return 0;")
+        self.messages += [site.op.message.format("...") if site.shape is None else site.op.message for site in sites]
+        return self.writer.text
+
+    def _place_results(self) -> list[tuple[int, Output]]:
+        """Kernels write straight into the caller's memory where they can. Returns the outputs that need a copy."""
+        staged, copied = self.program.staged, []
+        for position, output in enumerate(staged.outputs, len(staged.labels)):
+            if output.source == "result":
+                buffer, whole = self.plan.results[output.number]
+                window = output.layout or whole
+                if buffer not in self._addresses and window == contiguous(window.shape) and window.size == buffer.size:
+                    self._addresses[buffer] = f"(char *)fz_a{position}"
+                    continue
+            copied.append((position, output))
+        for buffer, _ in self.plan.results:
+            if buffer not in self._addresses:
+                self._addresses[buffer] = f"(char *)arena + {self._scratch}"
+                self._scratch += -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
+        return copied
+
+    def _convert(self, number: int, argument: int, dtype: DType) -> None:
+        """Makes a launch parameter of a scalar argument, as NumPy would."""
+        prologue = self.program.staged.prologue
+        position = self.program.staged.scalars[argument]
+        given, text, is_python = self.parameters[position], f"fz_a{position}", type(prologue.values[argument]) is int
+        if dtypes.is_half(dtype) or (given.dtype.kind == "f" and dtype.kind in "iu"):
+            raise refusal(f"using scalar argument {given.label} as {dtype}", f"Pass it as a 0-d array of {dtype}.")
+        if is_python and dtype.kind in "iu" and dtype != given.dtype:
+            limits = np.iinfo(dtype)
+            outside = f"{text} < {limits.min}" + f" || {text} > {limits.max}" * (dtype.itemsize < 8)
+            self.writer.line(f"if ({outside}) return {len(self.messages)};")
+            self.messages.append(f"argument {given.label} is out of bounds for {dtype}")
+        if dtype.kind == "b":
+            text, dtype = f"({text} != 0)", dtypes.U8
+        elif is_python and dtype.kind == "f":
+            text = f"(double){text}"
+        self.writer.line(f"fz_argument p{number} = {{.i64 = 0}};")
+        self.writer.line(f"p{number}.{suffix(dtype)} = ({c_type(dtype)}){text};")
+
+    def _constant(self, value: Any) -> str:
+        self.constants.append(np.asarray(value))
+        return f"(char *)fz_constant{len(self.constants) - 1}"
+
+    def _address(self, buffer: Buffer) -> str:
+        if buffer.role == "constant" and buffer not in self._addresses:
+            self._addresses[buffer] = self._constant(buffer.value)
+        return self._addresses.get(buffer) or f"(char *)arena + {buffer.offset}"
+
+    def _start(self, place: Place) -> str:
+        offset = place.layout.offset * place.buffer.dtype.itemsize
+        return self._address(place.buffer) + f" + {offset}" * bool(offset)
+
+    def _steps(self, steps: Sequence[Step]) -> None:
+        line, block = self.writer.line, self.writer.block
+        for step in steps:
+            for text in source_lines(step.lines):
+                line(comment("//", text))
+            if isinstance(step, Launch):
+                self._launch(step)
+            elif isinstance(step, Call):
+                self._matmul(step)
+            elif isinstance(step, Choose):
+                for header, body in zip((f"if (*({self._start(step.condition)}))", "else"), step.blocks):
+                    with block(header):
+                        self._steps(body)
+            else:
+                assert isinstance(step, Repeat)
+                trip = f"trip{-step.counter}"
+                with block(f"for (int64_t {trip} = 0;; {trip}++)"):
+                    if self.plan.sites:
+                        line("if (errors[0]) goto finished;")
+                    if step.trips is not None:
+                        line(f"if ({trip} >= {step.trips}) break;")
+                    if step.condition:
+                        line(f"if (!*({self._start(step.condition)})) break;")
+                    self._steps(step.body)
+
+    def _launch(self, step: Launch) -> None:
+        kernel, buffers, scalars, extents = step.binding
+        code = self.program.code.c[kernel]
+        words = [f"(int64_t){code.name}", *map(str, code.tiling.tasks(extents))]
+        words += [f"(int64_t)({self._address(buffer)})" for buffer in buffers]
+        words += [
+            _integer(as_word(x)) if isinstance(x, np.generic) else f"trip{-x}" if x < 0 else f"p{x}.i64"
+            for x in scalars
+        ]
+        words += ["(int64_t)errors"] * kernel.has_checks
+        self.writer.line(f"{{ fz_kernel((int64_t[]){{{', '.join(words)}}}); }}")  # the block frees the array's stack
+
+    def _matmul(self, step: Call) -> None:
+        self.multiplies = True
+        a, b, dtype = step.inputs[0].layout, step.inputs[1].layout, step.outputs[0].buffer.dtype
+        batch = [n for axis in zip(a.shape[:-2], a.strides, b.strides) for n in axis] or [1, 0, 0]
+        sizes = [dtype.itemsize, a.shape[-2], b.shape[-1], a.shape[-1], *a.strides[-2:], *b.strides[-2:]]
+        fields = [*map(self._start, (*step.inputs, *step.outputs)), *map(str, sizes), str(len(batch) // 3)]
+        fields.append(f"(int64_t[]){{{', '.join(map(str, batch))}}}")
+        function = f"fz_multiply_{suffix(np.finfo(dtype).dtype)}"
+        self.writer.line(f"{{ fz_matmul({function}, (fz_product){{{', '.join(fields)}}}); }}")
+
+    def _copy_out(self, position: int, output: Output) -> None:
+        """For a result that is a view, an argument or a constant."""
+        target = self.parameters[position]
+        layout: Layout = output.layout or contiguous(target.shape or ())
+        if output.source == "result":
+            source = self._start(self.plan.results[output.number])
+        elif output.source == "constant":
+            source = self._constant(output.number)
+        else:
+            source = f"(char *)fz_a{self.program.firsts[output.number] if output.source == 'group' else output.number}"
+        size, axes = target.dtype.itemsize, [f"i{axis}" for axis in range(len(layout.shape))]
+        loops = "".join(f"for (int64_t {i} = 0; {i} < {extent}; {i}++) " for i, extent in zip(axes, layout.shape))
+        to, at = (affine([*zip(axes, x.strides)], x.offset) for x in (contiguous(layout.shape), layout))
+        copy = f"memcpy((char *)fz_a{position} + ({to}) * {size}, {source} + (int64_t)({at}) * {size}, {size});"
+        self.writer.line(loops + copy)
+
+
+def _integer(word: int) -> str:
+    return "INT64_MIN" if word == -(2**63) else str(word)

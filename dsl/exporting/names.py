@@ -1,0 +1,49 @@
+"""Users' text in C: identifiers and string literals."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+from collections.abc import Iterable
+
+# C's and C++'s keywords, and the macros and types that standard headers or compilers define.
+_RESERVED = frozenset(
+    """alignas alignof and and_eq asm assert auto bitand bitor bool break case catch char class co_await co_return
+    co_yield compl complex concept const const_cast consteval constexpr constinit continue decltype default delete do
+    double dynamic_cast else enum errno explicit export extern false float for friend goto i386 if imaginary inline int
+    linux long main mutable namespace new noexcept not not_eq nullptr operator or or_eq private protected public
+    register reinterpret_cast requires restrict return short signed sizeof static static_assert static_cast stderr
+    stdin stdout struct switch template this thread_local throw true try typedef typeid typename typeof union unix
+    unsigned using virtual void volatile while xor xor_eq EOF I INFINITY NAN NULL""".split()
+)
+
+
+def _is_reserved(name: str) -> bool:
+    return name in _RESERVED or name.endswith("_t") or name.lower().startswith("fz_")
+
+
+def check_function_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a str, not {type(name).__name__}")
+    if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name):
+        raise ValueError(f"name {name!r} isn't a C identifier. Use an ASCII letter, then letters, digits and _.")
+    if _is_reserved(name) or hasattr(ctypes.CDLL(None), name):
+        raise ValueError(f"name {name!r} is taken by C, its library or the exported file itself. Choose another.")
+
+
+def parameter_names(labels: Iterable[str]) -> list[str]:
+    """A distinct identifier like each label."""
+    names: dict[str, None] = {}
+    for label in labels:
+        name = re.sub("[^A-Za-z0-9]+", "_", label).strip("_")
+        name = name if name[:1].isalpha() and not name.lower().startswith("fz_") else f"argument_{name}"
+        while name in names or _is_reserved(name):
+            name += "_"
+        names[name] = None
+    return list(names)
+
+
+def string_literal(text: str) -> str:
+    """`text` in UTF-8. A question mark is escaped too, since two of them may start a trigraph."""
+    encoded = text.encode(errors="backslashreplace")
+    return '"' + "".join(chr(b) if 32 <= b < 127 and b not in b'"\\?' else f"\\{b:03o}" for b in encoded) + '"'

@@ -1,0 +1,169 @@
+"""`export`: the files are built with the documented command, and called through their own header."""
+
+import copy
+import re
+import runpy
+import subprocess
+from pathlib import Path
+
+import cffi
+import numpy as np
+import pytest
+from oracle import assert_same, sample
+
+import fusee
+from fusee.calling import trees
+
+
+class Built:
+    def __init__(self, folder, function, *args, name="model", flags=()):
+        fusee.export(function, *args, path=folder, name=name)
+        command = ["cc", "-O2", *flags, "-shared", "-fPIC", "-Wl,-z,defs", f"{name}.c", "-lm", "-lpthread"]
+        finished = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        assert (finished.returncode, finished.stderr) == (0, "")
+        self.ffi, self.header = cffi.FFI(), (folder / f"{name}.h").read_text()
+        self.ffi.cdef("\n".join(line for line in self.header.splitlines() if line.endswith(");")))
+        self.library = self.ffi.dlopen(str(folder / "a.out"))
+        self.run, self.error = getattr(self.library, name), getattr(self.library, f"{name}_error")
+
+    def __call__(self, *values):
+        """The message for the code that it returns."""
+        given = (
+            self.ffi.cast(kind, x.ctypes.data) if isinstance(x, np.ndarray) else np.asarray(x).item()
+            for kind, x in zip(self.ffi.typeof(self.run).args, values, strict=True)
+        )
+        return self.ffi.string(self.error(self.run(*given))).decode()
+
+    def check(self, function, *args, **tolerance):
+        plain, ours = copy.deepcopy(args), trees.flatten(copy.deepcopy(args))[0]
+        with fusee.disable_jit():
+            wanted = trees.flatten(function(*plain))[0]
+        results = [np.full_like(x, 77, order="C") for x in wanted]
+        assert self(*ours, *results) == "success"
+        for number, (got, want) in enumerate(zip(ours + results, trees.flatten(plain)[0] + wanted, strict=True)):
+            assert_same(got, want, f"parameter {number}", **tolerance)
+
+
+def test_the_example_builds_a_program_that_agrees_with_numpy(capsys):
+    runpy.run_path(Path(__file__).parents[2] / "examples/standalone/build.py", run_name="__main__")
+    assert "agrees with NumPy.\nGiven NaN, it exits with 1 and says: the features must be" in capsys.readouterr().out
+
+
+def test_loops_branches_constants_scalars_and_written_arguments(tmp_path):
+    table = np.asfortranarray(sample(5, 7, seed=3))
+
+    def f(state, rate, steps, small):
+        u = fusee.fori_loop(0, steps, lambda i, u: u * rate + table * i, state["u"])
+        u = fusee.while_loop(lambda u: np.abs(u).max() > 1, lambda u: u / 2, u)
+        u = fusee.cond(state["u"].sum() > 0, lambda u: u + 1, lambda u: -u, u)
+        state["counts"][1:] += small
+        return u, fusee.scan(lambda total, row: (total + row, total), u[0], u)[1]
+
+    state = {"u": sample(5, 7), "counts": sample(4, dtype="i1")}
+    built = Built(tmp_path, f, state, 0.5, np.array(3), 1)
+    assert (
+        "(const float *state_u, int8_t *state_counts, double rate, const int64_t *steps, int64_t small" in built.header
+    )
+    built.check(f, state, 0.3, np.array(5), -7, rtol=0)
+    built.check(f, state | {"u": -state["u"]}, 1.7, np.array(0), 2, rtol=0)
+    results = [np.empty((5, 7), np.float32) for _ in range(2)]
+    assert built(*state.values(), 0.5, np.array(3), 128, *results) == "argument small is out of bounds for int8"
+
+
+def test_results_that_are_views_arguments_or_constants_and_every_kind_of_dtype(tmp_path):
+    def f(x, half, flags, z, empty, scale):
+        y = x * scale
+        return y.T, y, y, y[::-1, 1], x, x[1:, ::-2], x.T + 1, 2.5, np.arange(3), half * half, ~flags, z * z, empty + 1
+
+    args = sample(3, 4), sample(5, dtype="f2"), sample(6, dtype="?"), sample(2, dtype="c8"), sample(0, 3), np.float32(3)
+    Built(tmp_path, f, np.asfortranarray(args[0]), *args[1:]).check(f, *args)
+
+
+def test_matmul_needs_no_blas_and_big_kernels_use_the_pool(tmp_path, monkeypatch):
+    def f(a, b, stack, z):
+        wide = a.astype(np.float64)
+        return a @ b, b.T @ a.T, a @ b[:, 0], wide[0] @ wide.T, stack @ stack[0].mT, z @ z.T, a[:, :0] @ b[:0], a.sum(0)
+
+    monkeypatch.setenv("FUSEE_NUM_THREADS", "3")
+    args = sample(131, 300), sample(300, 70), sample(2, 3, 5, 9), sample(9, 4, dtype="c16")
+    Built(tmp_path, f, *args).check(f, *args, atol=1e-30)
+
+
+def test_no_multiply_and_add_are_contracted(tmp_path):
+    x = np.random.default_rng(0).random((3, 1000), np.float32)
+    Built(tmp_path, lambda x: x[0] * x[1] + x[2], x, flags=["-march=native"]).check(
+        lambda x: x[0] * x[1] + x[2], x, rtol=0
+    )
+
+
+def test_failed_checks_are_codes_with_their_messages_as_typed(tmp_path):
+    message = 'say "no" */ \\ %s {} {0} ??/\n#error é€7'
+
+    def f(x, i):
+        fusee.device_assert(x >= 0, message)
+
+        def forever(y):
+            fusee.device_assert(y < 100, "too large")
+            return y + 1
+
+        return fusee.while_loop(lambda y: y > 1, forever, x[i].sum())
+
+    x, i, out = np.zeros(4), np.array([1, 2]), np.zeros(())
+    built = Built(tmp_path, f, x, i, flags=["-trigraphs"])
+    assert [built(x, i, out), built(x - 1, i + 9, out), built(x + 1, i, out)] == ["success", message, "too large"]
+    assert re.fullmatch(r"index \.\.\. is out of bounds .* size 4", built(x, i + 2**40, out))
+    assert built.ffi.string(built.error(-1)) == built.ffi.string(built.error(99)) == b"unknown error code"
+
+
+def test_names_stay_text_and_only_two_symbols_are_external(tmp_path):
+    def f(int, tree, out0):
+        return int + sum(tree.values()) + out0  # */ ??/ \
+
+    args = sample(3), {key: sample(3) for key in ["*/ x", "x\n", "é", "x);"]}, sample(3)
+    Built(tmp_path, f, *args, name="relax").check(f, *args)  # the thread pool has a `relax` of its own
+    subprocess.run(["cc", "-c", "relax.c"], cwd=tmp_path, check=True)
+    symbols = subprocess.check_output(["nm", "-g", "--defined-only", "relax.o"], cwd=tmp_path, text=True)
+    assert [line.split()[-1].lstrip("_") for line in symbols.splitlines()] == ["relax", "relax_error"]
+
+
+@pytest.mark.parametrize("name", ["", "../up", "a b", "f(){}", "model\n", "é", "9", "int", "main", "free", "fz_steps"])
+def test_a_name_that_c_cannot_take_is_refused(tmp_path, name):
+    with pytest.raises(ValueError, match=re.escape(repr(name))):
+        fusee.export(np.negative, sample(3), path=tmp_path / "out", name=name)
+    assert not list(tmp_path.iterdir())
+
+
+def rebinds(state, dt):
+    state["u"] = state["u"] * dt
+
+
+@pytest.mark.parametrize(
+    ("function", "named"),
+    [
+        (lambda s, dt: np.linalg.inv(s["u"]), "np.linalg.inv"),
+        (lambda s, dt: np.sort(s["u"]), "sort"),
+        (lambda s, dt: s["u"] * (dt / 2), "scalar argument dt"),
+        (lambda s, dt: s["u"] + 1 if dt > 0 else s["u"], "scalar argument dt"),
+        (lambda s, dt: s["u"].astype("f2") * dt, "scalar argument dt"),
+        (lambda s, dt: fusee.device_assert(s["u"] > 0, "a\0b"), "NUL"),
+        (rebinds, "rebinding 'u'"),
+    ],
+)
+def test_what_cannot_be_exported_is_refused_by_name(tmp_path, function, named):
+    with pytest.raises(fusee.UnsupportedError, match=f"{named}.* can't be exported") as caught:
+        fusee.export(function, {"u": sample(40, 40)}, 0.5, path=tmp_path)
+    assert caught.value.line.file == __file__ and not list(tmp_path.iterdir())
+
+
+def test_a_jitted_method_keeps_its_static_arguments(tmp_path):
+    class Model:
+        def __init__(self):
+            self.weights = sample(3)
+
+        @fusee.jit(static_argnames="n")
+        def apply(self, x, n):
+            return fusee.grad(lambda w: (w**n * x).sum())(self.weights)
+
+    model, x, out = Model(), sample(3, seed=1), np.empty(3, np.float32)
+    assert Built(tmp_path, model.apply, x, 2)(model.weights, x, out) == "success"
+    assert_same(out, 2 * model.weights * x)
