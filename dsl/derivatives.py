@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fusee import modes
-from fusee.calling import trees
+from fusee.calling import pickling, trees
 from fusee.ir import build, derivatives, dtypes, ops
 from fusee.ir.control import Checkpoint, CustomVjp
 from fusee.ir.graph import Node, Type
@@ -120,6 +120,7 @@ def _of_argnums(fun: Function, argnums: Any, rule: Callable[[Function, list[Any]
     return transformed(fun, run)
 
 
+@pickling.transformation
 def value_and_grad(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
     """A function that gives `fun`'s scalar result (paired with the auxiliary data with `has_aux`) and its gradient."""
 
@@ -136,6 +137,7 @@ def value_and_grad(fun: Function, argnums: int | Sequence[int] = 0, has_aux: boo
     return _of_argnums(fun, argnums, rule)
 
 
+@pickling.transformation
 def grad(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
     """A function that gives the gradient of `fun`'s scalar result, and the auxiliary data with `has_aux`."""
     both = value_and_grad(fun, argnums, has_aux)
@@ -187,16 +189,19 @@ def _jacobian(fun: Function, argnums: Any, has_aux: bool, forward: bool) -> Func
     return _of_argnums(fun, argnums, rule)
 
 
+@pickling.transformation
 def jacfwd(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
     """The Jacobian of `fun`, column by column in forward mode: best when there are few inputs."""
     return _jacobian(fun, argnums, has_aux, forward=True)
 
 
+@pickling.transformation
 def jacrev(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
     """The Jacobian of `fun`, row by row in reverse mode: best when there are few outputs."""
     return _jacobian(fun, argnums, has_aux, forward=False)
 
 
+@pickling.transformation
 def hessian(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
     """The second derivatives of `fun`."""
     return jacfwd(jacrev(fun, argnums, has_aux), argnums, has_aux)
@@ -212,6 +217,7 @@ def stop_gradient(x: Any) -> Any:
     return trees.unflatten(structure, map(stand_in, stopped, leaves))
 
 
+@pickling.transformation
 def checkpoint(fun: Function) -> Function:
     """`fun`, but reverse mode computes its intermediate values again rather than keep them."""
 
@@ -233,6 +239,9 @@ class custom_vjp:
         functools.update_wrapper(self, fun, updated=())
         self._fun, self._fixed = fun, tuple(nondiff_argnums)
         self._rules: tuple[Function, Function] | None = None
+
+    def __reduce__(self) -> Any:
+        return pickling.reduced(self, (custom_vjp, (self._fun, self._fixed), {"_rules": self._rules}))
 
     def defvjp(self, fwd: Function, bwd: Function) -> None:
         """`fwd(*args)` gives (result, residuals), and `bwd(*nondiff_args, residuals, cotangent)` the cotangents."""

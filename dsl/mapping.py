@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fusee.calling import trees
+from fusee.calling import pickling, trees
 from fusee.ir.batching import Batch, batched
 from fusee.ir.errors import ShapeError
 from fusee.ir.graph import Linear
@@ -32,6 +32,7 @@ def _axis_of_each_leaf(axes: Any, structure: trees.Structure, name: str) -> list
     return [axis for branch, child in zip(branches, children) for axis in _axis_of_each_leaf(branch, child, name)]
 
 
+@pickling.transformation
 def vmap(
     fun: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, axis_name: Any = None, axis_size: int | None = None
 ) -> Callable[..., Any]:

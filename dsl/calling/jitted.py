@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +11,7 @@ from types import MethodType
 from typing import Any, NamedTuple, overload
 
 from fusee import modes
-from fusee.calling import arguments, shortcuts, staging, trees
+from fusee.calling import arguments, pickling, shortcuts, staging, trees
 from fusee.calling.program import Admitted, Program
 from fusee.calling.shortcuts import MISS
 from fusee.calling.trees import Flattener, Static, Structure
@@ -169,11 +168,8 @@ class Jitted:
         return f"<fusee.jit of {self.__wrapped__!r}>"  # type: ignore[attr-defined]
 
     def __reduce__(self) -> Any:
-        name, found = getattr(self, "__qualname__", ""), sys.modules.get(self.__module__)
-        for part in name.split("."):
-            found = getattr(found, part, None)
-        is_importable = found is self and (self.__module__ != "__main__" or "cloudpickle" not in sys.modules)
-        return name if is_importable else (Jitted, (self.__wrapped__, self._settings))  # type: ignore[attr-defined]
+        recipe = Jitted, (self.__wrapped__, self._settings)  # type: ignore[attr-defined]
+        return pickling.reduced(self, recipe, is_stateless=not self._bound)
 
     def _take_apart(self, args: tuple[Any, ...], kwargs: dict[str, Any], mode: modes.Mode) -> Call:
         if self._static_numbers or self._static_names:

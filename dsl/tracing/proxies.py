@@ -195,7 +195,7 @@ def _holders(functions: Iterable[Any]) -> Iterator[dict[str, Any] | CellType]:
             pending += [*item.__bases__, *(value for value in vars(item).values() if type(value) is not dict)]
         elif type(item) is functools.partial:
             pending.append(item.func)
-        elif type(item).__name__ in ("Jitted", "function", "staticmethod", "classmethod", "method"):
+        elif type(item).__name__ in ("Jitted", "Transformed", "function", "staticmethod", "classmethod", "method"):
             pending.append(getattr(item, "__func__", None) or getattr(item, "__wrapped__", None))
 
 
