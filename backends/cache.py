@@ -28,12 +28,10 @@ def key_of(*parts: str) -> str:
 
 def fetch(name: str, make: Callable[[], bytes]) -> tuple[Path, bytes]:
     """An entry's file and contents, made first if need be. The file is the contents and then their digest."""
-    for place in (folder, _spare_folder):
-        if not _is_ours(place()):
-            continue
-        if (contents := _read(place() / name)) is not None:
-            return place() / name, contents
-        break
+    spare = [_spare_folder()] if _spare_folder.cache_info().currsize else []
+    for place in filter(_is_ours, [folder(), *spare]):
+        if (contents := _read(place / name)) is not None:
+            return place / name, contents
     contents = make()
     if _is_ours(folder()):
         with contextlib.suppress(OSError):  # read-only or full

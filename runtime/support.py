@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import os
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import cffi
+
+from fusee.runtime import locks
 
 ffi = cffi.FFI()
 ffi.cdef("""
@@ -21,7 +22,7 @@ ffi.cdef("""
     char *dlerror(void);
 """)
 _libc: Any = ffi.dlopen(None)
-_lock = threading.Lock()
+_lock = locks.new_lock()
 _loaded: list[Support] = []
 
 # Builds a shared library from C source. The runtime may not import a backend, so `fusee` supplies it.

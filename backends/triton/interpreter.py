@@ -20,6 +20,7 @@ from fusee.backends.triton.generate import TritonKernel
 from fusee.ir.errors import CompilerError
 
 _lock = threading.Lock()
+os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 _workers: dict[int, subprocess.Popen[bytes]] = {}  # by the process that started each
 
 

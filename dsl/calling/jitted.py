@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from types import MethodType
@@ -20,7 +19,7 @@ from fusee.ir.plan.explain import explain
 from fusee.ir.plan.steps import Stats
 from fusee.ir.printer import format_graph
 from fusee.ir.source import user_line
-from fusee.runtime import devices
+from fusee.runtime import devices, locks
 
 BACKENDS = ("c", "triton", "triton-interpreter", "numpy")
 MOST_PROGRAMS = 256  # kept for one function
@@ -109,7 +108,7 @@ class Jitted:
         }
         self._static_names = {*settings.static_argnames, *(names[n] for n in settings.static_argnums if 0 <= n < 256)}
         _check_names(function, settings.static_argnames)
-        self._lock = threading.RLock()
+        self._lock = locks.new_lock()
         self.clear_cache()
 
     def clear_cache(self) -> None:

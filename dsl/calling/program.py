@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import Any
@@ -22,7 +21,7 @@ from fusee.ir.plan.planner import make_plan
 from fusee.ir.plan.steps import Plan
 from fusee.ir.plan.target import CPU, GPU, Options
 from fusee.ir.source import user_line
-from fusee.runtime import devices, storage
+from fusee.runtime import devices, locks, storage
 from fusee.runtime.checks import Outcome
 from fusee.runtime.executable import GpuExecutable, HostExecutable, gpu_of
 
@@ -55,7 +54,7 @@ class Program:
         self._returns_leaf = staged.structure[2] == (trees.LEAF,)
         self.executable: Any = None
         self.shortcut: Any = None  # made when the program is first found again
-        self._lock = threading.Lock()
+        self._lock = locks.new_lock()
 
     @cached_property
     def plan(self) -> Plan:

@@ -13,7 +13,6 @@ import math
 import os
 import sys
 import sysconfig
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import CellType, FunctionType, ModuleType
 from typing import Any
@@ -21,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from fusee.ir.dtypes import F64
+from fusee.runtime import locks
 from fusee.tracing import dispatch, draws
 from fusee.tracing.context import active_trace
 from fusee.tracing.scalars import Scalar, replayed
@@ -29,7 +29,7 @@ from fusee.tracing.tracer import Tracer, contains_traced, converted, lift, weak
 _SCALAR_TYPES = [np.dtype(code).type for code in "?bhilBHILefdFD"]
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 
-_lock = threading.RLock()
+_lock = locks.new_lock()
 _tracing = 0
 _swapped: list[tuple[Any, Any, Any]] = []  # a namespace and a name, or a cell and None; and what was there
 
