@@ -40,6 +40,7 @@ from fusee.ir.errors import (
 from fusee.mapping import vmap
 from fusee.modes import deterministic, disable_jit
 from fusee.placement import Stream, device_put, empty, empty_like, synchronize
+from fusee.profiling import profile
 from fusee.standard import NamespaceInfo as __array_namespace_info__  # noqa: F401
 from fusee.standard import (
     argsort,
@@ -91,6 +92,7 @@ __all__ = [
     "jit",
     "jvp",
     "linalg",
+    "profile",
     "random",
     "register_pytree_node",
     "scan",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,6 +16,7 @@ class Mode(NamedTuple):
     jit_disabled: bool = False
     repeatable: bool = False
     fills: bool = False
+    timed: Callable[[Any, str], Any] | None = None  # under `profile`: a program's timed twin, given a name for it
 
 
 PLAIN = Mode()

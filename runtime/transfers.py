@@ -6,7 +6,7 @@ import functools
 from collections import deque
 from typing import NamedTuple
 
-from fusee.runtime import devices, pools, storage, streams, support
+from fusee.runtime import devices, pools, storage, streams, support, timing
 from fusee.runtime.storage import Storage
 from fusee.runtime.streams import Fence, Queue
 
@@ -38,7 +38,7 @@ def transfer(source: Span, nbytes: int, device: str, non_blocking: bool, target:
         source.storage.acquire(queue, writing=False)
         target.storage.acquire(queue, writing=True)
         copy = (_upload_staged if upward else _download_staged) if staged else _copy
-        copy(target.address, source.address, nbytes, queue)
+        timing.timed_copy(copy, device)(target.address, source.address, nbytes, queue)
         fence = Fence(queue)
         if not (staged and upward):
             source.storage.release(fence, wrote=False)

@@ -13,6 +13,7 @@ from fusee.backends.text import comment
 from fusee.backends.triton import compiler as triton_compiler
 from fusee.backends.triton import generate as triton
 from fusee.backends.triton import interpreter
+from fusee.calling.display import with_progress
 from fusee.ir.errors import CompilerError
 from fusee.ir.kernel.kernel import Kernel
 from fusee.ir.plan.explain import loops_of, source_lines
@@ -116,6 +117,6 @@ def _in_parallel(jobs: Iterable[Callable[[], Any]]) -> list[Any]:
 
     pool = ThreadPoolExecutor(support.thread_count())
     try:
-        return list(pool.map(lambda job: job(), jobs))
+        return list(with_progress(pool.map(lambda job: job(), jobs), len(jobs)))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

@@ -10,11 +10,12 @@ from types import MethodType
 from typing import Any, NamedTuple, overload
 
 from fusee import modes
-from fusee.calling import arguments, pickling, shortcuts, staging, trees
+from fusee.calling import arguments, display, pickling, shortcuts, staging, trees
 from fusee.calling.program import Admitted, Program
 from fusee.calling.shortcuts import MISS
 from fusee.calling.trees import Flattener, Static, Structure
 from fusee.ir.errors import DeviceError, FuseeError
+from fusee.ir.plan.drawing import graphviz
 from fusee.ir.plan.explain import explain
 from fusee.ir.plan.steps import Stats
 from fusee.ir.printer import format_graph
@@ -143,9 +144,13 @@ class Jitted:
         if found is None:
             with self._lock:
                 found = self._find(call) or self._add(call, self._trace(call))
-            return found[0].run(call.leaves, found[1], call.containers)
-        self._hits += 1
+            if not mode.timed:
+                return found[0].run(call.leaves, found[1], call.containers)
+        else:
+            self._hits += 1
         program, admitted = found
+        if mode.timed:
+            program = mode.timed(program, getattr(self, "__name__", "function"))
         result = program.run(call.leaves, admitted, call.containers)
         if mode is modes.PLAIN:
             if program.shortcut is None:
@@ -315,6 +320,13 @@ class Lowered:
     def explain(self) -> str:
         """Each step, its source lines, its bytes, and why it wasn't fused further."""
         return explain(self._program.plan, self._program.code.names)
+
+    def graphviz(self) -> str:
+        """The steps and the buffers between them, in Graphviz's DOT language."""
+        return graphviz(self._program.plan, self._program.code.names)
+
+    def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:
+        return display.notebook_bundle(self.graphviz(), self.explain())
 
     def compile(self) -> Callable[..., Any]:
         """Builds the machine code, with or without a GPU, and returns the function, ready for such a call."""

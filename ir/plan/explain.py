@@ -28,6 +28,20 @@ def loops_of(kernel: Kernel) -> str:
     return f"{parallel}, reducing {extents(kernel.reduced)}" if kernel.reduced else parallel
 
 
+def step_title(step: Step, kernel_names: Mapping[Kernel, str]) -> str:
+    if isinstance(step, Launch):
+        return f"kernel {kernel_names[step.binding.kernel]} on {step.device}: {loops_of(step.kernel)}"
+    if isinstance(step, Call):
+        return step.op.describe() if isinstance(step.op, ops.Transfer) else f"library call: {step.op.describe()}"
+    if isinstance(step, Repeat):
+        inner = step.body[0].binding.kernel.trips if step.body and isinstance(step.body[0], Launch) else None
+        if inner and step.trips:
+            return f"loop of {inner.total} trips, run inside its kernel"
+        return "loop while a condition holds" if step.trips is None else f"loop of {step.trips} trips"
+    assert isinstance(step, Choose)
+    return "branch"
+
+
 class _Explainer:
     def __init__(self, kernel_names: Mapping[Kernel, str]) -> None:
         self.kernel_names = kernel_names
@@ -37,22 +51,9 @@ class _Explainer:
         names = [b.label or self.names.setdefault(b, f"{b.role}{len(self.names)}") for b in buffers]
         return ", ".join(f"{name} ({buffer.nbytes:,} bytes)" for name, buffer in zip(names, buffers))
 
-    def _title(self, step: Step) -> str:
-        if isinstance(step, Launch):
-            return f"kernel {self.kernel_names[step.binding.kernel]} on {step.device}: {loops_of(step.kernel)}"
-        if isinstance(step, Call):
-            return step.op.describe() if isinstance(step.op, ops.Transfer) else f"library call: {step.op.describe()}"
-        if isinstance(step, Repeat):
-            inner = step.body[0].binding.kernel.trips if step.body and isinstance(step.body[0], Launch) else None
-            if inner and step.trips:
-                return f"loop of {inner.total} trips, run inside its kernel"
-            return "loop while a condition holds" if step.trips is None else f"loop of {step.trips} trips"
-        assert isinstance(step, Choose)
-        return "branch"
-
     def lines(self, steps: Sequence[Step]) -> Iterator[str]:
         for number, step in enumerate(steps, 1):
-            yield f"{number}. {self._title(step)}"
+            yield f"{number}. {step_title(step, self.kernel_names)}"
             yield from (f"     {line}" for line in source_lines(step.lines))
             for verb, buffers in (("reads", step.reads), ("writes", step.writes)):
                 if buffers:
