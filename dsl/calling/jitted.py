@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
-import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from types import MethodType
 from typing import Any, NamedTuple, overload
 
 from fusee import modes
-from fusee.calling import arguments, shortcuts, staging, trees
+from fusee.calling import arguments, display, pickling, shortcuts, staging, trees
 from fusee.calling.program import Admitted, Program
 from fusee.calling.shortcuts import MISS
 from fusee.calling.trees import Flattener, Static, Structure
 from fusee.ir.errors import DeviceError, FuseeError
+from fusee.ir.plan.drawing import graphviz
 from fusee.ir.plan.explain import explain
 from fusee.ir.plan.steps import Stats
 from fusee.ir.printer import format_graph
 from fusee.ir.source import user_line
-from fusee.runtime import devices
+from fusee.runtime import devices, locks
 
 BACKENDS = ("c", "triton", "triton-interpreter", "numpy")
 MOST_PROGRAMS = 256  # kept for one function
@@ -110,7 +109,7 @@ class Jitted:
         }
         self._static_names = {*settings.static_argnames, *(names[n] for n in settings.static_argnums if 0 <= n < 256)}
         _check_names(function, settings.static_argnames)
-        self._lock = threading.RLock()
+        self._lock = locks.new_lock()
         self.clear_cache()
 
     def clear_cache(self) -> None:
@@ -145,9 +144,13 @@ class Jitted:
         if found is None:
             with self._lock:
                 found = self._find(call) or self._add(call, self._trace(call))
-            return found[0].run(call.leaves, found[1], call.containers)
-        self._hits += 1
+            if not mode.timed:
+                return found[0].run(call.leaves, found[1], call.containers)
+        else:
+            self._hits += 1
         program, admitted = found
+        if mode.timed:
+            program = mode.timed(program, getattr(self, "__name__", "function"))
         result = program.run(call.leaves, admitted, call.containers)
         if mode is modes.PLAIN:
             if program.shortcut is None:
@@ -169,11 +172,8 @@ class Jitted:
         return f"<fusee.jit of {self.__wrapped__!r}>"  # type: ignore[attr-defined]
 
     def __reduce__(self) -> Any:
-        name, found = getattr(self, "__qualname__", ""), sys.modules.get(self.__module__)
-        for part in name.split("."):
-            found = getattr(found, part, None)
-        is_importable = found is self and (self.__module__ != "__main__" or "cloudpickle" not in sys.modules)
-        return name if is_importable else (Jitted, (self.__wrapped__, self._settings))  # type: ignore[attr-defined]
+        recipe = Jitted, (self.__wrapped__, self._settings)  # type: ignore[attr-defined]
+        return pickling.reduced(self, recipe, is_stateless=not self._bound)
 
     def _take_apart(self, args: tuple[Any, ...], kwargs: dict[str, Any], mode: modes.Mode) -> Call:
         if self._static_numbers or self._static_names:
@@ -320,6 +320,13 @@ class Lowered:
     def explain(self) -> str:
         """Each step, its source lines, its bytes, and why it wasn't fused further."""
         return explain(self._program.plan, self._program.code.names)
+
+    def graphviz(self) -> str:
+        """The steps and the buffers between them, in Graphviz's DOT language."""
+        return graphviz(self._program.plan, self._program.code.names)
+
+    def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:
+        return display.notebook_bundle(self.graphviz(), self.explain())
 
     def compile(self) -> Callable[..., Any]:
         """Builds the machine code, with or without a GPU, and returns the function, ready for such a call."""
