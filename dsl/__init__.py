@@ -25,6 +25,7 @@ from fusee.derivatives import (
     value_and_grad,
     vjp,
 )
+from fusee.exporting.files import export
 from fusee.flow import cond, fori_loop, scan, while_loop
 from fusee.ir.errors import (
     CompilerError,
@@ -39,6 +40,7 @@ from fusee.ir.errors import (
 from fusee.mapping import vmap
 from fusee.modes import deterministic, disable_jit
 from fusee.placement import Stream, device_put, empty, empty_like, synchronize
+from fusee.profiling import profile
 from fusee.standard import NamespaceInfo as __array_namespace_info__  # noqa: F401
 from fusee.standard import (
     argsort,
@@ -80,6 +82,7 @@ __all__ = [
     "disable_jit",
     "empty",
     "empty_like",
+    "export",
     "fft",
     "fori_loop",
     "grad",
@@ -89,6 +92,7 @@ __all__ = [
     "jit",
     "jvp",
     "linalg",
+    "profile",
     "random",
     "register_pytree_node",
     "scan",
