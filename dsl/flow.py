@@ -154,7 +154,10 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_
     # As for range, the bounds' own dtypes don't matter: in those, the count could wrap around.
     lower, upper = (weak(x) if type(x) is Tracer else x if type(x) is Scalar else int(x) for x in (lower, upper))
     count = upper - lower
-    if type(count) is Tracer and count._known() is None:
+    # A fixed count is what reverse mode needs, and what spares a GPU from waiting after each trip.
+    trace = context.current()
+    stays_open = type(count) is Scalar and trace.device == "cpu" and not trace.orders
+    if stays_open or (type(count) is Tracer and count._known() is None):
         return _loop(
             lambda number, state, _: ((state[0] - 1, body_fun(number + lower, state[1])), None),
             (converted(count, I64), init_val),

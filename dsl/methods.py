@@ -231,7 +231,7 @@ class _At:
         return _call("updated", self._array, self._key, value, "add")
 
     def subtract(self, value: Any) -> Any:
-        return self.add(-value)
+        return self.add(np.negative(value) if isinstance(value, (list, tuple)) else -value)
 
     def multiply(self, value: Any) -> Any:
         return _call("updated", self._array, self._key, value, "multiply")

@@ -93,7 +93,7 @@ class Op:
 
     def no_derivative(self) -> Exception:
         return UnsupportedError(
-            f"{self.describe()} has no derivative: fusee differentiates real values only, and not every library call. "
+            f"this line has no derivative ({self.describe()}): complex values and some library calls have none. "
             "Wrap its operand in fusee.stop_gradient, or give it a rule with fusee.custom_vjp."
         )
 

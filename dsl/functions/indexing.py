@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from fusee.ir import build, dtypes, ops
 from fusee.ir.dtypes import BOOL, I64, DType
-from fusee.ir.errors import ShapeError, UnsupportedError
+from fusee.ir.errors import ShapeError, TracedValueError, UnsupportedError
 from fusee.ir.graph import Node
 from fusee.ir.layout import Layout, Shape, inverse
 from fusee.ir.scalar import REDUCTIONS
@@ -177,6 +177,11 @@ def locate(x: Tracer, key: Any) -> Located:
 
 
 def _bound(bound: Any) -> Any:
+    if type(bound) is Tracer and bound._known() is None:
+        raise TracedValueError(
+            "a slice's bound depends on the data, so its length isn't known. "
+            "Index with `start + np.arange(length)`, or mask with np.where."
+        )
     return bound if bound is None or type(bound) is Scalar else operator.index(bound)
 
 

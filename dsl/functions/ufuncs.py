@@ -242,7 +242,7 @@ def where(condition: Any, *choices: Any) -> Any:
     operands = list(map(operand, choices))
     dtype = common_type(*operands)
     # NumPy wraps a Python int that doesn't fit here, where its ufuncs raise.
-    fitted = [lift(x) if promotion_type(x) is int and dtype.kind in "iu" and dtype != U64 else x for x in operands]
+    fitted = [lift(x) if promotion_type(x) is int and dtype.kind in "iu" else x for x in operands]
     result = elementwise("where", converted(lift(condition), BOOL), *(converted(x, dtype) for x in fitted))
     result._is_scalar = False
     return result

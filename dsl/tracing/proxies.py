@@ -8,13 +8,14 @@ context that isn't tracing. NumPy itself is never patched.
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
 import math
 import os
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
-from types import CellType, FunctionType, ModuleType
+from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,33 @@ _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib
 
 _lock = locks.new_lock()
 _tracing = 0
+_memoised: set[CodeType] = set()  # of the user's functions under functools.cache
+_STAGER = "fusee.calling.staging"
 _swapped: list[tuple[Any, Any, Any]] = []  # a namespace and a name, or a cell and None; and what was there
+
+
+def _is_tracing() -> bool:
+    """What a memoised function makes outlives the trace, so it must be real."""
+    frame: FrameType | None = sys._getframe(1) if _memoised else None
+    while frame is not None and frame.f_code not in _memoised and frame.f_globals.get("__name__") != _STAGER:
+        frame = frame.f_back
+    return active_trace() is not None and (frame is None or frame.f_code not in _memoised)
+
+
+@functools.lru_cache(1024)
+def _identity_tests(code: CodeType) -> list[Any]:
+    return [instruction.positions for instruction in dis.get_instructions(code) if instruction.opname == "IS_OP"]
+
+
+def _is_in_identity_test(frame: FrameType) -> bool:
+    """Whether `frame` is at a side of an `is`, as in `x.dtype.type is np.float32`, which no proxy could pass."""
+    if not (tests := _identity_tests(frame.f_code)):
+        return False
+    line, end_line, column, end_column = list(frame.f_code.co_positions())[frame.f_lasti // 2]
+    return any(
+        (t.lineno, t.col_offset) == (line, column) or (t.end_lineno, t.end_col_offset) == (end_line, end_column)
+        for t in tests
+    )
 
 
 class _ModuleProxy(ModuleType):
@@ -41,7 +68,14 @@ class _ModuleProxy(ModuleType):
 
     def __getattr__(self, name: str) -> Any:
         real = getattr(self.__wrapped__, name)
-        return _proxies().get(id(real), real) if active_trace() else real
+        proxy = _proxies().get(id(real))
+        if (
+            proxy is None
+            or not _is_tracing()
+            or (type(proxy) is _ClassProxy and _is_in_identity_test(sys._getframe(1)))
+        ):
+            return real
+        return proxy
 
     def __reduce__(self) -> Any:
         return __import__, (self.__name__, None, None, ["_"])
@@ -93,7 +127,7 @@ def _function_proxy(real: Any) -> Callable[..., Any]:
     @functools.wraps(real)
     def proxy(*args: Any, **kwargs: Any) -> Any:
         operands = [*args, *kwargs.values()]
-        if active_trace() and (real in dispatch.CREATORS or _hides_traced(operands)):
+        if _is_tracing() and (real in dispatch.CREATORS or _hides_traced(operands)):
             return dispatch.call_function(real, args, kwargs)
         return real(*args, **kwargs)
 
@@ -193,6 +227,8 @@ def _holders(functions: Iterable[Any]) -> Iterator[dict[str, Any] | CellType]:
                 yield item
         elif type(item) in (type, _ABC) and is_users(item.__module__):
             pending += [*item.__bases__, *(value for value in vars(item).values() if type(value) is not dict)]
+        elif type(item) is type(_proxies) and type(item.__wrapped__) is FunctionType:
+            _memoised.update([item.__wrapped__.__code__] * is_users(item.__module__))
         elif type(item) is functools.partial:
             pending.append(item.func)
         elif type(item).__name__ in ("Jitted", "Transformed", "function", "staticmethod", "classmethod", "method"):
@@ -229,6 +265,8 @@ def installed(*functions: Any) -> Iterator[None]:
     finally:
         with _lock:
             _tracing -= 1
+            if not _tracing:
+                _memoised.clear()
             while _swapped and not _tracing:
                 holder, name, real = _swapped.pop()
                 if name is None and holder.cell_contents is proxies[id(real)]:

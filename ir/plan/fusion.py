@@ -19,7 +19,7 @@ from fusee.ir.plan.splitting import is_single_pass, starves
 from fusee.ir.plan.steps import Buffer, Call, Launch, Step
 from fusee.ir.plan.target import Options
 
-MOST_EXPRESSIONS = 448
+MOST_EXPRESSIONS = 448  # a costly function counts as several, since it takes as long to compile
 MOST_BUFFERS = 32
 LOOK_BACK = 4  # steps searched for a sibling
 
@@ -131,7 +131,7 @@ class Fuser:
     def _merge(self, first: Kernel, second: Kernel, device: str, dependent: bool) -> Kernel:
         if any(store.scatters for store in first.stores + second.stores):
             raise Refusal("a scatter runs alone")
-        if len(first.exprs) + len(second.exprs) > MOST_EXPRESSIONS + len(set(first.exprs).intersection(second.exprs)):
+        if sum(1 + expr.cost // 4 for expr in {*first.exprs, *second.exprs}) > MOST_EXPRESSIONS:
             raise Refusal("the kernel would grow too large")
         if second.reduced and not first.reduced:
             moved, mapping = _fit(first, second), {}

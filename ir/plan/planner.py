@@ -201,7 +201,8 @@ class _Region:
         self._fuser.add(Call(op, inputs, places, lines=[node.line] if node.line else []))
 
     def _transfer(self, node: Node, op: ops.Transfer, following: Node | None) -> None:
-        target = Buffer(node.dtype, node.size, op.device, is_transferred=True)
+        label = getattr(node.inputs[0].op, "label", "")
+        target = Buffer(node.dtype, node.size, op.device, label=label, is_transferred=True)
         if following and self.storage.users[node] == [following] and node not in self.graph.outputs:
             update = following.op
             if isinstance(update, ops.Update) and update == ops.Update(contiguous(following.shape)):

@@ -173,7 +173,7 @@ class Storage:
             if node in self.stored:
                 own, sizes[node] = {(node, 0): node.inputs[0].size if isinstance(node.op, ops.Assert) else node.size}, 0
             for root, _ in own:
-                sizes[root] += 1
+                sizes[root] += 1 + (node.op.function.cost // 4 if isinstance(node.op, ops.Elementwise) else 0)
             for position, operand in enumerate(node.inputs):
                 if operand not in self.stored and operand.inputs:
                     moves, share = _reach(node, position, node in self.selects)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 import pickle
 import threading
@@ -175,6 +176,24 @@ def test_creation_in_helpers_and_closures(jit):
 
     check(jit, f, sample(7, dtype=np.float64))
     assert zeros is np.zeros and type(np.zeros(1)) is np.ndarray
+
+
+def test_scalar_types_keep_their_identity():
+    def f(x):
+        return x.dtype.type is np.float32, np.float32 is x.dtype.type, np.float32(x[0]) is not None
+
+    assert fusee.jit(f)(sample(2)) == (True, True, True)
+
+
+@functools.cache
+def wavenumbers(count):
+    return np.arange(count) * np.ones(1)
+
+
+def test_a_memoised_helper_keeps_real_arrays():
+    for function in (lambda x: x * wavenumbers(len(x)), lambda x: x + wavenumbers(len(x))):
+        assert_same(fusee.jit(function)(sample(5)), function(sample(5)))
+    assert type(wavenumbers(5)) is np.ndarray
 
 
 def test_masks(jit):

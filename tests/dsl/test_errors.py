@@ -38,6 +38,7 @@ CASES = [
     (lambda x: np.nonzero(x), (fusee.UnsupportedError,), "depends on the data.*np.where"),
     (lambda x: len(x[x > 0]), (fusee.UnsupportedError,), "depends on the data"),
     (lambda x: x.astype(object), (fusee.UnsupportedError, TypeError), "dtype object.*astype"),
+    (lambda x: x[x.argmax() :], (fusee.TracedValueError,), "np.arange"),
     (lambda x: x.sum(2), (np.exceptions.AxisError,), "axis 2"),
     (lambda x: x[2], (IndexError,), "index 2 is out of bounds"),
     (lambda x: x[0, 0, 0], (IndexError,), "too many indices"),

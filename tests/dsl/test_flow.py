@@ -123,6 +123,11 @@ def test_debug_print_runs_with_the_program(jit, capsys):
     assert capsys.readouterr().out == "start\n0 1.0 [-1  2]\n1 2.0 [-2  4]\n" * 2
 
 
+def test_a_new_count_does_not_recompile_on_the_cpu():
+    f = fusee.jit(lambda x, n: fusee.fori_loop(1, n, lambda i, x: x + i, x))
+    assert [f(np.zeros(3), n)[0] for n in (0, 2, 5)] == [0, 1, 10] and f.cache_info().misses == 1
+
+
 def test_a_changed_carry_is_named():
     with pytest.raises(TypeError, match=r"carry\['u'\]\[1\] from float32\[3\] to float32\[2\]"):
         fusee.fori_loop(0, 2, lambda i, c: {"u": (c["u"][0], c["u"][1][1:])}, {"u": (sample(3), sample(3))})
