@@ -28,7 +28,7 @@ _PREAMBLE = """\
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
 #endif
-/* Every operation rounds on its own, as in NumPy, whatever the command line says. */
+/* Every operation rounds on its own, as in NumPy. */
 #ifdef __clang__
 #pragma STDC FP_CONTRACT OFF
 #else
@@ -76,7 +76,7 @@ def export(fn: Callable[..., Any], /, *example_args: Any, path: str | os.PathLik
 def _traced(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Program, list[Any]]:
     """For arrays in C order that don't overlap, whatever the examples are like."""
     if isinstance(fn, _Method):
-        fn, args = fn.__func__, (fn.__self__, *args)
+        args, fn = (fn.__self__, *args), fn.__func__
     given: Any = fn if isinstance(fn, Jitted) else jit(fn)
     jitted = Jitted(given.__wrapped__, given._settings._replace(device=None, backend="c", donate_argnums=()))
     with modes.changed(trace=None):
