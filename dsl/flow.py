@@ -72,9 +72,9 @@ def _loop(
     init: Any,
     sequences: Sequence[Tracer] = (),
     trips: int | None = None,
-    proceed: Callable[[Any], Any] | None = None,
+    proceed: Callable[[Any, Any], Any] | None = None,
 ) -> _Stacked:
-    """`step(number, carry, rows)` gives the next carry and the step's outputs. A while loop has `proceed`."""
+    """`step(number, carry, rows)` gives the next carry and outputs. A while loop has `proceed(trips_done, carry)`."""
     carries, structure = leaves_of(init)
     paths = trees.paths(structure, "carry")
     while True:  # again if a Python scalar in the carry turns out to take another type
@@ -99,14 +99,17 @@ def _loop(
                 if proceed:
                     likes = [stand_in(node, x) for node, x in zip(outputs, inner)]
                     outputs.insert(
-                        0, _predicate(proceed(trees.unflatten(structure, iter(likes))), "while_loop's condition")
+                        0,
+                        _predicate(
+                            proceed(number + 1, trees.unflatten(structure, iter(likes))), "while_loop's condition"
+                        ),
                     )
                 break
         for n in np.flatnonzero(stale):
             carries[n] = weak(converted(carries[n], types[n])) if weakness[n] else converted(lift(carries[n]), types[n])
     if proceed:
         likes = [stand_in(node, x) for node, x in zip(starts, carries)]
-        starts.insert(0, _predicate(proceed(trees.unflatten(structure, iter(likes))), "while_loop's condition"))
+        starts.insert(0, _predicate(proceed(0, trees.unflatten(structure, iter(likes))), "while_loop's condition"))
     captured, scanned = list(region.captures), [x._node() for x in sequences]
     op = Loop(closed(region, outputs, captured), len(starts), len(sequences), trips)
     results = build.call(context.current().graph, op, *starts, *scanned, *captured)[len(flag) :]
@@ -137,7 +140,9 @@ def _plain_while(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any],
 @staged(_plain_while)
 def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any) -> Any:
     """Repeats `carry = body_fun(carry)` while `cond_fun(carry)`. The body may update its carry in place."""
-    return _loop(lambda _, carry, rows: (body_fun(carry), None), init_val, proceed=cond_fun).carry
+    return _loop(
+        lambda _, carry, rows: (body_fun(carry), None), init_val, proceed=lambda _, carry: cond_fun(carry)
+    ).carry
 
 
 def _plain_fori(
@@ -154,17 +159,16 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_
     # As for range, the bounds' own dtypes don't matter: in those, the count could wrap around.
     lower, upper = (weak(x) if type(x) is Tracer else x if type(x) is Scalar else int(x) for x in (lower, upper))
     count = upper - lower
+
+    def step(number: Tracer, carry: Any, _: list[Tracer]) -> tuple[Any, None]:
+        return body_fun(number + lower, carry), None
+
     # A fixed count is what reverse mode needs, and what spares a GPU from waiting after each trip.
     trace = context.current()
     stays_open = type(count) is Scalar and trace.device == "cpu" and not trace.orders
     if stays_open or (type(count) is Tracer and count._known() is None):
-        return _loop(
-            lambda number, state, _: ((state[0] - 1, body_fun(number + lower, state[1])), None),
-            (converted(count, I64), init_val),
-            proceed=lambda state: state[0] > 0,
-        ).carry[1]
-    trips = max(operator.index(count), 0)
-    return _loop(lambda number, carry, _: (body_fun(number + lower, carry), None), init_val, trips=trips).carry
+        return _loop(step, init_val, proceed=lambda done, _: done < count).carry
+    return _loop(step, init_val, trips=max(operator.index(count), 0)).carry
 
 
 def _length(sequences: Sequence[Any], length: Any) -> int:

@@ -123,6 +123,9 @@ class SimplifyingGraph(Graph):
                 return self._same(node, inputs[0])
             case ops.Matmul() if inputs[0].size == 0:
                 return self._filled(node, 0)
+            case ops.Matmul() if inputs[0].shape[-1] == 1:  # an outer product, which fuses
+                product = build.apply(self, "multiply", *(build.broadcast(self, x, node.shape) for x in inputs))
+                return build.apply(self, "add", product, 0)
             case ops.Transfer():
                 return self._transfer(node.op, inputs[0])
             case ops.Assert(_, error):

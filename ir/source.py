@@ -33,15 +33,16 @@ def package_of(frame: FrameType) -> str:
     return _package(frame.f_globals.get("__name__"))
 
 
-def _is_users(frame: FrameType) -> bool:
-    return package_of(frame) not in ("fusee", "numpy", "optree", "contextlib", "functools")
+@functools.cache
+def _is_users_module(module: object) -> bool:
+    return _package(module) not in ("fusee", "numpy", "optree", "contextlib", "functools")
 
 
 def user_line() -> Line | None:
     """The innermost line on the stack that is neither fusee's nor NumPy's."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if _is_users(frame):
+        if _is_users_module(frame.f_globals.get("__name__")):
             return Line(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None
@@ -52,7 +53,7 @@ def failing_line(traceback: TracebackType | None) -> tuple[Line | None, bool]:
     line, in_fusee = None, False
     while traceback is not None:
         frame = traceback.tb_frame
-        if _is_users(frame):
+        if _is_users_module(frame.f_globals.get("__name__")):
             line, in_fusee = Line(frame.f_code.co_filename, traceback.tb_lineno), False
         elif package_of(frame) == "fusee":
             in_fusee = True

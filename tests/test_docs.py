@@ -115,7 +115,7 @@ def test_the_guide_gives_the_real_limits():
         shapes.MOST_AXES,
         trees.MOST_DEPTH,
         context.MOST_NESTING,
-        context.MOST_NODES,
+        context.MOST_OPERATIONS,
         planner.MOST_DISTINCT_KERNELS,
         jitted.MOST_PROGRAMS,
     ]

@@ -17,11 +17,13 @@ from fusee.ir.layout import NDArray
 from fusee.ir.source import Line, failing_line, user_line
 from fusee.tracing.prologue import Prologue
 
-MOST_NODES = 1_500_000  # a NumPy operation takes a few
+MOST_OPERATIONS = 300_000  # views, copies and constants are free
 MOST_NESTING = 32
 
 
 class _CheckedGraph(Graph):
+    operations = 0
+
     def add(self, op: Op, *inputs: Node) -> Node:
         node = Node(op, inputs, self.line)
         for operand in inputs if len(inputs) > 1 else ():
@@ -30,9 +32,10 @@ class _CheckedGraph(Graph):
                     f"{op.name} has operands on both {node.device} and {operand.device}. "
                     "Move one with fusee.device_put, or give jit a device so that host arguments are uploaded."
                 )
-        if len(self.nodes) >= MOST_NODES:
+        self.operations += not isinstance(op, (ops.View, ops.Copy, ops.Constant))
+        if self.operations > MOST_OPERATIONS:
             raise UnsupportedError(
-                f"the trace is too long: it has reached {MOST_NODES:,} nodes. "
+                f"the trace is too long: it has reached {MOST_OPERATIONS:,} operations. "
                 "Write its long Python loops with fusee.fori_loop, or jit one step and loop in Python."
             )
         return self.append(node)

@@ -46,19 +46,27 @@ def _is_tracing() -> bool:
 
 
 @functools.lru_cache(1024)
-def _identity_tests(code: CodeType) -> list[Any]:
-    return [instruction.positions for instruction in dis.get_instructions(code) if instruction.opname == "IS_OP"]
+def _identity_operands(code: CodeType) -> set[int]:
+    """The offsets of the attribute loads that are a side of an `is`."""
+    steps = list(dis.get_instructions(code))
+    spans = {
+        name: [step.positions for step in steps if step.opname == name and step.positions] for name in ("IS_OP", "CALL")
+    }
+    starts = {(at.lineno, at.col_offset) for at in spans["IS_OP"]} - {
+        (at.lineno, at.col_offset) for at in spans["CALL"]
+    }
+    ends = {(at.end_lineno, at.end_col_offset) for at in spans["IS_OP"]}
+    loads = [(step.offset, step.positions) for step in steps if step.opname == "LOAD_ATTR" and step.positions]
+    return {
+        offset
+        for offset, at in loads
+        if (at.lineno, at.col_offset) in starts or (at.end_lineno, at.end_col_offset) in ends
+    }
 
 
 def _is_in_identity_test(frame: FrameType) -> bool:
     """Whether `frame` is at a side of an `is`, as in `x.dtype.type is np.float32`, which no proxy could pass."""
-    if not (tests := _identity_tests(frame.f_code)):
-        return False
-    line, end_line, column, end_column = list(frame.f_code.co_positions())[frame.f_lasti // 2]
-    return any(
-        (t.lineno, t.col_offset) == (line, column) or (t.end_lineno, t.end_col_offset) == (end_line, end_column)
-        for t in tests
-    )
+    return frame.f_lasti in _identity_operands(frame.f_code)
 
 
 class _ModuleProxy(ModuleType):

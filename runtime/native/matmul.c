@@ -73,14 +73,25 @@ static void multiply_tiles(const int64_t *arguments, int64_t begin, int64_t end)
 }
 
 /* While any product is running, the BLAS's own threads are off and ours share the tiles: two pools would fight. */
+static struct {
+    int lock, holders, before;
+    void (*set_threads)(int);
+} blas;
+
+static void forget_holders(void) { /* a forked child has none of the threads that were multiplying */
+    if (blas.holders) blas.set_threads(blas.before);
+    blas.lock = blas.holders = 0;
+}
+
 static void hold_blas_threads(const product *p, int change) {
-    static int lock, holders, before;
     if (!p->library[2]) return;
-    while (__atomic_exchange_n(&lock, 1, __ATOMIC_ACQUIRE)) sched_yield();
-    if (!holders) before = ((int (*)(void))p->library[2])();
-    if (!holders || !(holders + change)) ((void (*)(int))p->library[3])(holders ? before : 1);
-    holders += change;
-    __atomic_store_n(&lock, 0, __ATOMIC_RELEASE);
+    while (__atomic_exchange_n(&blas.lock, 1, __ATOMIC_ACQUIRE)) sched_yield();
+    if (!blas.set_threads) pthread_atfork(0, 0, forget_holders);
+    blas.set_threads = (void (*)(int))p->library[3];
+    if (!blas.holders) blas.before = ((int (*)(void))p->library[2])();
+    if (!blas.holders || !(blas.holders + change)) blas.set_threads(blas.holders ? blas.before : 1);
+    blas.holders += change;
+    __atomic_store_n(&blas.lock, 0, __ATOMIC_RELEASE);
 }
 
 #define PRODUCT_CHUNK 1000000 /* multiplications that are worth handing to another thread */

@@ -322,7 +322,7 @@ def test_limits_are_stated_and_refused_quickly(monkeypatch):
         while True:
             x = x + 1
 
-    monkeypatch.setattr(context, "MOST_NODES", 5000)
+    monkeypatch.setattr(context, "MOST_OPERATIONS", 5000)
     x, deep, began = np.ones(()), [], time.process_time()
     for _ in range(10_000):
         deep = [deep]
