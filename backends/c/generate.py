@@ -30,6 +30,7 @@ from fusee.ir.scalar import DIVISION
 HEADER = '#include "fusee_kernel.h"\n'
 PLAIN_SUM = 32  # terms that one accumulator may add up on its own
 CARRY_EVERY = 16  # terms, in a longer sum
+STREAMING = 1 << 18  # points: more than the second-level cache holds
 KEPT_ROW = 16384  # points: a costly value is kept for later passes if the row is no longer
 
 
@@ -140,6 +141,9 @@ class _RegionPrinter:
         keeps = bool(vector and vector.reduced) and len(region.reduced) == 1 and points(region.reduced) <= KEPT_ROW
         statements = schedule(region, I64, lambda expr: keeps and expr.cost >= DIVISION)
         verify(statements)
+        reducing = [each for each in statements if isinstance(each, Pass) and each.reductions]
+        is_streaming = sum(isinstance(each, Pass) for each in statements) > 1 and region.size >= STREAMING
+        self.fetching_pass = reducing[-1] if reducing and is_streaming and points(region.reduced) <= KEPT_ROW else None
         with contextlib.ExitStack() as loops:
             for axis in region.parallel:
                 if axis != vector:
@@ -195,6 +199,8 @@ class _RegionPrinter:
             self.line(f"int {pending} = 0;")
 
         def step(lanes: Lanes | None) -> None:
+            if lanes and along and walk is self.fetching_pass:
+                self._prefetch(lanes)
             if lanes:
                 self.vectors.print(walk.body, lanes, finish)
             else:
@@ -213,6 +219,23 @@ class _RegionPrinter:
         printer.names.update({value: f"{name}[{along}]" for value, name in kept.items()})
         for expr in walk.reductions:
             printer.names[expr] = totals[expr].result(fold=columns is None)
+
+    def _prefetch(self, lanes: Lanes) -> None:
+        """While a pass works on a row that is in cache, memory would idle: fetch the next row, and this one's results."""
+        rows = self.region.parallel[-1:]
+        accesses = [(load.attr, load.args[0], 0) for load in self.region.loads]
+        for pointer, address, writing in accesses + [(s.buffer, s.address, 1) for s in self.region.stores]:
+            index = address.attr
+            if (
+                rows
+                and index.is_affine
+                and not address.args
+                and index.stride(lanes.axis) == 1
+                and index.stride(rows[0])
+            ):
+                terms = [(lanes.first if axis == lanes.axis else str(axis), scale) for axis, scale in index.terms]
+                place = affine(terms, index.offset + (0 if writing else index.stride(rows[0])))
+                self.line(f"FZ_PREFETCH({self.printer.pointers[pointer]}, {place}, {lanes.most}, {writing});")
 
     def _blocks(self, axis: Axis, width: int) -> Iterator[Lanes]:
         """Opens a loop over whole blocks of lanes, and then the block that is left over."""

@@ -76,7 +76,7 @@ def export(fn: Callable[..., Any], /, *example_args: Any, path: str | os.PathLik
 def _traced(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Program, list[Any]]:
     """For arrays in C order that don't overlap, whatever the examples are like."""
     if isinstance(fn, _Method):
-        args, fn = (fn.__self__, *args), fn.__func__
+        return _traced(fn.__func__, (fn.__self__, *args))
     given: Any = fn if isinstance(fn, Jitted) else jit(fn)
     jitted = Jitted(given.__wrapped__, given._settings._replace(device=None, backend="c", donate_argnums=()))
     with modes.changed(trace=None):

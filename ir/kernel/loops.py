@@ -86,7 +86,8 @@ def _axis_to_unroll(kernel: Kernel, innermost: bool) -> Axis | None:
                 return axis
         elif len(kernel.axes) > 1:
             shared = sum(expr.cost for expr in kernel.exprs if expr.axes and not expr.axes & axis.bit)
-            guarded = any(expr.op == "guard" and expr.axes == axis.bit for expr in kernel.exprs)
+            # A CPU cuts its loops at the guards anyway, and is quicker writing one stream than several.
+            guarded = not innermost and any(expr.op == "guard" and expr.axes == axis.bit for expr in kernel.exprs)
             if guarded or shared > 6 or (innermost and axis == kernel.axes[-1]):
                 return axis
     return None

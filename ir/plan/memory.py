@@ -7,10 +7,12 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from fusee.ir.kernel.expr import Builder, Expr
 from fusee.ir.kernel.kernel import Store
-from fusee.ir.plan.steps import Buffer, Launch, Repeat, Step, walk
+from fusee.ir.plan.steps import Buffer, Call, Launch, Place, Repeat, Step, walk
 
 ALIGNMENT = 64
+LARGE = 1 << 18  # bytes: below this, sharing memory saves too little to be worth another kernel
 
 
 def remove_dead_stores(steps: list[Step], live: set[Buffer]) -> list[Step]:
@@ -34,6 +36,58 @@ def remove_dead_stores(steps: list[Step], live: set[Buffer]) -> list[Step]:
         live.update(step.reads)
         kept.append(step)
     return kept[::-1]
+
+
+def overwrite_dying_inputs(steps: list[Step], builder: Builder) -> None:
+    """Lets a kernel write a large temporary over one that it reads for the last time, element for element."""
+    if any(step.blocks for step in steps):
+        return
+    last_use = {buffer: step for step in steps for buffer in (*step.reads, *step.writes)}
+    renamed: dict[Buffer, Buffer] = {}
+    seen: set[Buffer] = set()
+    for step in steps:
+        if isinstance(step, Launch):
+            loads = step.kernel.loads
+            dying = [buffer for buffer in step.reads if last_use[buffer] is step and buffer not in step.writes]
+            for store in step.kernel.stores:
+                target = store.buffer
+                is_whole = (
+                    sum(other.buffer is target for other in step.kernel.stores) == 1 and step.kernel.size == target.size
+                )
+                if target in seen or not (is_whole and _is_large_temporary(target)) or store.address.args:
+                    continue
+                for source in filter(_is_large_temporary, dying):
+                    in_step = all(load.args[0] is store.address for load in loads if load.attr is source)
+                    if in_step and (source.dtype, source.size) == (target.dtype, target.size):
+                        renamed[target] = renamed.get(source, source)
+                        dying.remove(source)
+                        break
+        seen.update(step.writes)
+        if not renamed.keys().isdisjoint([*step.reads, *step.writes]):
+            _rename(step, renamed, builder)
+
+
+def _is_large_temporary(buffer: Buffer) -> bool:
+    return buffer.role == "temporary" and not buffer.is_transferred and buffer.nbytes >= LARGE
+
+
+def _rename(step: Step, renamed: dict[Buffer, Buffer], builder: Builder) -> None:
+    def reload(expr: Expr) -> Expr:
+        return (
+            builder.make("load", expr.dtype, expr.args, renamed[expr.attr])
+            if expr.op == "load" and expr.attr in renamed
+            else expr
+        )
+
+    if isinstance(step, Launch):
+        kernel = step.kernel.rewritten(builder, step.kernel.axes, {}, reload)
+        effects = [
+            e._replace(buffer=renamed.get(e.buffer, e.buffer)) if isinstance(e, Store) else e for e in kernel.effects
+        ]
+        step.kernel = replace(kernel, effects=tuple(effects))
+    elif isinstance(step, Call):
+        for places in (step.inputs, step.outputs):
+            places[:] = [Place(renamed.get(buffer, buffer), layout) for buffer, layout in places]
 
 
 def pack_temporaries(steps: list[Step]) -> dict[str, int]:

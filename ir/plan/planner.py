@@ -20,7 +20,7 @@ from fusee.ir.layout import contiguous
 from fusee.ir.plan.expand import expand
 from fusee.ir.plan.fusion import Fuser, reads_other_elements
 from fusee.ir.plan.lowering import Lowering
-from fusee.ir.plan.memory import pack_temporaries, remove_dead_stores
+from fusee.ir.plan.memory import overwrite_dying_inputs, pack_temporaries, remove_dead_stores
 from fusee.ir.plan.ownership import assign_ownership
 from fusee.ir.plan.splitting import split
 from fusee.ir.plan.steps import Buffer, Call, Choose, Launch, Place, Plan, Repeat, Site, Step, walk
@@ -42,7 +42,9 @@ def make_plan(graph: Graph, options: Options) -> Plan:
     results = [region.place(node) for node in region.graph.outputs]
     for number, (buffer, _) in enumerate(results):
         buffer.role, buffer.label = "result", f"out{number}" if len(results) > 1 else "out"
-    steps = program.tune(remove_dead_stores(region.steps, set()))
+    steps = remove_dead_stores(region.steps, set())
+    overwrite_dying_inputs(steps, program.builder)
+    steps = program.tune(steps)
     plan = Plan(steps, arguments, results, program.sites, pack_temporaries(steps), program.fills)
     for device in {launch.device for launch in plan.launches}:
         launches = [launch for launch in plan.launches if launch.device == device]

@@ -82,6 +82,27 @@ def test_buffers_are_reused_by_lifetime(lower):
     assert (stats.library_calls, stats.distinct_kernels, stats.temp_bytes) == (10, 1, 2 * 64 * 64 * 4)
 
 
+def between_matmuls(x, w):
+    scores = x @ w
+    return softmax(scores) @ w, (scores + 1).T @ x, np.maximum(x @ x, 0) @ w
+
+
+def test_a_kernel_overwrites_the_large_temporary_that_it_reads_last(lower):
+    x = sample(300, 300)
+    assert lower(lambda x: softmax(x @ x) @ x, x).stats.temp_bytes == x.nbytes
+    assert lower(lambda x: np.tanh((x @ x)[::-1]) @ x, x).stats.temp_bytes == 2 * x.nbytes
+
+
+def test_overwritten_temporaries_are_right(jit):
+    check(
+        jit,
+        between_matmuls,
+        np.round(sample(190, 190, dtype=np.float64)),
+        sample(190, 190, dtype=np.float64),
+        atol=1e-12,
+    )
+
+
 def test_an_update_costs_only_what_it_writes(lower):
     def swap_rows(x):
         saved = x[0].copy()

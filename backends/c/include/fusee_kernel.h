@@ -22,6 +22,11 @@ typedef union {
 
 #define FZ_ALIGNED __attribute__((aligned(64)))
 
+/* Asks for `count` elements from `index` on. They may lie outside the array, so the address is an integer. */
+#define FZ_PREFETCH(pointer, index, count, writing)                  \
+    for (unsigned at = 0; at < (count) * sizeof *(pointer); at += 64) \
+    __builtin_prefetch((const void *)((uintptr_t)(pointer) + (uintptr_t)(index) * sizeof *(pointer) + at), writing)
+
 FZ_INLINE int64_t fz_min(int64_t a, int64_t b) { return a < b ? a : b; }
 FZ_INLINE int64_t fz_max(int64_t a, int64_t b) { return a > b ? a : b; }
 
