@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from fusee.backends.c.spelling import c_type, combiner, literal, suffix
 from fusee.backends.c.staging import PITCH_BYTES, conflicting_loads, staged
 from fusee.backends.c.statements import StatementPrinter
-from fusee.backends.c.tiling import BLOCK, Tiling, choose_tiling, needs_blocks, regions
+from fusee.backends.c.tiling import BLOCK, TASK_POINTS, Tiling, choose_tiling, needs_blocks, regions
 from fusee.backends.c.vector import Lanes, VectorPrinter
 from fusee.backends.text import Writer, affine, pointer_names, power_of_two
 from fusee.ir import dtypes
@@ -131,7 +131,7 @@ class _RegionPrinter:
     def __init__(self, kernel: Kernel, region: Kernel, tiling: Tiling, printer: StatementPrinter) -> None:
         self.kernel, self.region, self.tiling, self.printer = kernel, region, tiling, printer
         self.line = printer.writer.line
-        self.vectors = VectorPrinter(printer, self._pass)
+        self.vectors = VectorPrinter(printer, self._pass, {store.buffer for store in region.stores})
         self.vector = next(
             (a for a in region.axes if tiling.vector and a.bit == tiling.vector.bit and a.extent > 1), None
         )
@@ -182,7 +182,7 @@ class _RegionPrinter:
             widest = 256 // max((expr.dtype.itemsize for expr in walk.reductions), default=1)
             width = min(widest, max(8, power_of_two(along.extent + 1) // 2 // (2 if along.extent < 256 else 1)))
             if not walk.reductions:
-                width = BLOCK if needs_blocks(self.region) else along.extent
+                width = BLOCK if needs_blocks(self.region) else TASK_POINTS if self.region.has_checks else along.extent
         else:
             width = columns.most if columns else 1
         count = columns.count if columns else str(width)
@@ -221,7 +221,7 @@ class _RegionPrinter:
             printer.names[expr] = totals[expr].result(fold=columns is None)
 
     def _prefetch(self, lanes: Lanes) -> None:
-        """While a pass works on a row that is in cache, memory would idle: fetch the next row, and this one's results."""
+        """Memory would idle while a pass works in cache: fetch the next row, and this one's results."""
         rows = self.region.parallel[-1:]
         accesses = [(load.attr, load.args[0], 0) for load in self.region.loads]
         for pointer, address, writing in accesses + [(s.buffer, s.address, 1) for s in self.region.stores]:

@@ -31,7 +31,7 @@ class Tiling(NamedTuple):
 
 
 def needs_blocks(kernel: Kernel) -> bool:
-    return kernel.has_checks or any(expr.op in BLOCKWISE or stays_scalar(expr) for expr in kernel.exprs)
+    return any(expr.op in BLOCKWISE or stays_scalar(expr) for expr in kernel.exprs)
 
 
 def choose_tiling(kernel: Kernel) -> Tiling:

@@ -40,8 +40,10 @@ class _Loop:
 
 
 class VectorPrinter:
-    def __init__(self, printer: StatementPrinter, print_pass: Callable[[Pass, Lanes], None]) -> None:
-        self.printer, self.print_pass = printer, print_pass
+    def __init__(
+        self, printer: StatementPrinter, print_pass: Callable[[Pass, Lanes], None], written: set[object]
+    ) -> None:
+        self.printer, self.print_pass, self.written = printer, print_pass, written
         self.varying: set[Expr] = set()
 
     def array(self, stem: str, dtype: DType, length: int) -> str:
@@ -132,7 +134,13 @@ class VectorPrinter:
     ) -> None:
         printer, line = self.printer, self.printer.writer.line
         own = [value for statement in loop.statements for value in results_of(statement)]
-        reported = self._inputs(_Loop(checks=loop.checks))
+        # Finding which lane failed is rare, so it computes again whatever still can be, and the rest waits.
+        again: list[Statement] = list(loop.checks)
+        reported = {value for check in loop.checks for value in operands_of(check)}
+        for statement in reversed(loop.statements) if loop.checks else ():
+            if not reported.isdisjoint(results_of(statement)) and self._can_repeat(statement):
+                again.insert(0, statement)
+                reported = reported.difference(results_of(statement)).union(operands_of(statement))
         waiting = [value for value in own if (value in later or value in reported) and not self._is_recomputed(value)]
         if not (waiting or finish or loop.checks or len(own) < len(loop.statements)):
             return
@@ -150,8 +158,13 @@ class VectorPrinter:
                 line(template.replace("{}", printer.operand(value)))
         printer.names.update({v: f"(_Bool){place}" if v.dtype == BOOL else place for v, place in arrays.items()})
         if failed:
-            with printer.block(f"if ({failed})"), self._over(lanes, reported):
-                printer.print_all(loop.checks)
+            with printer.block(f"if ({failed})"), self._over(lanes, inputs, own):
+                printer.print_all(again)
+
+    def _can_repeat(self, statement: Statement) -> bool:
+        if isinstance(statement, Branch):
+            return all(map(self._can_repeat, statement.inside + statement.outside))
+        return isinstance(statement, Expr) and statement.op != "scan" and statement.attr not in self.written
 
     def _blockwise(self, expr: Expr, lanes: Lanes) -> None:
         result, operand = self.array("a", expr.dtype, lanes.most), self.printer.text(expr.args[0])

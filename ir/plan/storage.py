@@ -23,6 +23,7 @@ LOAD, STORE = 8, 20
 COSTLY = 12  # too much to repeat along a broadcast axis
 KERNEL_NODES = 320  # past this, a kernel takes in only small expressions
 SMALL_EXPRESSION = 12
+SHORT = 16  # terms
 LONGEST_SELECT = 8  # updates of a fresh array that become choices inside one kernel
 
 OPAQUE = (ops.Matmul, ops.Library, ops.Transfer, Cond, Loop)  # steps that read and write memory themselves
@@ -78,6 +79,7 @@ class Storage:
         self.graph, self.users = graph, users_of(graph.nodes)
         self.stored: dict[Node, str] = {}
         self.selects: set[Node] = set()
+        self._short: set[Node] = set()  # reductions that may be unrolled
         self._store_what_must_be()
         self._store_what_pays()
         self._store_before_overwrites()
@@ -91,13 +93,19 @@ class Storage:
     def _store_what_must_be(self) -> None:
         in_arguments = {node for final in self.graph.writes.values() for node, _ in origin(final)[1]}
         depth: dict[Node, int] = {}
+        widest: dict[Node, int] = {}  # the largest array in memory that each value is computed from
         for node in self.graph.nodes:
             op = node.op
+            widest[node] = max([x.size if x in self.stored else widest[x] for x in node.inputs], default=1)
+            if isinstance(op, ops.Reduce):
+                terms = node.inputs[0].size  # a short sum over all pairs of small arrays is worth unrolling too
+                if terms <= node.size * (SHORT if 4 * widest[node] <= terms else TINY):
+                    self._short.add(node)
             if isinstance(op, (ops.Input, ops.Result, ops.Assert, *OPAQUE)):
                 self._store(node, "")
             elif isinstance(op, ops.Constant) and node.size != 1 or isinstance(op, ops.Empty):
                 self._store(node, "")
-            elif isinstance(op, ops.Cumulative) or (isinstance(op, ops.Reduce) and not _is_tiny(node)):
+            elif isinstance(op, ops.Cumulative) or (isinstance(op, ops.Reduce) and node not in self._short):
                 self._store(node, "it is a reduction")
             elif isinstance(op, ops.Update):
                 base = node.inputs[0]
@@ -176,7 +184,7 @@ class Storage:
                 sizes[root] += 1 + (node.op.function.cost // 4 if isinstance(node.op, ops.Elementwise) else 0)
             for position, operand in enumerate(node.inputs):
                 if operand not in self.stored and operand.inputs:
-                    moves, share = _reach(node, position, node in self.selects)
+                    moves, share = _reach(node, position, node in self.selects, node not in self.stored)
                     for (root, path), count in own.items():
                         if moves is not None and operand.size > 1:
                             path = paths.setdefault((path, moves), len(paths) + 1)
@@ -187,7 +195,9 @@ class Storage:
         if isinstance(node.op, (ops.View, ops.Copy)):
             return None
         # A tiny reduction is unrolled only into a larger one, which could not otherwise take it in.
-        if isinstance(node.op, ops.Reduce) and not all(_is_large_reduction(root) for root, _ in uses):
+        if isinstance(node.op, ops.Reduce) and not all(
+            isinstance(root.op, ops.Reduce) and root not in self._short for root, _ in uses
+        ):
             return "it is a reduction"
         repeats = sum(min(count, node.size) for count in uses.values()) / node.size
         if (repeats - 1) * (work + LOAD * (loads - 1)) > STORE or (len(uses) > 16 and work > 2):
@@ -215,28 +225,20 @@ class Storage:
                         pending.append(user)
 
 
-def _is_tiny(reduction: Node) -> bool:
-    return reduction.inputs[0].size <= TINY * reduction.size
-
-
-def _is_large_reduction(node: Node) -> bool:
-    return isinstance(node.op, ops.Reduce) and not _is_tiny(node)
-
-
 def _may_cut(node: Node, kernel_size: int) -> bool:
     if isinstance(node.op, ops.View):
         return node.size <= node.inputs[0].size and kernel_size > 2 * KERNEL_NODES
     return True
 
 
-def _reach(node: Node, position: int, is_select: bool) -> tuple[Any, float]:
+def _reach(node: Node, position: int, is_select: bool, is_unrolled: bool) -> tuple[Any, float]:
     """How `node` reindexes an operand (None if it doesn't), and the operand's evaluations for each of its own."""
     operand = node.inputs[position]
     if isinstance(node.op, (ops.Elementwise, ops.Cast, ops.Copy, ops.Assert)) or (is_select and position == 0):
         return None, 1
     if isinstance(node.op, (ops.View, ops.Gather)):
         return (node.op, node.inputs[1:], position), 1
-    if isinstance(node.op, ops.Reduce) and not _is_tiny(node):
+    if isinstance(node.op, ops.Reduce) and not is_unrolled:
         return None, operand.size / node.size
     if isinstance(node.op, ops.Update) and position > 1:
         return (node, position), math.prod(node.inputs[1].shape) / node.size

@@ -38,6 +38,7 @@ ONE_KERNEL = {
     "softmax on a tiny axis": lambda x: softmax(x[..., :3]),
     "layer norm": lambda x: (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1) * x[0, 0],
     "group norm": group_norm,
+    "nearest of all pairs": lambda x: ((x.reshape(-1, 10)[:, None] - x[0].reshape(-1, 10)) ** 2).sum(-1).min(1),
     "argmax": lambda x: x.argmax(1),
     "boundary": boundary,
 }
