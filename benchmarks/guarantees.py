@@ -63,6 +63,14 @@ def uploads() -> None:
     report("Pageable upload of 1 GiB", f"{GB / staged / 1e9:.1f} GB/s, {plain / staged:.1f}x cudaMemcpy")
 
 
+def bandwidth() -> None:
+    import cupy
+
+    source, target = cupy.ones(GB, np.uint8), cupy.empty(GB, np.uint8)
+    each = seconds(lambda: [cupy.copyto(target, source) for _ in range(20)]) / 20
+    report("A copy within the GPU, counting reads and writes", f"{2 * GB / each / 1e12:.2f} TB/s")
+
+
 def overlap() -> None:
     batches = [pinned_ones(64 << 20) for _ in range(32)]
 
@@ -113,4 +121,5 @@ if __name__ == "__main__":
     if device == "cuda":
         uploads()
         overlap()
+        bandwidth()
     assertion(device)

@@ -86,7 +86,7 @@ class Array(ArrayMethods):
     def _cupy(self, queue: streams.Queue | None) -> Any:
         """Its GPU memory, safe to use on `queue`."""
         if queue:
-            self._storage.acquire(queue, writing=True)
+            self._storage.lend(queue)
         return self._storage.cupy(self._layout, self.dtype)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
@@ -175,7 +175,7 @@ class Array(ArrayMethods):
             raise AttributeError("an array on the CPU has no __cuda_array_interface__")
         queue, memory = streams.current(self.device), self._storage
         with devices.using(self.device):
-            memory.acquire(queue, writing=True)
+            memory.lend(queue)
         first = memory.address + self._layout.offset * self.itemsize
         return {
             "shape": self.shape,

@@ -11,6 +11,7 @@ import numpy as np
 
 from fusee import modes
 from fusee.calling import pickling, trees
+from fusee.calling.jitted import jit
 from fusee.ir import build, derivatives, dtypes, ops
 from fusee.ir.control import Checkpoint, CustomVjp
 from fusee.ir.graph import Node, Type
@@ -80,8 +81,7 @@ def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     if not context.active_trace():
         saved = copies(primals)
         result, *aux = transformed(fun, lambda *args: vjp(fun, *args, has_aux=has_aux)[::2])(*saved)
-        pull = transformed(fun, lambda args, cotangent: vjp(fun, *args, has_aux=has_aux)[1](cotangent))
-        return result, functools.partial(pull, saved), *aux
+        return result, _eager_pullback(fun, saved, result, has_aux), *aux
     traced, nodes, structure = _traced(fun, primals, has_aux)
     (region, captured), owner = traced.closed(), context.current()
     linearised = derivatives.linearise(
@@ -99,6 +99,21 @@ def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
 
     result, aux = traced.rebuilt(linearised.outputs)
     return (result, pullback, aux)[: 2 + has_aux]
+
+
+def _eager_pullback(fun: Function, primals: Any, result: Any, has_aux: bool) -> Function:
+    """Traced at once, so that it sees what `fun` closes over as it is now, whenever it is called."""
+    like, structure = leaves_of(result)
+
+    def uniform(cotangent: Any) -> Any:
+        """In the one form that was traced."""
+        leaves = leaves_of(cotangent, structure, "the cotangent")[0]
+        plain = [np.array(x, np.result_type(y), order="C") for x, y in zip(leaves, like)]
+        return trees.unflatten(structure, iter(plain))
+
+    pull = jit(lambda args, cotangent: vjp(fun, *args, has_aux=has_aux)[1](cotangent))
+    lowered = pull.lower(primals, uniform(result))
+    return lambda cotangent: lowered.compile()(primals, cotangent if context.active_trace() else uniform(cotangent))
 
 
 def _of_argnums(fun: Function, argnums: Any, rule: Callable[[Function, list[Any]], Any]) -> Function:
@@ -218,8 +233,11 @@ def stop_gradient(x: Any) -> Any:
 
 
 @pickling.transformation
-def checkpoint(fun: Function) -> Function:
-    """`fun`, but reverse mode computes its intermediate values again rather than keep them."""
+def checkpoint(fun: Function, *, prevent_cse: bool = True, static_argnums: int | Sequence[int] = ()) -> Function:
+    """`fun`, but reverse mode computes its intermediate values again rather than keep them.
+
+    The options are JAX's, and change nothing: every argument reaches `fun` as it was passed.
+    """
 
     @functools.wraps(fun)
     def run(*args: Any, **kwargs: Any) -> Any:

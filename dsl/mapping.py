@@ -61,7 +61,7 @@ def vmap(
         if len(sizes) != 1:
             found = ", ".join(f"{x.shape[0]} for argument {paths[position][3:]}" for position, x in stacks.items())
             raise ShapeError(f"vmap needs one size for the mapped axis, and got {found or 'none'}. Check in_axes.")
-        batch = Batch(sizes.pop())
+        batch = Batch(sizes.pop(), is_differentiated=context.current().orders > 0)
 
         def of_elements(elements: list[Any]) -> Any:
             given = dict(zip(stacks, elements))

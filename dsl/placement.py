@@ -102,7 +102,9 @@ class Stream:
         streams.chosen.set(streams.chosen.get()[:-1])
 
     def synchronize(self) -> None:
-        """Waits for the work on this stream."""
+        """Waits for the work on this stream, and for the copies that were started under it."""
+        for fence in list(self._queue.copies.values()):
+            fence.wait()
         self._queue.stream.synchronize()
 
     def __cuda_stream__(self) -> tuple[int, int]:

@@ -12,12 +12,13 @@ from fusee.ir.graph import NOTHING, Graph, Node
 class Batch(NamedTuple):
     size: int
     live: Node | None = None  # which elements really take this path. The others must fire no assertion.
+    is_differentiated: bool = False  # later
 
     def spread(self, graph: Graph, x: Node, is_mapped: bool) -> Node:
         return x if is_mapped else build.mapped(graph, x, self.size)
 
     def narrowed(self, graph: Graph, condition: Node) -> Batch:
-        return Batch(self.size, build.apply(graph, "bitwise_and", self.live, condition) if self.live else condition)
+        return self._replace(live=build.apply(graph, "bitwise_and", self.live, condition) if self.live else condition)
 
 
 def choose(graph: Graph, condition: Node, a: Node, b: Node) -> Node:
@@ -45,6 +46,10 @@ def batched(
         inputs = [batch.spread(into, x, flag) for x, flag in zip(inputs, given)]
         if isinstance(op, ops.Assert) and batch.live:
             inputs[0] = choose(into, batch.live, inputs[0], build.full(into, inputs[0].shape, True, inputs[0].dtype))
+        if isinstance(op, ops.Library) and op.path.startswith("linalg.") and batch.live:  # nor may they be singular
+            rank = len(inputs[0].shape)
+            diagonal = build.apply(into, "equal", *(build.positions(into, inputs[0].shape, rank - n) for n in (1, 2)))
+            inputs[0] = choose(into, batch.live, inputs[0], build.cast(into, diagonal, inputs[0].dtype))
         result = op.batch(into, inputs, given)
         flags[node] = [True] * len(result) if isinstance(result, list) else node.dtype != NOTHING.dtype
         return result

@@ -128,12 +128,32 @@ class SimplifyingGraph(Graph):
                 return build.apply(self, "add", product, 0)
             case ops.Transfer():
                 return self._transfer(node.op, inputs[0])
+            case ops.Assert() if len(inputs) == 1 and not inputs[0].shape and (each := self._for_each(inputs[0])):
+                return self.add(node.op, each)
+            case ops.StopGradient():
+                return self._same(node, inputs[0])
             case ops.Assert(_, error):
                 passes = _constant_value(inputs[0])
                 # A user's assertion stays even then, unless it has no elements to check.
                 if inputs[0].size == 0 or (error is not DeviceAssertionError and passes is not None and passes.all()):
                     return inputs[0]
         return None
+
+    def _for_each(self, condition: Node) -> Node | None:
+        """`all(c)`, `not any(c)` or `x.min() > 0` as a condition on each element, which needs no reduction."""
+
+        def reduced(node: Node, combine: str) -> Node | None:
+            return node.inputs[0] if isinstance(node.op, ops.Reduce) and node.op.combine == combine else None
+
+        name, operands = condition.op.name, condition.inputs
+        if name == "invert" and (each := reduced(operands[0], "maximum")):
+            return build.apply(self, name, each)
+        if name in ("less", "less_equal", "greater", "greater_equal"):
+            extremes = ("maximum", "minimum") if name.startswith("less") else ("minimum", "maximum")
+            for side, combine in enumerate(extremes):
+                if (each := reduced(operands[side], combine)) and uniform_value(operands[1 - side]) is not None:
+                    return build.apply(self, name, *(each if n == side else x for n, x in enumerate(operands)))
+        return reduced(condition, "minimum")
 
     def _transfer(self, op: ops.Transfer, x: Node) -> Node | None:
         """A second transfer to the same device joins the first, which keeps any `non_blocking`."""
@@ -148,7 +168,7 @@ class SimplifyingGraph(Graph):
         x, y = operands[0], operands[-1]
         if name == "where":
             chosen = uniform_value(x)
-            if chosen is not None or operands[1] is y:
+            if chosen is not None or _uncopied(operands[1]) is _uncopied(y):
                 return self._same(node, operands[1] if chosen else y)
             return None
         if name in ("negative", "invert", "conjugate") and x.op == node.op:
@@ -203,6 +223,10 @@ def _is_neutral(name: str, kind: str, constant: Any) -> bool:
     if name == "bitwise_and":
         return bool(np.invert(constant) == 0)
     return name in ("add", "subtract", "bitwise_or", "bitwise_xor", "left_shift", "right_shift") and constant == 0
+
+
+def _uncopied(node: Node) -> Node:
+    return node.inputs[0] if type(node.op) is ops.Copy else node
 
 
 def _viewed(node: Node) -> Node:

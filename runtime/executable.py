@@ -132,6 +132,8 @@ class GpuExecutable(Executable):
             for block, slot in self.table.blocks.items()
             if isinstance(block, str) or (block.role == "result" and not block.is_transferred)
         ]
+        # They may be dropped, with the function, while its kernels still run.
+        self.constants = [memory for memory in self.table.constants.values() if memory.device != "cpu"]
         self.later = [0] * (len(self.table.blocks) - len(plan.arguments))
         self.result_slots = [self.table.blocks[buffer] for buffer in self.results]
         self._queue, self._must_choose = streams.cupy_queue(device), streams.chosen.get
@@ -159,6 +161,7 @@ class GpuExecutable(Executable):
                 if (
                     memory.outcome
                     or memory.is_foreign
+                    or memory.guests
                     or (written and written.queue is not queue and not written.passed)
                 ):
                     break
@@ -176,6 +179,8 @@ class GpuExecutable(Executable):
             words.append(memory.address)
         status, fence = self.run_table(self.code, [*words, *parameters]), Fence(queue)
         for memory, _ in arguments:
+            memory.release(fence, False)
+        for memory in self.constants:
             memory.release(fence, False)
         for memory in fresh:
             memory.written = fence
@@ -252,6 +257,8 @@ class _GpuCall:
                 memory.release(fence, written)
                 if written:
                     memory.outcome = outcome
+        for memory in plan.constants:
+            memory.release(fence, wrote=False)
         for buffer, slot in zip(plan.results, plan.result_slots):
             if slot not in blocks:  # a failed check ended the call early
                 blocks[slot] = storage.allocate(buffer.device, buffer.nbytes)
@@ -314,7 +321,11 @@ class _GpuCall:
             if slot in self.blocks and op.device != "cpu":  # from the last trip of a loop
                 self.blocks[slot].release(Fence(queue), wrote=False)
             self.blocks[slot], self.slots[slot] = arrived, arrived.address
-        if step is not plan.last_step and plan.computes:  # later kernels read the target, or reuse the source
+        # Later kernels may read the target or reuse the source, and a written argument ends with the call's fence.
+        in_argument = any(
+            b.role == "argument" and b.device != "cpu" and b in plan.written for b in (source.buffer, buffer)
+        )
+        if in_argument or (step is not plan.last_step and plan.computes):
             queue.wait_for(arrived.written)
         if source.buffer.device == "cpu" and source.buffer in plan.written and arrived.written:
             arrived.written.wait()

@@ -18,12 +18,18 @@ MOST_PARKED = 1 << 32  # bytes of freed GPU memory that may wait for other strea
 _parked = Parking()
 
 
+def _fence_on(queue: Queue) -> Fence:
+    with devices.using(queue.device):
+        return Fence(queue)
+
+
 class Storage:
     # Most arrays keep these defaults, and a small call makes one of these for each result.
     written: Fence | None = None
     outcome: Outcome | None = None
     is_pinned = is_foreign = is_donated = False
     writeable = True
+    guests: tuple[Queue, ...] = ()  # streams on which another library may be using it, without fences
 
     def __init__(self, device: str, address: int, nbytes: int, owner: object, home: Queue | None = None) -> None:
         self.device, self.address, self.nbytes, self.owner = device, address, nbytes, owner
@@ -31,13 +37,14 @@ class Storage:
         self.reads: dict[object, Fence] = {}  # the latest on each stream
 
     def __del__(self) -> None:
-        if self.is_pinned or self.reads or (self.written and self.written.queue is not self.home):
+        if self.is_pinned or self.reads or self.guests or (self.written and self.written.queue is not self.home):
             with contextlib.suppress(Exception):  # the interpreter may be shutting down
                 self._retire()
 
     def _retire(self) -> None:
         home, owner = self.home and self.home.key, self.owner
         fences = [fence for fence in self.fences if not fence.passed and fence.queue.key != home]
+        fences += [_fence_on(guest) for guest in self.guests if guest.key != home]
         if isinstance(owner, pools.Block):
             release = functools.partial(pools.pinned.give, owner)
             pools.pinned_in_flight.park(fences, self.nbytes, release) if fences else release()
@@ -50,8 +57,9 @@ class Storage:
 
     def acquire(self, queue: Queue, writing: bool) -> None:
         """Orders the work about to go on `queue` after whatever it conflicts with."""
-        if self.is_foreign and self.home and self.home.key != queue.key:
-            queue.wait_for(Fence(self.home))
+        for guest in (self.home, *self.guests) if self.is_foreign else self.guests:
+            if guest and guest.key != queue.key:
+                queue.wait_for(_fence_on(guest))
         if self.written is not None and self.written.queue is not queue:
             queue.wait_for(self.written)
         for fence in list(self.reads.values()) if writing else ():
@@ -59,19 +67,30 @@ class Storage:
 
     def release(self, fence: Fence, wrote: bool) -> None:
         if wrote:
-            self.written, self.reads = fence, {}
+            self.written = fence
+            self.reads.clear()
         else:
-            if len(self.reads) > 8:
-                self.reads = {key: old for key, old in list(self.reads.items()) if not old.poll()}
+            for key, old in list(self.reads.items()) if len(self.reads) > 8 else ():
+                if old.poll():
+                    self.reads.pop(key, None)
             self.reads[fence.queue.key] = fence
         if self.is_foreign and self.home:  # its owner knows nothing of fences
             self.home.wait_for(fence)
+
+    def lend(self, queue: Queue) -> None:
+        """Lets another library use it on `queue` from now on."""
+        self.acquire(queue, writing=True)
+        # A stream that is known only by its handle may be destroyed, after which it can't be asked for a fence.
+        known = (streams.current(self.device), streams.cupy_queue(self.device))
+        lasting = queue if queue.handle == 0 else next((each for each in known if each.key == queue.key), None)
+        if lasting and all(guest.key != queue.key for guest in self.guests):
+            self.guests = (*self.guests, lasting)
 
     def successor(self) -> Storage:
         """The same memory for a new owner, once this one has been donated."""
         heir = Storage(self.device, self.address, self.nbytes, self, self.home)
         heir.written, heir.reads, heir.outcome = self.written, dict(self.reads), self.outcome
-        heir.is_pinned, heir.is_foreign = self.is_pinned, self.is_foreign
+        heir.is_pinned, heir.is_foreign, heir.guests = self.is_pinned, self.is_foreign, self.guests
         if isinstance(self.owner, Storage):  # so that a loop of donations builds no chain
             heir.owner = self.owner
         return heir
@@ -117,7 +136,7 @@ class Alias(Storage):
         self.base: Storage = base
         self.owner = base
         self._own = outcome
-        self.acquire, self.release = base.acquire, base.release  # type: ignore[method-assign]
+        self.acquire, self.release, self.lend = base.acquire, base.release, base.lend  # type: ignore[method-assign]
 
     def __del__(self) -> None:
         """The memory is its base's to retire."""
@@ -178,6 +197,11 @@ def of_numpy(array: NDArray) -> tuple[Storage, Layout]:
     layout, span = layout_of(array.shape, array.strides, array.itemsize)
     storage = borrow("cpu", pools.address_of(array), layout, span, array.itemsize, array)
     storage.writeable = array.flags.writeable
+    base: Any = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    if isinstance(ours := getattr(base, "owner", None), Storage):  # a view of one of our arrays shares its readers
+        storage.reads = ours.reads
     return storage, layout
 
 

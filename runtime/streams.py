@@ -19,7 +19,7 @@ _spare_events: defaultdict[str, list[int]] = defaultdict(list)
 class Queue:
     """A CuPy stream on a device."""
 
-    __slots__ = ("device", "stream", "handle", "key", "allocate", "cuda", "spare_events")
+    __slots__ = ("device", "stream", "handle", "key", "allocate", "cuda", "spare_events", "copies")
 
     def __init__(self, device: str, stream: Any) -> None:
         self.device, self.stream, self.handle = device, stream, int(stream.ptr)
@@ -28,6 +28,7 @@ class Queue:
             devices.cuda(),
             _spare_events[device],
         )
+        self.copies: dict[bool, Fence] = {}  # the last in each direction that was asked for under it
         # Handle 2 is a different stream in each thread.
         self.key = (device, self.handle, threading.get_ident() if self.handle == 2 else 0)
 

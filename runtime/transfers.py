@@ -40,6 +40,8 @@ def transfer(source: Span, nbytes: int, device: str, non_blocking: bool, target:
         copy = (_upload_staged if upward else _download_staged) if staged else _copy
         timing.timed_copy(copy, device)(target.address, source.address, nbytes, queue)
         fence = Fence(queue)
+        for chosen in streams.chosen.get()[-1:]:
+            chosen.copies[upward] = fence
         if not (staged and upward):
             source.storage.release(fence, wrote=False)
         target.storage.release(fence, wrote=True)

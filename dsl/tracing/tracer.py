@@ -239,7 +239,10 @@ def _unknown_value(x: Tracer, purpose: str) -> TracedValueError:
     if purpose == "for a branch" and line and line.text.startswith("assert"):
         way_out = 'Write fusee.device_assert(condition, "message") instead of assert.'
     elif purpose == "for a branch":
-        way_out = "Use fusee.cond or np.where for an if, fusee.while_loop for a while, and np.maximum for max()."
+        way_out = (
+            "Use fusee.cond or np.where for an if, fusee.while_loop for a while, "
+            "fusee.device_assert for an assert, and np.maximum for max()."
+        )
     else:
         way_out = (
             "Keep it as an array (astype changes its type), wrap an untraced array in fusee.asarray before indexing or "

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fusee.ir import build, derivatives
+from fusee.ir import build, derivatives, ops
 from fusee.ir.batching import Batch, batched, choose
 from fusee.ir.control.regions import (
     Batched,
@@ -86,7 +86,12 @@ class Cond(Op):
         else:  # both sides run, each with its assertions confined to its own elements
             sides = []
             for region, taken in zip(self.regions, (predicate, build.apply(graph, "invert", predicate))):
-                outputs, flags = batched(graph, region, operands, mapped[1:], batch.narrowed(graph, taken))
+                given, flags = list(operands), list(mapped[1:])
+                for n, x in enumerate(operands):  # nor may an untaken side's NaN reach a derivative
+                    if batch.is_differentiated and derivatives.is_differentiable(x):
+                        x, flags[n] = batch.spread(graph, x, flags[n]), True
+                        given[n] = choose(graph, taken, x, graph.add(ops.StopGradient(), x))
+                outputs, flags = batched(graph, region, given, flags, batch.narrowed(graph, taken))
                 sides.append([batch.spread(graph, x, flag) for x, flag in zip(outputs, flags)])
             results = [choose(graph, predicate, a, b) for a, b in zip(*sides)]
         return results, [True] * len(results)

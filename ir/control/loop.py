@@ -192,7 +192,7 @@ class Loop(Op):
             step, *inner, live = given
             inner = inner[diverges:]
             outputs, found = batched(
-                graph, self.body, [step, *inner], [False, *flags], Batch(batch.size, inner[0] if diverges else live)
+                graph, self.body, [step, *inner], [False, *flags], batch._replace(live=inner[0] if diverges else live)
             )
             outputs = [
                 batch.spread(graph, x, has or not wanted) for x, has, wanted in zip(outputs, found, results_mapped)

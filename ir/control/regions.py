@@ -55,7 +55,7 @@ def batched_region(region: Graph, like: Sequence[Node], mapped: Sequence[bool], 
     """The region with every output mapped. It takes the batch's live elements last, if it has any."""
 
     def body(graph: Graph, inputs: list[Any]) -> list[Node]:
-        outputs, flags = batched(graph, region, inputs[:-1], mapped, Batch(batch.size, inputs[-1]))
+        outputs, flags = batched(graph, region, inputs[:-1], mapped, batch._replace(live=inputs[-1]))
         return [batch.spread(graph, x, flag) for x, flag in zip(outputs, flags)]
 
     return region_of([*like, batch.live], body)

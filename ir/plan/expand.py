@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 
 from fusee.ir import build, dtypes, ops
@@ -17,12 +18,16 @@ SCAN_BLOCK = 4096
 
 def expand(graph: Graph, options: Options) -> Graph:
     new = Graph()
+    uses = collections.Counter([*graph.roots, *(operand for node in graph.nodes for operand in node.inputs)])
 
     def visit(node: Node, inputs: list[Node]) -> Node:
         unordered = not options.target(node.device).ordered_stores
         match node.op:
             case ops.Transfer(device) if (inputs[0].device or options.device) == device:
                 return new.add(ops.Copy(), *inputs)
+            case ops.View(layout) if _is_transposed_product(node.inputs[0], layout) and uses[node.inputs[0]] == 1:
+                a, b = (build.Term(new, x) for x in inputs[0].inputs)  # the library can give it that way round
+                return (b.mT @ a.mT).node
             case ops.Concatenate(axis) if len(inputs) > WIDEST_CONCATENATE:
                 return _concatenate_by_parts(new, node, inputs, axis)
             case ops.Cumulative(combine, axis) if unordered and node.shape[axis] > max(
@@ -39,6 +44,13 @@ def expand(graph: Graph, options: Options) -> Graph:
     graph.rebuild(new, visit)
     new.writes = {position: final for position, final in new.writes.items() if final.size}  # no kernel is empty
     return new.remove_dead_nodes()
+
+
+def _is_transposed_product(x: Node, layout: Layout) -> bool:
+    rank = len(x.shape)
+    if not isinstance(x.op, ops.Matmul) or 1 in x.shape[-2:]:
+        return False
+    return layout == contiguous(x.shape).transpose([*range(rank - 2), rank - 1, rank - 2]).canonical()
 
 
 def _concatenate_by_parts(graph: Graph, node: Node, parts: list[Node], axis: int) -> Node:

@@ -83,7 +83,15 @@ def in_place(x):
     x[...] = 1
 
 
+def on_all_elements(x):
+    device_assert(np.all(x > -9), "all")
+    device_assert(~np.isnan(x).any(), "none")
+    device_assert(x.min() >= 0, "fired")
+    return np.exp(x) / np.exp(x).sum(1, keepdims=True)
+
+
 PLACES = [
+    on_all_elements,
     unused,
     dead_value,
     before_a_reduction,
@@ -121,7 +129,17 @@ def on_an_operand(x):
 
 
 @pytest.mark.parametrize(
-    "function", [checked_log, before_a_reduction, on_a_reduction, in_place, after_its_value, on_a_total, on_an_operand]
+    "function",
+    [
+        checked_log,
+        before_a_reduction,
+        on_a_reduction,
+        in_place,
+        after_its_value,
+        on_a_total,
+        on_all_elements,
+        on_an_operand,
+    ],
 )
 def test_an_assertion_adds_no_launch(function, lower, monkeypatch):
     with_check = lower(function, sample(600, 500))

@@ -217,6 +217,30 @@ def test_a_batched_branch_fires_only_its_own_checks(jit):
         np.asarray(mapped(np.array([1.0, 2.0, 3.0]), np.array([2, 99, 0])))
 
 
+def test_an_untaken_branch_reaches_no_derivative_and_no_library(jit):
+    def total(x, w):
+        return vmap(lambda a: fusee.cond(a > 0, lambda: np.sqrt(a * w), lambda: a * w))(x).sum()
+
+    def root(a):
+        return fusee.cond(a > 0, lambda: np.linalg.cholesky(a * np.eye(2))[0, 0], lambda: a)
+
+    x = np.array([4.0, -2.0])
+    by_x, by_w = jit(grad(total, (0, 1)))(x, np.array(1.0))
+    assert_same(by_x, np.array([0.25, 1])), assert_same(by_w, np.float64(-1))
+    assert_same(jit(vmap(root))(x), np.array([2.0, -2.0]))
+
+
+def test_a_pullback_keeps_the_closure_that_it_was_made_with():
+    def scaled(a):
+        return (a * scale).sum()
+
+    scale, pullbacks = np.ones(1), []
+    for _ in range(2):
+        scale += 1
+        pullbacks.append(vjp(scaled, 1.0)[1])
+    assert [pull(1.0)[0] for pull in pullbacks] == [2, 3]
+
+
 def test_assertions_fire_under_derivatives(jit):
     def f(x):
         fusee.device_assert(x > 0, "positive")

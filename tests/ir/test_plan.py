@@ -125,6 +125,8 @@ FREE_VIEWS = {
     "heads": lambda a, b: (lambda q: q @ q.mT)((a @ b).reshape(6, 2, 4).transpose(1, 0, 2)),
     "transposed operands": lambda a, b: b.T @ a.T,
     "sliced operands": lambda a, b: a[::2, 1:4] @ b[2:5, 3:],
+    "copied transpose": lambda a, b: (a @ b).T.copy(),
+    "gradient of a transposed weight": lambda a, b: fusee.vjp(lambda w: a @ w.T, b.T)[1](a @ b)[0],
     "vector": lambda a, b: (a @ b[:, 1])[None],
 }
 

@@ -176,6 +176,57 @@ def test_streams_are_ordered_by_their_data(stall):
     assert (np.asarray(y) == 2).all() and (np.asarray(z) == 3).all() and (np.asarray(x) == 10).all()
 
 
+@gpu
+def test_copies_into_and_out_of_written_arguments_are_ordered():
+    @fusee.jit
+    def fill(target, source):
+        target[...] = fusee.device_put(source, "cuda", non_blocking=True)
+
+    @fusee.jit
+    def step(x):
+        x += 1
+        return fusee.device_put(x, "cpu", non_blocking=True)
+
+    x = fusee.zeros(50_000_000, dtype=np.float32, device="cuda")
+    for value in (1, 5):
+        fill(x, pinned(np.full(x.shape, value, np.float32)))
+        first, second = step(x), step(x)
+        assert (np.asarray(first) == value + 1).all() and (np.asarray(second) == value + 2).all()
+
+
+@gpu
+def test_exported_memory_and_constants_outlive_the_kernels_that_use_them(stall, cupy):
+    ones, other = np.ones(1 << 16, np.float32), pinned(np.full(1 << 16, 7, np.float32))
+    for _ in range(2):
+        x, y, scale = (
+            fusee.device_put(ones, "cuda"),
+            fusee.device_put(ones, "cuda"),
+            fusee.jit(lambda x: x * (ones + ones)),
+        )
+        scale(y).block_until_ready()
+        stall()
+        doubled, scaled = cupy.asarray(x) * 2, scale(y)
+        cupy.asarray(y)[...] = 3
+        del x, scale
+        gc.collect()
+        uploads = [fusee.device_put(other, "cuda", non_blocking=True) for _ in range(8)]
+        assert (np.asarray(y) == 3).all() and (doubled.get() == 2).all() and (np.asarray(scaled) == 2).all()
+        assert (np.asarray(uploads[-1]) == 7).all()
+
+
+@gpu
+def test_a_stream_and_a_pinned_array_wait_for_their_copies():
+    source = pinned(np.ones(50_000_000, np.float32))
+    view = np.asarray(source)
+    with fusee.Stream() as stream:
+        first = fusee.device_put(source, "cuda", non_blocking=True)
+    stream.synchronize()
+    assert first.is_ready()
+    second = fusee.device_put(view, "cuda", non_blocking=True)
+    source[-1000:] = 2
+    assert (np.asarray(second) == 1).all()
+
+
 class OnlyInterface:
     def __init__(self, array):
         self.array, self.__cuda_array_interface__ = array, array.__cuda_array_interface__
