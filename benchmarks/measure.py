@@ -1,12 +1,12 @@
-"""One contestant's process, started by run.py: times and checks each workload, and writes a JSON record for each."""
+"""One contestant's process. run.py gives each a turn at a time, so that a machine's slow spells fall on all alike."""
 
 import faulthandler
-import json
+import multiprocessing
+import os
 import statistics
-import sys
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -18,94 +18,114 @@ from reference import Case, leaves
 # Has "status": "ok", "wrong", "failed" or "not installed". All but "ok" come with a "problem".
 Record = dict[str, Any]
 
-MIN_SAMPLES = 5
+CACHE_VARIABLES = ("FUSEE_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUPY_CACHE_DIR")
 MIN_SAMPLE_SECONDS = 1e-3
 
 
-@dataclass(frozen=True)
-class Job:
-    contestant: str
-    device: str
-    suite: str
-    workloads: list[str]
-    reference_dir: str
-    record_dir: str
-    budget: float  # seconds of steady-state timing per workload; 0 times the first call only
-    timeout: float
+class Trial:
+    """One workload under one contestant. Making it is the first call."""
 
-    def record_path(self, workload: str) -> Path:
-        return Path(self.record_dir, f"{workload}.json")
+    def __init__(self, contestant: Contestant, case: Case) -> None:
+        self.contestant, self.case, self.samples = contestant, case, list[float]()
+        f, host_args = case.build(contestant.xp)
+        if contestant.device == "cpu":
+            # Pages mapped from a file are not what a user's arrays live in.
+            host_args = [x.copy("K") if isinstance(x, np.ndarray) else x for x in host_args]
+        self.args = [contestant.place(x) if isinstance(x, np.ndarray) else x for x in host_args]
+        contestant.wait(self.args)
+        self.compiled = contestant.compile(f)
+        start = perf_counter()
+        result = self.call()
+        self.first_call = perf_counter() - start
+        self.problem = self.mismatch(result)
 
-
-def steady_state(call: Callable[[], Any], budget: float) -> list[float]:
-    """Returns samples of the seconds per call."""
-
-    def sample(batch: int, seconds: float, at_least: int) -> list[float]:
-        samples: list[float] = []
-        deadline = perf_counter() + seconds
-        while len(samples) < at_least or perf_counter() < deadline:
-            start = perf_counter()
-            for _ in range(batch):
-                call()
-            samples.append((perf_counter() - start) / batch)
-        return samples
-
-    warm_up = sample(1, budget / 4, at_least=2)
-    return sample(max(1, int(MIN_SAMPLE_SECONDS / min(warm_up))), budget, MIN_SAMPLES)
-
-
-def measure(contestant: Contestant, case: Case, budget: float) -> Record:
-    f, host_args = case.build(contestant.xp)
-    if contestant.device == "cpu":
-        # Pages mapped from a file are not what a user's arrays live in.
-        host_args = [x.copy("K") if isinstance(x, np.ndarray) else x for x in host_args]
-    args = [contestant.place(x) if isinstance(x, np.ndarray) else x for x in host_args]
-    wait = contestant.wait
-    wait(args)
-    compiled = contestant.compile(f)
-
-    def call() -> Any:
-        result = compiled(*args)
-        wait(result)
+    def call(self) -> Any:
+        result = self.compiled(*self.args)
+        self.contestant.wait(result)
         return result
 
-    def mismatch(result: Any) -> str | None:
-        return case.mismatch([contestant.to_numpy(x) for x in leaves(result)])
+    def mismatch(self, result: Any) -> str | None:
+        return self.case.mismatch([self.contestant.to_numpy(x) for x in leaves(result)])
 
-    start = perf_counter()
-    result = call()
-    record: Record = {"status": "ok", "first_call_ms": 1e3 * (perf_counter() - start)}
-    problem = mismatch(result)
-    del result
-    if budget:
-        samples = [1e3 * seconds for seconds in steady_state(call, budget)]
-        record.update(ms=statistics.median(samples), min_ms=min(samples), max_ms=max(samples), samples=len(samples))
-        # Later calls take other paths than the first: cached launches, reused buffers.
-        problem = problem or mismatch(call())
-        record.update(contestant.stats(compiled, args))
-    if problem:
-        record.update(status="wrong", problem=problem)
-    return record
+    def time(self, seconds: float) -> None:
+        """The warm-up refills the caches, and outlasts the spinning of the last contestant's threads."""
+        warm_up = _sample(self.call, 1, seconds / 2)
+        self.samples += _sample(self.call, max(1, int(MIN_SAMPLE_SECONDS / min(warm_up))), seconds)
+
+    def finish(self) -> Record:
+        record: Record = {"status": "ok", "first_call_ms": 1e3 * self.first_call}
+        if ms := [1e3 * seconds for seconds in self.samples]:
+            record.update(ms=statistics.median(ms), min_ms=min(ms), max_ms=max(ms), samples=len(ms))
+            # Later calls take other paths than the first: cached launches, reused buffers.
+            self.problem = self.problem or self.mismatch(self.call())
+            record.update(self.contestant.stats(self.compiled, self.args))
+        return record | ({"status": "wrong", "problem": self.problem} if self.problem else {})
 
 
-def main(job: Job) -> None:
+def _sample(call: Callable[[], Any], batch: int, seconds: float) -> list[float]:
+    samples: list[float] = []
+    deadline = perf_counter() + seconds
+    while not samples or perf_counter() < deadline:
+        start = perf_counter()
+        for _ in range(batch):
+            call()
+        samples.append((perf_counter() - start) / batch)
+    return samples
+
+
+def _serve(connection: Connection, name: str, device: str, folder: Path) -> None:
+    for variable in CACHE_VARIABLES:
+        (folder / variable.lower()).mkdir(exist_ok=True)
+        os.environ[variable] = str(folder / variable.lower())
+    with (folder / "log").open("w") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
     faulthandler.enable()
-    faulthandler.dump_traceback_later(job.timeout, exit=True)
-    contestant = CONTESTANTS[job.contestant](job.device)
-    for name in job.workloads:
-        faulthandler.dump_traceback_later(job.timeout, exit=True)
-        # Initialises the device. If the last workload broke it, this ends the process and run.py starts another.
-        contestant.wait(contestant.place(np.zeros(1, np.float32)))
-        # Left empty, the record tells run.py which workload crashed or hung.
-        job.record_path(name).touch()
-        case = Case(job.suite, name, job.device == "cuda", Path(job.reference_dir))
+    contestant = CONTESTANTS[name](device)
+    contestant.wait(contestant.place(np.zeros(1, np.float32)))  # initialises the device
+    connection.send(None)
+    while case := connection.recv():
         try:
-            record = measure(contestant, case, job.budget)
-        except Exception as error:  # noqa: BLE001 (any failure is a result to report)
+            trial = Trial(contestant, case)
+            while connection.send(None) or (seconds := connection.recv()):
+                trial.time(seconds)
+            record = trial.finish()
+            del trial
+            connection.send(record)
+        except Exception as error:  # any failure is a result to report
             summary = f"{type(error).__name__}: {error}".splitlines()[0]
-            record = {"status": "failed", "problem": summary, "log": traceback.format_exc()}
-        job.record_path(name).write_text(json.dumps(record))
+            connection.send({"status": "failed", "problem": summary, "log": traceback.format_exc()})
+            return  # it may have broken the device
 
 
-if __name__ == "__main__":
-    main(Job(**json.loads(sys.argv[1])))
+class Process:
+    """Is sent a case, then the seconds of each turn, then 0. Only the last has an answer, unless one fails."""
+
+    def __init__(self, name: str, device: str, folder: Path, timeout: float) -> None:
+        self.folder, self.timeout = folder, timeout
+        folder.mkdir(exist_ok=True)
+        context = multiprocessing.get_context("spawn")
+        self.connection, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs, name, device, folder))
+        self.process.start()
+        theirs.close()
+
+    def ask(self, request: Case | float) -> Record | None:
+        self.connection.send(request)
+        return self.answer()
+
+    def answer(self) -> Record | None:
+        try:
+            if self.connection.poll(self.timeout):
+                return self.connection.recv()
+            problem = "ran past --timeout"
+        except (EOFError, ConnectionError):
+            self.process.join()
+            problem = f"exit status {self.process.exitcode}"
+        return {"status": "failed", "problem": problem, "log": (self.folder / "log").read_text(errors="replace")}
+
+    def stop(self, patience: float = 10) -> None:
+        if self.process.is_alive() and patience:
+            self.connection.send(None)
+        self.process.join(patience)
+        self.process.kill()

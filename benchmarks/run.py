@@ -4,13 +4,11 @@ The exit status is 1 if fusee takes part and doesn't get every workload right.
 """
 
 import argparse
-import dataclasses
 import importlib
 import importlib.util
 import json
 import multiprocessing
 import os
-import subprocess
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -20,11 +18,12 @@ from time import perf_counter
 import machine
 import report
 from contestants import CONTESTANTS
-from measure import Job, Record
+from measure import Process, Record
 from reference import Case
+from report import Results
 
 HERE = Path(__file__).resolve().parent
-CACHE_VARIABLES = ("FUSEE_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUPY_CACHE_DIR")
+TURNS = 5
 THREAD_VARIABLES = ("FUSEE_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -39,7 +38,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--threads", type=int, metavar="N", help="confine every contestant to this many cores")
     add("--reference-dir", type=Path, metavar="DIR", help="keep inputs and expected results here between runs")
     add("--budget", type=float, default=0.3, metavar="SECONDS", help="timing per workload (default: %(default)s)")
-    add("--timeout", type=float, default=120, metavar="SECONDS", help="limit per workload (default: %(default)s)")
+    add("--timeout", type=float, default=120, metavar="SECONDS", help="limit per turn (default: %(default)s)")
     options = parser.parse_args()
 
     def choose(option: str, known: list[str]) -> list[str]:
@@ -77,65 +76,42 @@ def confine(threads: int) -> None:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
 
 
-def compete(job: Job, caches: Path) -> dict[str, Record]:
-    """Runs the job in a new process, and what a crash leaves of it in another."""
-    if importlib.util.find_spec(job.contestant) is None:
-        return {name: {"status": "not installed", "problem": f"no module {job.contestant}"} for name in job.workloads}
-    environment = os.environ | {variable: str(caches / variable.lower()) for variable in CACHE_VARIABLES}
-    for variable in CACHE_VARIABLES:
-        Path(environment[variable]).mkdir(parents=True, exist_ok=True)
-    log_path = Path(job.record_dir, "log")
-    log_path.parent.mkdir(parents=True)
-
-    records: dict[str, Record] = {}
-    while pending := [name for name in job.workloads if name not in records]:
-        command = [sys.executable, str(HERE / "measure.py"), json.dumps(vars(job) | {"workloads": pending})]
-        with log_path.open("w") as log:
-            status = subprocess.run(command, env=environment, stdout=log, stderr=log, check=False).returncode
-        output = log_path.read_text(errors="replace")
-        death = {"status": "failed", "problem": _cause_of_death(status, output), "log": output[-10_000:]}
-        started = [name for name in pending if job.record_path(name).exists()]
-        for name in started:
-            text = job.record_path(name).read_text()
-            records[name] = json.loads(text) if text else death
-        if not started:
-            records.update(dict.fromkeys(pending, death))
-    return records
+def compete(options: argparse.Namespace, cases: list[Case], names: list[str], scratch: Path, turns: int) -> Results:
+    """Runs each case under each contestant. One that fails starts afresh for the next case."""
+    results: Results = {name: {} for name in names}
+    running: dict[str, Process] = {}
+    try:
+        for case in cases:
+            new = {n: Process(n, options.device, scratch / n, options.timeout) for n in names if n not in running}
+            running |= new
+            records = {name: new[name].answer() if name in new else None for name in names}
+            for request in [case, *[options.budget / TURNS] * turns, 0]:
+                for name in names:
+                    records[name] = records[name] or running[name].ask(request)
+            for name, record in records.items():
+                assert record
+                results[name][case.name] = record
+                if record["status"] == "failed":
+                    running.pop(name).stop(patience=0)
+    finally:
+        for process in running.values():
+            process.stop()
+    return results
 
 
-def _cause_of_death(status: int, output: str) -> str:
-    if status < 0:
-        return f"killed by signal {-status}"
-    if "Timeout (" in output:  # faulthandler's words
-        return "ran past --timeout"
-    last_line = output.strip().rpartition("\n")[2]
-    return f"exit status {status}: {last_line}"
-
-
-def run_contestants(options: argparse.Namespace, scratch: Path) -> report.Results:
+def run_contestants(options: argparse.Namespace, scratch: Path) -> Results:
     references = options.reference_dir or scratch / "references"
-    prepare([Case(options.suite, name, options.device == "cuda", references) for name in options.workloads])
+    cases = [Case(options.suite, name, options.device == "cuda", references) for name in options.workloads]
+    prepare(cases)
     if options.threads:
         confine(options.threads)
-
-    results: report.Results = {}
+    installed = [name for name in options.contestants if importlib.util.find_spec(name)]
+    results = compete(options, cases, installed, scratch, TURNS)
     for name in options.contestants:
-        start = perf_counter()
-        job = Job(
-            contestant=name,
-            device=options.device,
-            suite=options.suite,
-            workloads=options.workloads,
-            reference_dir=str(references),
-            record_dir=str(scratch / name / "records"),
-            budget=options.budget,
-            timeout=options.timeout,
-        )
-        results[name] = compete(job, caches=scratch / name)
-        if name == "fusee" and (working := [w for w, record in results[name].items() if record["status"] == "ok"]):
-            again = dataclasses.replace(job, workloads=working, record_dir=str(scratch / name / "warm"), budget=0)
-            results[report.FUSEE_WARM] = compete(again, caches=scratch / name)
-        print(f"{report.LABELS[name]}: {perf_counter() - start:.0f} s", file=sys.stderr)
+        absent: Record = {"status": "not installed", "problem": f"no module {name}"}
+        results.setdefault(name, dict.fromkeys(options.workloads, absent))
+    if working := [case for case in cases if "fusee" in installed and results["fusee"][case.name]["status"] == "ok"]:
+        results[report.FUSEE_WARM] = compete(options, working, ["fusee"], scratch, turns=0)["fusee"]
     return results
 
 
