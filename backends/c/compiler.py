@@ -19,6 +19,8 @@ _FLAGS = ["-O2", "-fPIC", "-shared", "-pipe", "-w", "-fopenmp-simd", "-ftree-vec
 _FLAGS += ["-fno-trapping-math", "-fno-strict-aliasing"]
 # gcc can rebase a loop's addresses on a null pointer, take them for a crash, and drop the call to the kernel.
 _FLAGS += ["-fno-delete-null-pointer-checks"]
+# Removing partial redundancies turns a chain of choices, as in a maximum of maxima, into code that won't vectorise.
+_GCC_FLAGS = ["-fpeel-loops", "-funswitch-loops", "-fvect-cost-model=dynamic", "-fno-tree-pre"]
 
 
 def command() -> list[str]:
@@ -52,7 +54,7 @@ def flags_for(fast_math: bool, is_clang: bool) -> list[str]:
         flags += ["-march=native", "-mprefer-vector-width=512"]
     else:
         flags += ["-mcpu=native"]
-    return flags if is_clang else [*flags, "-fpeel-loops", "-funswitch-loops", "-fvect-cost-model=dynamic"]
+    return flags if is_clang else flags + _GCC_FLAGS
 
 
 @functools.cache

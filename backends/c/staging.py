@@ -1,49 +1,114 @@
-"""Copies a transposed operand's tile into a local array before the tile's loops read it.
+"""Gives the lanes a contiguous copy of what lies strided along them.
 
-Rows that are a multiple of a large power of two apart share a few cache sets, so reading down a
-column evicts each line before its next element is wanted. The local copy has an odd pitch.
+Before a task's loops run, its part of such an operand is transposed into a local tile, and a result's tile is
+transposed back afterwards. That serves transposes, and rows too short to fill a vector.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+from fusee.backends.c.spelling import c_type
+from fusee.backends.text import Writer, affine
 from fusee.ir.dtypes import I64, DType
 from fusee.ir.index import Axis, Index
 from fusee.ir.kernel.expr import Builder, Dynamic, Expr
-from fusee.ir.kernel.kernel import Kernel, stride
+from fusee.ir.kernel.kernel import Kernel, Store
+from fusee.ir.kernel.legalise import storage_type
 
-MOST_TILES = 2
-PITCH_BYTES = 512 + 64  # of a tile's row, which holds 512
+LONGEST_ROW = 64  # elements
+MOST_TILES = 6
+SHUFFLED = 4  # the compiler's own shuffles serve strides up to this
 
 
 class Tile(NamedTuple):
-    """A local array, which stands where a pointer does."""
+    """A local array, which stands where a pointer does. Each lane has a row of the buffer, from `start` on."""
 
-    name: str
+    buffer: Any
     dtype: DType
+    is_written: bool
+    start: Index
+    length: int | Axis  # of a row, or the parallel axis that it runs along
+    indices: frozenset[Index]  # the accesses that it serves
 
 
-def conflicting_loads(kernel: Kernel, vector: Axis, across: Axis) -> list[Expr]:
-    if min(vector.extent, across.extent) < 64 or any(expr.op == "guard" for expr in kernel.exprs):
+def tiles_for(kernel: Kernel, vector: Axis) -> list[Tile]:
+    is_plain = not (kernel.limits or kernel.split or any(e.op in ("guard", "branch") for e in kernel.exprs))
+    if not is_plain or vector.reduced or vector.extent < 16 or kernel.size < 1024:
         return []
-    loads = [load for load in kernel.loads if load.args[0].attr.is_affine and not load.args[0].args]
-    loads = [load for load in loads if stride(load.args[0], across) == 1 and stride(load.args[0], vector)]
-    return [load for load in loads if load.args[0].attr.stride(vector) * load.dtype.itemsize % 1024 == 0][:MOST_TILES]
+    barred = {store.buffer for store in kernel.stores if store.mask or store.combine or store.address.args}
+    accesses = [(load.attr, False, load.args[0]) for load in kernel.loads]
+    accesses += [(store.buffer, True, store.address) for store in kernel.stores if store.buffer not in barred]
+    groups: dict[tuple[Any, bool, Index], list[Index]] = {}
+    for buffer, is_written, address in accesses:
+        index: Index = address.attr
+        if index.is_affine and not address.args and abs(index.stride(vector)) > SHUFFLED:
+            row = Index(tuple(term for term in index.terms if term[0] in kernel.parallel), 0)
+            groups.setdefault((buffer, is_written, row), []).append(index)
+    tiles, across = [], None
+    for (buffer, is_written, row), indices in groups.items():
+        dtype, along = storage_type(buffer.dtype), next((a for a in kernel.parallel if row.stride(a) == 1), None)
+        if along and along.extent >= 8 and not kernel.reduced and across in (None, along):
+            tiles += [Tile(buffer, dtype, is_written, index, along, frozenset([index])) for index in indices]
+            across = along
+        elif span := _span([index - row for index in indices], is_written):
+            tiles.append(Tile(buffer, dtype, is_written, row + span.start, len(span), frozenset(indices)))
+    return [tile for tile in tiles if across in (None, tile.length)][:MOST_TILES]
 
 
-def staged(kernel: Kernel, loads: list[Expr], vector: Axis, across: Axis) -> tuple[Kernel, dict[Tile, Expr]]:
-    """The kernel with `loads` reading tiles, and the load that fills each tile."""
-    builder, tiles = Builder(), {Tile(f"tile{n}", load.dtype): load for n, load in enumerate(loads)}
-    by_address = {(load.attr, load.args[0].attr): tile for tile, load in tiles.items()}
+def _span(places: Sequence[Index], is_written: bool) -> range | None:
+    """The part of a row that `places` reach, if it is short and they use enough of it. A store must fill it."""
+    span = range(min(place.lo for place in places), max(place.hi for place in places) + 1)
+    if not SHUFFLED < len(span) <= LONGEST_ROW:
+        return None
+    reached = set()
+    for place in places:
+        steps = [[scale * n for n in range(atom.lo, atom.hi + 1)] for atom, scale in place.terms]
+        reached |= {place.offset + sum(parts) for parts in itertools.product(*steps)}
+    return span if len(reached) * (1 if is_written else 2) >= len(span) else None
+
+
+@contextlib.contextmanager
+def staged(
+    kernel: Kernel, vector: Axis, sizes: Mapping[Axis, int], writer: Writer, pointers: dict[Any, str]
+) -> Iterator[Kernel]:
+    """Prints the copies around its body, and gives the kernel that uses the tiles. `sizes` are the task's."""
+    builder, tiles = Builder(), tiles_for(kernel, vector)
+    places: dict[tuple[Any, bool, Index], tuple[Tile, Index]] = {}
+    afterwards = []
 
     def within(axis: Axis) -> Index:
         return axis.index - Dynamic(builder.make("param", I64, (), f"{axis}_begin"), 0, axis.hi).index
 
-    def redirect(expr: Expr) -> Expr:
-        tile = by_address.get((expr.attr, expr.args[0].attr)) if expr.op == "load" else None
-        return (
-            builder.load(tile, within(vector) * (PITCH_BYTES // tile.dtype.itemsize) + within(across)) if tile else expr
+    for number, tile in enumerate(tiles):
+        size, length = tile.dtype.itemsize, tile.length
+        pitch = (-(-sizes[vector] * size // 64) | 1) * 64 // size  # an odd number of lines spreads over the cache
+        most, columns = (
+            (length, length) if isinstance(length, int) else (sizes[length], f"{length}_end - {length}_begin")
         )
+        name = pointers[tile] = f"tile{number}"
+        writer.line(f"{c_type(tile.dtype)} {name}[{most * pitch}] FZ_ALIGNED;")
+        start = affine([(f"{axis}_begin", scale) for axis, scale in tile.start.terms], tile.start.offset)
+        array = f"{pointers[tile.buffer]} + ({start}), {tile.start.stride(vector)}, {vector}_end - {vector}_begin"
+        copy = f"fz_turn_{8 * size}({int(tile.is_written)}, {name}, {pitch}, {array}, {columns});"
+        afterwards.append(copy) if tile.is_written else writer.line(copy)
+        for index in tile.indices:
+            column = index - tile.start if isinstance(length, int) else within(length)
+            places[tile.buffer, tile.is_written, index] = tile, column * pitch + within(vector)
 
-    return kernel.rewritten(builder, kernel.axes, {}, redirect), tiles
+    def redirect(expr: Expr) -> Expr:
+        place = places.get((expr.attr, False, expr.args[0].attr)) if expr.op == "load" else None
+        return builder.load(*place) if place else expr
+
+    def redirected(store: Store) -> Store:
+        place = places.get((store.buffer, True, store.address.attr))
+        return store._replace(buffer=place[0], address=builder.index(place[1])) if place else store
+
+    kernel = kernel.rewritten(builder, kernel.axes, {}, redirect) if tiles else kernel
+    yield replace(kernel, effects=tuple(redirected(e) if isinstance(e, Store) else e for e in kernel.effects))
+    for copy in afterwards:
+        writer.line(copy)

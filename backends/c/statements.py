@@ -8,6 +8,7 @@ from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from fusee.backends.c.prefetch import Prefetch
 from fusee.backends.c.spelling import c_type, combiner, literal, spell
 from fusee.backends.text import Writer, affine
 from fusee.ir.kernel.expr import Expr
@@ -67,6 +68,8 @@ class StatementPrinter:
             self.names[statement] = name
         elif isinstance(statement, Branch):
             self._branch(statement)
+        elif isinstance(statement, Prefetch):
+            line(f"FZ_PREFETCH({self.pointers[statement.buffer]}, {', '.join(map(self.text, statement.operands))}, 0);")
         elif isinstance(statement, Store):
             place, value = f"{self.pointers[statement.buffer]}[{self.text(statement.address)}]", statement.value
             new = self.operand(value)

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusee.backends.c.spelling import BLOCKWISE, stays_scalar
-from fusee.backends.c.staging import conflicting_loads
+from fusee.backends.c.staging import tiles_for
 from fusee.ir.index import Axis
 from fusee.ir.kernel.expr import REDUCED, Builder
 from fusee.ir.kernel.kernel import Kernel, points, stride
 
 TASK_POINTS = 4096  # a tile has about this many
 BLOCK = 256  # lanes at a time, where values wait in arrays between loops
+STAGED_BYTES = 12288  # of short rows in a task: they stay in the first-level cache
 CHUNK_WORK = 400_000  # additions that are worth handing to another thread
 MOST_REGIONS, MOST_REGION_EXPRESSIONS = 64, 3000
 
@@ -22,7 +23,6 @@ class Tiling(NamedTuple):
     vector: Axis | None
     tiles: dict[Axis, int]  # of each parallel axis; one task is one tile
     point_cost: int
-    across: Axis | None = None  # along which a transposed operand is contiguous
 
     def tasks(self, extents: Sequence[int]) -> tuple[int, int]:
         """The number of tasks for a launch with these extents, and how many a thread takes at a time."""
@@ -38,18 +38,25 @@ def choose_tiling(kernel: Kernel) -> Tiling:
     vector = _vector_axis(kernel)
     cost = max(1, sum(expr.cost for expr in kernel.exprs if expr.axes) + 6 * len(kernel.addresses))
     tiles = dict.fromkeys(kernel.parallel, 1)
+    if vector and (staged := tiles_for(kernel, vector)):
+        widest, along = sum(tile.dtype.itemsize for tile in staged), staged[0].length
+        if isinstance(along, Axis):
+            tiles[along] = _even_tile(along, max(32, 512 // widest))
+            tiles[vector] = _even_tile(vector, 256)
+        else:
+            row = sum(tile.dtype.itemsize * tile.length for tile in staged if isinstance(tile.length, int))
+            tiles[vector] = _even_tile(vector, max(64, min(256, STAGED_BYTES // row)))
+        return Tiling(vector, tiles, cost + 2 * len(staged))
     across = None
     if vector in tiles:
         tiles[vector] = _vector_tile(kernel, vector)
         if across := _transposed_axis(kernel, vector):
-            staged = conflicting_loads(kernel, vector, across)
-            tiles[vector] = _even_tile(vector, 256)
-            tiles[across] = min(across.extent, 512 // max(load.dtype.itemsize for load in staged) if staged else 64)
+            tiles[vector], tiles[across] = _even_tile(vector, 256), min(across.extent, 64)
     for axis in reversed(kernel.parallel):
         room = TASK_POINTS // (math.prod(tiles.values()) * points(kernel.reduced))
         if axis not in (vector, across) and room > 1:
             tiles[axis] = min(axis.extent, tiles[axis] * room)
-    return Tiling(vector, tiles, cost if vector else 8 * cost, across)
+    return Tiling(vector, tiles, cost if vector else 8 * cost)
 
 
 def _vector_axis(kernel: Kernel) -> Axis | None:
@@ -64,8 +71,9 @@ def _vector_axis(kernel: Kernel) -> Axis | None:
     def cost(axis: Axis) -> float:
         total = 0.0
         stored = {store.address for store in kernel.stores}
+        staged = {index for tile in tiles_for(kernel, axis) for index in tile.indices}
         for address in kernel.addresses:
-            step = stride(address, axis)
+            step = 2 if address.attr in staged else stride(address, axis)
             each = 0.0 if step == 0 else 1.0 if step in (1, -1) else 4.0 if step and abs(step) <= 4 else 12.0
             total += each * (1.5 if address in stored else 1) / (1 if address.axes & REDUCED else inner)
         work = total + sum(expr.cost for expr in kernel.exprs if expr.axes)
@@ -88,9 +96,11 @@ def _vector_tile(kernel: Kernel, vector: Axis) -> int:
 
 
 def _even_tile(axis: Axis, widest: int) -> int:
-    """A multiple of 16 that cuts the axis into nearly equal tiles."""
-    count = -(-axis.extent // widest)
-    return min(axis.extent, -(-axis.extent // (count * 16)) * 16)
+    """A whole number of vectors that cuts the axis into nearly equal tiles."""
+    count, unit = -(-axis.extent // widest), 64 if widest >= 64 and axis.extent >= 512 else 16
+    tile = min(axis.extent, -(-axis.extent // (count * unit)) * unit)
+    # A last tile that can't fill a vector would keep every tile's loops from running in whole steps.
+    return next((n for n in range(tile, tile + 256, unit) if not 0 < axis.extent % n < unit and n <= axis.extent), tile)
 
 
 def _transposed_axis(kernel: Kernel, vector: Axis) -> Axis | None:

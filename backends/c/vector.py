@@ -24,12 +24,28 @@ _INDEX_OPS = ("affine", "divide_index", "modulo_index")
 
 
 class Lanes(NamedTuple):
-    """`count` points of `axis`, from `first` on. `most` bounds the count."""
+    """`count` points of `axis`, from `first` on. `most` bounds the count.
+
+    With a `step` they run that many at a time. The last step goes back over points that are done, with lanes of its
+    own, so that no scalar loop is left over. `requests` are lines that start each step.
+    """
 
     axis: Axis
     first: str
     count: str  # type: ignore[assignment]  # it hides tuple's method
     most: int
+    step: int = 0
+    requests: Sequence[str] = ()
+
+    @property
+    def room(self) -> int:
+        """The length of an array with an element for each lane."""
+        return -(-self.most // self.step) * self.step if self.step else self.most
+
+    @property
+    def used(self) -> str:
+        """How much of such an array is in use."""
+        return f"({self.count} + {self.step - 1}) / {self.step} * {self.step}" if self.step else self.count
 
 
 @dataclass
@@ -67,7 +83,8 @@ class VectorPrinter:
         for number, part in enumerate(parts):
             later = {value for needs in inputs[number + 1 :] for value in needs}
             if isinstance(part, _Loop):
-                self._loop(part, lanes, inputs[number], later, finish if part is last else ())
+                own = (lanes, finish) if part is last else (lanes._replace(requests=()), ())
+                self._loop(part, own[0], inputs[number], later, own[1])
             elif isinstance(part, Pass):
                 self.print_pass(part, lanes)
             elif isinstance(part, Expr) and part in self.varying:
@@ -121,9 +138,18 @@ class VectorPrinter:
         return value.op in _INDEX_OPS and value in self.varying
 
     @contextlib.contextmanager
-    def _over(self, lanes: Lanes, inputs: Sequence[Expr], own: Sequence[Expr] = ()) -> Iterator[None]:
-        with self.printer.block(f"for (int64_t lane = 0; lane < {lanes.count}; lane++)"):
-            self.printer.writer.line(f"const int64_t {lanes.axis} = {lanes.first} + lane;")
+    def _over(self, lanes: Lanes, inputs: Sequence[Expr], own: Sequence[Expr] = (), pragma: str = "") -> Iterator[None]:
+        block, line = self.printer.block, self.printer.writer.line
+        with contextlib.ExitStack() as loops:
+            begin, end, place = "0", lanes.count, f"{lanes.first} + lane"
+            if lanes.step:
+                loops.enter_context(block(f"for (int64_t done = 0; done < {lanes.count}; done += {lanes.step})"))
+                line(f"const int64_t here = {lanes.first} + fz_min(done, {lanes.count} - {lanes.step});")
+                begin, end, place = "done", f"done + {lanes.step}", "here + (lane - done)"
+            for text in filter(None, [*lanes.requests, pragma]):
+                line(text)
+            loops.enter_context(block(f"for (int64_t lane = {begin}; lane < {end}; lane++)"))
+            line(f"const int64_t {lanes.axis} = {place};")
             for value in inputs:
                 if self._is_recomputed(value) and value not in own and value not in self.printer.names:
                     self.printer.print(value)
@@ -144,13 +170,12 @@ class VectorPrinter:
         waiting = [value for value in own if (value in later or value in reported) and not self._is_recomputed(value)]
         if not (waiting or finish or loop.checks or len(own) < len(loop.statements)):
             return
-        arrays = {value: self.array("a", value.dtype, lanes.most) + "[lane]" for value in waiting}
+        arrays = {value: self.array("a", value.dtype, lanes.room) + "[lane]" for value in waiting}
         failed = printer.fresh("failed") if loop.checks else None
         if failed:
             line(f"int32_t {failed} = 0;")
-        if loop.simd:
-            line("#pragma omp simd" + (f" reduction(| : {failed})" if failed else ""))
-        with self._over(lanes, inputs, own):
+        pragma = "#pragma omp simd" + (f" reduction(| : {failed})" if failed else "")
+        with self._over(lanes, inputs, own, pragma if loop.simd else ""):
             printer.print_all(loop.statements)
             for check in loop.checks:
                 line(f"{failed} |= !{printer.text(check.condition)};")
@@ -158,7 +183,7 @@ class VectorPrinter:
                 line(template.replace("{}", printer.operand(value)))
         printer.names.update({v: f"(_Bool){place}" if v.dtype == BOOL else place for v, place in arrays.items()})
         if failed:
-            with printer.block(f"if ({failed})"), self._over(lanes, inputs, own):
+            with printer.block(f"if ({failed})"), self._over(lanes._replace(requests=()), inputs, own):
                 printer.print_all(again)
 
     def _can_repeat(self, statement: Statement) -> bool:
@@ -167,12 +192,12 @@ class VectorPrinter:
         return isinstance(statement, Expr) and statement.op != "scan" and statement.attr not in self.written
 
     def _blockwise(self, expr: Expr, lanes: Lanes) -> None:
-        result, operand = self.array("a", expr.dtype, lanes.most), self.printer.text(expr.args[0])
+        result, operand = self.array("a", expr.dtype, lanes.room), self.printer.text(expr.args[0])
         if not operand.endswith("[lane]"):  # it was kept by an earlier pass, in an array over the whole row
-            copy = self.array("a", expr.dtype, lanes.most)
-            with self._over(lanes, ()):
+            copy = self.array("a", expr.dtype, lanes.room)
+            with self._over(lanes._replace(requests=()), ()):
                 self.printer.writer.line(f"{copy}[lane] = {operand};")
             operand = copy
         function = f"fz_{expr.op}_{suffix(expr.dtype)}_block"
-        self.printer.writer.line(f"{function}({result}, {operand.removesuffix('[lane]')}, {lanes.count});")
+        self.printer.writer.line(f"{function}({result}, {operand.removesuffix('[lane]')}, {lanes.used});")
         self.printer.names[expr] = f"{result}[lane]"

@@ -9,11 +9,13 @@ from fusee.ir import build, dtypes, ops
 from fusee.ir.build import apply
 from fusee.ir.dtypes import I64
 from fusee.ir.graph import Graph, Node, Type
+from fusee.ir.kernel.loops import TINY
 from fusee.ir.layout import Layout, contiguous
 from fusee.ir.plan.target import Options
 
 WIDEST_CONCATENATE = 8  # parts that are worth choosing between inside a kernel
 SCAN_BLOCK = 4096
+MANY = 1 << 14  # elements of a result
 
 
 def expand(graph: Graph, options: Options) -> Graph:
@@ -28,6 +30,8 @@ def expand(graph: Graph, options: Options) -> Graph:
             case ops.View(layout) if _is_transposed_product(node.inputs[0], layout) and uses[node.inputs[0]] == 1:
                 a, b = (build.Term(new, x) for x in inputs[0].inputs)  # the library can give it that way round
                 return (b.mT @ a.mT).node
+            case ops.Matmul() if _is_many_tiny_products(node):
+                return _multiply_by_elements(new, *inputs)
             case ops.Concatenate(axis) if len(inputs) > WIDEST_CONCATENATE:
                 return _concatenate_by_parts(new, node, inputs, axis)
             case ops.Cumulative(combine, axis) if unordered and node.shape[axis] > max(
@@ -48,9 +52,26 @@ def expand(graph: Graph, options: Options) -> Graph:
 
 def _is_transposed_product(x: Node, layout: Layout) -> bool:
     rank = len(x.shape)
-    if not isinstance(x.op, ops.Matmul) or 1 in x.shape[-2:]:
+    if not isinstance(x.op, ops.Matmul) or 1 in x.shape[-2:] or _is_many_tiny_products(x):
         return False
     return layout == contiguous(x.shape).transpose([*range(rank - 2), rank - 1, rank - 2]).canonical()
+
+
+def _is_many_tiny_products(product: Node) -> bool:
+    """A library spends longer on starting such a product, or on each of its rows, than on the arithmetic."""
+    (rows, columns), inner = product.shape[-2:], product.inputs[0].shape[-1]
+    is_tiny = max(min(rows, columns), inner) <= TINY or (1 in (rows, columns) and max(rows, columns, inner) <= 2 * TINY)
+    return is_tiny and inner > 0 and product.size >= MANY
+
+
+def _multiply_by_elements(graph: Graph, a: Node, b: Node) -> Node:
+    shape, last = (*a.shape[:-1], b.shape[-1], a.shape[-1]), len(a.shape)
+    batch = range(last - 2)
+    terms = (
+        build.spread(graph, a, shape, [*batch, last - 2, last]),
+        build.spread(graph, b, shape, [*batch, last, last - 1]),
+    )
+    return graph.add(ops.Reduce("add", (last,)), apply(graph, "multiply", *terms))
 
 
 def _concatenate_by_parts(graph: Graph, node: Node, parts: list[Node], axis: int) -> Node:

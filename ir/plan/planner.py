@@ -121,7 +121,7 @@ class _Region:
     def __init__(self, program: _Program, graph: Graph, arguments: Sequence[Buffer]) -> None:
         self.program, self.options = program, program.options
         self.graph = assign_ownership(expand(graph, self.options))
-        self.storage = Storage(self.graph)
+        self.storage = Storage(self.graph, self.options.target(None).ordered_stores)
         self.buffers = dict(zip(self.graph.inputs, arguments))
         self._results: dict[Node, list[Buffer]] = {}
         self._moved: dict[tuple[Node, str], Buffer] = {}

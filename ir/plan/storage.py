@@ -24,6 +24,7 @@ COSTLY = 12  # too much to repeat along a broadcast axis
 KERNEL_NODES = 320  # past this, a kernel takes in only small expressions
 SMALL_EXPRESSION = 12
 SHORT = 16  # terms
+LONG_SCATTER = 1 << 14  # elements
 LONGEST_SELECT = 8  # updates of a fresh array that become choices inside one kernel
 
 OPAQUE = (ops.Matmul, ops.Library, ops.Transfer, Cond, Loop)  # steps that read and write memory themselves
@@ -75,7 +76,8 @@ def flat_view(node: Node, stored: Any) -> tuple[Node, Layout] | None:
 class Storage:
     """`stored` maps each node that goes to memory to the reason. `selects` are updates done as choices."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, serial_scatters: bool) -> None:
+        self._serial_scatters = serial_scatters
         self.graph, self.users = graph, users_of(graph.nodes)
         self.stored: dict[Node, str] = {}
         self.selects: set[Node] = set()
@@ -199,10 +201,14 @@ class Storage:
             isinstance(root.op, ops.Reduce) and root not in self._short for root, _ in uses
         ):
             return "it is a reduction"
+        if self._serial_scatters and work >= 2 * COSTLY and node.size >= LONG_SCATTER:
+            if any(_scatters_elements(user) for user in self.users[node]):
+                return "it is costly, and the scatter that uses it runs one element at a time"
         repeats = sum(min(count, node.size) for count in uses.values()) / node.size
         if (repeats - 1) * (work + LOAD * (loads - 1)) > STORE or (len(uses) > 16 and work > 2):
             return "it is used in several places and costs more to recompute"
-        if work >= COSTLY and node.size > 1 and max(uses.values()) > TINY * node.size:
+        picks_elements = isinstance(node.op, ops.Gather) and node.inputs[1].size == node.size
+        if (work >= COSTLY or picks_elements) and node.size > 1 and max(uses.values()) > TINY * node.size:
             return "it is costly and each element is used many times"
         return None
 
@@ -223,6 +229,11 @@ class Storage:
                         self._store(user, "what it is computed from is overwritten before its last use")
                     else:
                         pending.append(user)
+
+
+def _scatters_elements(node: Node) -> bool:
+    is_scatter = isinstance(node.op, ops.Update) and len(node.inputs) > 2 and not node.op.unique
+    return is_scatter and node.inputs[2].size == node.inputs[1].size
 
 
 def _may_cut(node: Node, kernel_size: int) -> bool:
