@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from fusee.ir.dtypes import DType
 from fusee.ir.errors import DeviceError
 from fusee.ir.layout import Layout
 from fusee.ir.plan.storage import blas_order
-from fusee.runtime import devices
+from fusee.runtime import devices, support
 from fusee.runtime.support import Library, ffi
 
 _LETTERS = {"f": "s", "d": "d", "F": "c", "D": "z"}
@@ -30,6 +31,22 @@ def blas_functions(dtype: DType) -> list[int] | None:
         if all(addresses[:2]):
             return addresses if all(addresses) else [*addresses[:2], 0, 0]
     return None
+
+
+def own_gemm(dtype: DType, dimensions: Sequence[int]) -> int:
+    """The address of `native/gemm.c`'s product if that beats the BLAS, and otherwise zero."""
+    m, n, k, a_transposed, _, b_transposed = dimensions[:6]
+    fills_panels = 8 * (-n % (256 // dtype.itemsize)) <= n
+    repays_packing = m >= (384 if b_transposed else 48) and k >= 16 and m * n * k > 10**6
+    suits = dtype.kind == "f" and not a_transposed and fills_panels and repays_packing
+    suits &= m * k * dtype.itemsize <= 1 << 23  # it reads a again for each block of columns
+    return _build_gemm(dtype) if suits and support.load().address("fz_has_avx512") else 0
+
+
+@functools.cache
+def _build_gemm(dtype: DType) -> int:
+    source = f"typedef {'float' if dtype.itemsize == 4 else 'double'} real;\n{support.source('gemm.c')}"
+    return Library(support.build_library(source, fast_math=True)).address("fz_gemm")  # fused multiply-adds, as a BLAS
 
 
 @functools.cache

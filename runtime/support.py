@@ -26,7 +26,7 @@ _lock = locks.new_lock()
 _loaded: list[Support] = []
 
 # Builds a shared library from C source. The runtime may not import a backend, so `fusee` supplies it.
-build_library: Callable[[str], Path] = NotImplemented
+build_library: Callable[..., Path] = NotImplemented
 
 
 class Library:
@@ -54,15 +54,13 @@ class Support(Library):
         self.set_threads(thread_count())
 
 
-def source() -> str:
-    return "\n".join(
-        (Path(__file__).parent / "native" / name).read_text() for name in ("pool.c", "runner.c", "matmul.c")
-    )
+def source(*names: str) -> str:
+    return "\n".join((Path(__file__).parent / "native" / name).read_text() for name in names)
 
 
 def load() -> Support:
     if not _loaded:
-        path = build_library(source())
+        path = build_library(source("pool.c", "runner.c", "matmul.c"))
         with _lock:
             if not _loaded:
                 _loaded.append(Support(path))

@@ -190,17 +190,18 @@ class Table:
     def _matmul(self, step: Call) -> None:
         (a, b), (c,) = step.inputs, step.outputs
         dtype, library = c.buffer.dtype, list[Operand | int]()
+        dimensions = matmul.dimensions(a.layout, b.layout)
         if c.buffer.device != "cpu":
             self.uses_cublas = True
-            library += [*matmul.cublas_functions(dtype), (CUBLAS_SLOT, 0), (STREAM_SLOT, 0)]
+            library += [*matmul.cublas_functions(dtype), (CUBLAS_SLOT, 0), (STREAM_SLOT, 0), 0]
         elif functions := matmul.blas_functions(dtype):
-            library += functions
+            library += [*functions, matmul.own_gemm(dtype, dimensions)]
         else:
             self._host(step)
             return
         product = [dtype.itemsize, dtype.kind == "c", *map(self._start_of, (a, b, c))]
         function = "fz_blas" if c.buffer.device == "cpu" else "fz_cublas"
-        self._call(function, *library, *product, *matmul.dimensions(a.layout, b.layout))
+        self._call(function, *library, *product, *dimensions)
 
 
 def numpy_data_offset() -> int:

@@ -24,13 +24,13 @@ from fusee.ir.kernel.expr import REDUCED, Dynamic, Expr
 from fusee.ir.kernel.kernel import Kernel, Store, points
 from fusee.ir.kernel.schedule import Pass, Statement, schedule
 from fusee.ir.kernel.verifier import verify
-from fusee.ir.scalar import DIVISION
+from fusee.ir.scalar import DIVISION, TRANSCENDENTAL
 
 PLAIN_SUM = 32  # terms that one accumulator may add up on its own
 CARRY_EVERY = 16  # terms, in a longer sum
 KEPT_POINTS = 65536  # a costly value is kept for later passes if they cover no more
 MOST_KEPT_BYTES = 1 << 19  # on the stack
-REGISTERS = 4  # widest vectors, for each total
+TOTALS_BYTES = 256  # of a total's columns that fit in registers
 IN_CACHE = 1 << 16  # elements
 SHORT_LOOP = 2048  # lanes: in a longer loop, the scalar end doesn't matter
 
@@ -40,10 +40,11 @@ def extent_of(kernel: Kernel, axis: Axis) -> str:
     return f"p{limit.attr}" if limit else str(axis.extent)
 
 
-def _reach(address: Expr) -> int:
-    """How far the reduced axes move an address."""
-    terms = address.attr.terms
-    return sum(abs(scale) * (atom.hi - atom.lo) for atom, scale in terms if _is_reduced(atom))
+def _walks_memory(address: Expr) -> bool:
+    """Whether a pass moves `address` far, through more than the cache holds."""
+    index = address.attr
+    reach = sum(abs(scale) * (atom.hi - atom.lo) for atom, scale in index.terms if _is_reduced(atom))
+    return reach > TASK_POINTS and index.hi - index.lo > IN_CACHE
 
 
 def _is_reduced(atom: Atom) -> bool:
@@ -64,7 +65,7 @@ class RegionPrinter:
         )
         self.streams = prefetch.streams(region, self.vector) if self.vector else []
         sizes = [e.dtype.itemsize for e in region.exprs if e.axes and e.dtype != BOOL and e.op != "index"]
-        self.line_lanes = 64 // min(sizes, default=8)  # that fill a cache line, or the widest vector
+        self.line_lanes = 64 // min([4, *sizes])  # that fill the widest vector of every type; truths wait as int32
 
     def print(self) -> None:
         region, vector = self.region, self.vector
@@ -115,13 +116,13 @@ class RegionPrinter:
             return f"fz_min({extent}, {self.printer.text(split.total)} - {split.part} * {extent})"
         return extent
 
-    def _step(self, shortest: int, statements: Sequence[Statement], lines: int = 1) -> int:
+    def _step(self, shortest: int, statements: Sequence[Statement], most: int = 0) -> int:
         """How many lanes may run at a time with the last step going back, or 0 if `statements` can't be repeated."""
         loaded = {load.attr for load in self.region.loads}
         stores = [each for each in statements if type(each) is Store]
         if any(store.combine or store.scatters or store.buffer in loaded for store in stores):
             return 0
-        step = min(lines * self.line_lanes, power_of_two(shortest + 1) // 2)
+        step = min(most or self.line_lanes, power_of_two(shortest + 1) // 2)
         return step if 4 * step >= self.line_lanes and step >= 4 else 0
 
     def _columns(self, vector: Axis, loops: contextlib.ExitStack) -> Lanes:
@@ -130,14 +131,17 @@ class RegionPrinter:
         if self._whole(vector) in dict(self.kernel.limits):
             return lanes
         shortest = min(vector.extent, tile - vector.lo % tile, vector.hi % tile + 1)
-        walks = any(a.axes & vector.bit and _reach(a) > IN_CACHE for a in self.region.addresses)
-        if self.region.reduced and not walks and (step := self._step(shortest, self.region.stores, REGISTERS)):
+        walks = any(a.axes & vector.bit and _walks_memory(a) for a in self.region.addresses)
+        fitting = TOTALS_BYTES // max([e.dtype.itemsize for e in self.region.exprs if e.op == "reduce"], default=4)
+        if self.region.reduced and not walks and (step := self._step(shortest, self.region.stores, fitting)):
             # Few enough columns at a time that their totals stay in registers.
             loops.enter_context(self.printer.block(f"for (int64_t done = 0; done < count; done += {step})"))
             self.line(f"const int64_t here = first + fz_min(done, count - {step});")
             return Lanes(vector, "here", str(step), step)
         is_ragged = vector.extent % self.line_lanes and vector.extent < SHORT_LOOP
-        lanes = lanes._replace(step=self._step(shortest, self.region.stores) if is_ragged or self.streams else 0)
+        # Arithmetic that is slower than memory gives the hardware's prefetcher time enough.
+        waits = self.streams and (self.region.reduced or all(e.cost < TRANSCENDENTAL for e in self.region.exprs))
+        lanes = lanes._replace(step=self._step(shortest, self.region.stores) if is_ragged or waits else 0)
         outer = [axis for axis in self.region.parallel if axis != vector and self._tile(axis) > 1]
         return lanes if self.region.reduced else self._fetching(lanes, outer[-1] if outer else None, self.streams)
 
@@ -203,7 +207,7 @@ class RegionPrinter:
     def _fetch_next_row(self, walk: Pass, lanes: Lanes) -> None:
         """Memory would idle while a pass works in cache: fetch the next row, and this one's results."""
         reducing, rows = [each for each in self.passes if each.reductions], self.region.parallel[-1:]
-        if len(self.passes) > 1 and reducing[-1:] == [walk] and rows and points(self.region.reduced) <= KEPT_POINTS:
+        if len(self.passes) > 1 and reducing[-1:] == [walk] and rows and points(self.region.reduced) <= IN_CACHE // 4:
             for stream in self.streams:
                 if stream.index.stride(rows[0]):
                     shift = 0 if stream.is_written else prefetch.lead(stream, min(lanes.axis.extent, 256), rows[0])

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from fusee.backends.c.spelling import c_type
 from fusee.backends.text import Writer, affine
 from fusee.ir.dtypes import I64, DType
-from fusee.ir.index import Axis, Index
+from fusee.ir.index import Atom, Axis, Index
 from fusee.ir.kernel.expr import Builder, Dynamic, Expr
 from fusee.ir.kernel.kernel import Kernel, Store
 from fusee.ir.kernel.legalise import storage_type
@@ -35,6 +35,11 @@ class Tile(NamedTuple):
     length: int | Axis  # of a row, or the parallel axis that it runs along
     indices: frozenset[Index]  # the accesses that it serves
 
+    @property
+    def spanned(self) -> set[Atom]:
+        """The axes within a row. A task must have all of each, and one point of any other that moves the tile."""
+        return {axis for index in self.indices for axis, _ in (index - self.start).terms}
+
 
 def tiles_for(kernel: Kernel, vector: Axis) -> list[Tile]:
     is_plain = not (kernel.limits or kernel.split or any(e.op in ("guard", "branch") for e in kernel.exprs))
@@ -47,7 +52,9 @@ def tiles_for(kernel: Kernel, vector: Axis) -> list[Tile]:
     for buffer, is_written, address in accesses:
         index: Index = address.attr
         if index.is_affine and not address.args and abs(index.stride(vector)) > SHUFFLED:
-            row = Index(tuple(term for term in index.terms if term[0] in kernel.parallel), 0)
+            step = abs(index.stride(vector))
+            outer = [(a, s) for a, s in index.terms if a in kernel.parallel and not abs(s) * a.hi < step <= LONGEST_ROW]
+            row = Index(tuple(term for term in index.terms if term in outer or term[0] == vector), 0)
             groups.setdefault((buffer, is_written, row), []).append(index)
     tiles, across = [], None
     for (buffer, is_written, row), indices in groups.items():
@@ -57,7 +64,9 @@ def tiles_for(kernel: Kernel, vector: Axis) -> list[Tile]:
             across = along
         elif span := _span([index - row for index in indices], is_written):
             tiles.append(Tile(buffer, dtype, is_written, row + span.start, len(span), frozenset(indices)))
-    return [tile for tile in tiles if across in (None, tile.length)][:MOST_TILES]
+    tiles = [tile for tile in tiles if across in (None, tile.length)][:MOST_TILES]
+    moving = {axis for tile in tiles for axis, _ in tile.start.terms}
+    return [tile for tile in tiles if moving.isdisjoint(tile.spanned)]
 
 
 def _span(places: Sequence[Index], is_written: bool) -> range | None:

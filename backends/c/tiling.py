@@ -46,6 +46,11 @@ def choose_tiling(kernel: Kernel) -> Tiling:
         else:
             row = sum(tile.dtype.itemsize * tile.length for tile in staged if isinstance(tile.length, int))
             tiles[vector] = _even_tile(vector, max(64, min(256, STAGED_BYTES // row)))
+        for axis in reversed(kernel.parallel):
+            if any(axis in tile.spanned for tile in staged):
+                tiles[axis] = axis.extent
+            elif not any(tile.start.stride(axis) for tile in staged):  # it reuses the tiles
+                tiles[axis] = min(axis.extent, 16)
         return Tiling(vector, tiles, cost + 2 * len(staged))
     across = None
     if vector in tiles:
@@ -73,8 +78,10 @@ def _vector_axis(kernel: Kernel) -> Axis | None:
         stored = {store.address for store in kernel.stores}
         staged = {index for tile in tiles_for(kernel, axis) for index in tile.indices}
         for address in kernel.addresses:
-            step = 2 if address.attr in staged else stride(address, axis)
+            step = stride(address, axis)
             each = 0.0 if step == 0 else 1.0 if step in (1, -1) else 4.0 if step and abs(step) <= 4 else 12.0
+            if kernel.reduced and address.attr in staged:
+                each = 4.0
             total += each * (1.5 if address in stored else 1) / (1 if address.axes & REDUCED else inner)
         work = total + sum(expr.cost for expr in kernel.exprs if expr.axes)
         idle = work * (max(16 / axis.extent, 1) - 1)  # lanes that a short axis leaves unused
