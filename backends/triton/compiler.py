@@ -10,6 +10,7 @@ import linecache
 import os
 import re
 import threading
+import traceback
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -71,7 +72,7 @@ def build_cubin(kernel: TritonKernel, capability: int, fast_math: bool) -> Cubin
     return cubin
 
 
-def _compile(kernel: TritonKernel, capability: int, options: dict[str, Any]) -> bytes:
+def _compile(kernel: TritonKernel, capability: int, options: dict[str, Any], tries: int = 10) -> bytes:
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -81,6 +82,9 @@ def _compile(kernel: TritonKernel, capability: int, options: dict[str, Any]) -> 
         source = triton.compiler.ASTSource(namespace[kernel.name], kernel.signature, {}, hints)
         compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
     except Exception as error:
+        # Python 3.11's `ast.parse` fails if a garbage collection lets another thread parse in the middle of it.
+        if tries > 1 and "AST constructor recursion depth mismatch" in "".join(traceback.format_exception(error)):
+            return _compile(kernel, capability, options, tries - 1)
         raise CompilerError(
             f"Triton {triton.__version__} could not compile a kernel: {error}\n{kernel.text}"
         ) from error

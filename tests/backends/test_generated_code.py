@@ -1,5 +1,6 @@
 """The spelling tables, vectorisation, threads and the disk cache."""
 
+import ast
 import os
 import platform
 import subprocess
@@ -126,6 +127,21 @@ def test_the_cache_is_bounded_and_leaves_other_files_alone(tmp_path, monkeypatch
     for number in range(30):
         cache.fetch(f"fusee-{number}", lambda: bytes(1000))
     assert 5_000 < cache.size() <= 10_000 and (tmp_path / "mine").exists()
+
+
+def test_a_parse_that_loses_a_race_with_another_thread_is_repeated(monkeypatch, tmp_path):
+    pytest.importorskip("triton.compiler")
+    parse, failures = ast.parse, [SystemError("AST constructor recursion depth mismatch (before=48, after=110)")]
+
+    def racing(source, *args, **kwargs):
+        if failures and "def kernel" in source:
+            raise failures.pop()
+        return parse(source, *args, **kwargs)
+
+    monkeypatch.setenv("FUSEE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(ast, "parse", racing)
+    fusee.jit(lambda x: x * 106905, backend="triton").lower(sample(3)).compile()
+    assert not failures
 
 
 def test_names_and_comments_stay_text(jit):
