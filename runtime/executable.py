@@ -24,6 +24,7 @@ from fusee.runtime.table import ERRORS_SLOT, FIRST_BLOCK, HostKernel, HostStep, 
 from fusee.runtime.transfers import Span
 
 Arguments = Sequence[tuple[Storage, int]]  # each with the offset of its lowest element, in bytes
+SMALL_RESULTS = 1 << 14  # bytes
 _PAUSED = -1
 _SLOTS = ffi.typeof("int64_t[]")
 _new = ffi._backend.newp  # type: ignore[attr-defined]
@@ -143,42 +144,51 @@ class GpuExecutable(Executable):
         self.replayer = (
             graphs.Replayer(functools.partial(_launch_all, self.table, self.code)) if is_long and can_capture else None
         )
-        self._is_plain = self.is_one_call and not self.replayer
-        self._is_plain &= all(on_gpu and not written for on_gpu, written, _ in self.arguments)
-        self._is_plain &= all(place != "cpu" for _, place, _ in self.fresh)
+        self.is_plain = self.is_one_call and not self.replayer
+        self.is_plain &= all(on_gpu and not written for on_gpu, written, _ in self.arguments)
+        self.is_plain &= bool(self.results) and all(place != "cpu" for _, place, _ in self.fresh)
+        self._is_small = sum(nbytes for _, _, nbytes in self.fresh) <= SMALL_RESULTS
+        self._ready: dict[Queue, tuple[list[Storage], list[int]]] = {}  # the next call's memory, if it is small
 
     def run(self, arguments: Arguments, parameters: Sequence[int]) -> tuple[list[Storage], checks.Outcome | None]:
         """The results, and the outcome of the checks that they depend on."""
-        stream, queue = self._current_stream(self.index), self._queue
-        if stream is not queue.stream or queue.handle == 2 or self._must_choose() or not devices.is_current(self.index):
-            queue = streams.current(self.device)
-            self._queue = queue if stream is queue.stream else self._queue
-            with queue.entered():
-                return _GpuCall(self, queue, arguments, parameters).run()
-        if self._is_plain:
-            for memory, _ in arguments:
-                written = memory.written
-                if (
-                    memory.outcome
-                    or memory.is_foreign
-                    or memory.guests
-                    or (written and written.queue is not queue and not written.passed)
-                ):
-                    break
-            else:
-                return self._run_plain(queue, arguments, parameters), None
-        return _GpuCall(self, queue, arguments, parameters).run()
+        if self.is_plain:
+            addresses = [memory.address + offset for memory, offset in arguments]
+            if results := self.run_plain([memory for memory, _ in arguments], addresses, parameters):
+                return results, None
+        if queue := self._usual_queue():
+            return _GpuCall(self, queue, arguments, parameters).run()
+        queue = streams.current(self.device)
+        if self._current_stream(self.index) is queue.stream:
+            self._queue = queue
+        with queue.entered():
+            return _GpuCall(self, queue, arguments, parameters).run()
 
-    def _run_plain(self, queue: Queue, arguments: Arguments, parameters: Sequence[int]) -> list[Storage]:
-        """What `_GpuCall` comes to when there is nothing to check, write, wait for or do on the host."""
-        fresh = [storage.on_gpu(queue, nbytes) for _, _, nbytes in self.fresh]
-        words = [0, 0, 0, 0, queue.handle, matmul.cublas_handle(self.device) if self.table.uses_cublas else 0, 0]
-        for memory, offset in arguments:
-            words.append(memory.address + offset)
-        for memory in fresh:
-            words.append(memory.address)
-        status, fence = self.run_table(self.code, [*words, *parameters]), Fence(queue)
-        for memory, _ in arguments:
+    def _usual_queue(self) -> Queue | None:
+        """The queue of the last call, if it is still the current one and needs no entering."""
+        queue = self._queue
+        is_same = self._current_stream(self.index) is queue.stream and queue.handle != 2 and not self._must_choose()
+        return queue if is_same and devices.is_current(self.index) else None
+
+    def run_plain(self, memories: Sequence[Storage], addresses: list[int], parameters: Sequence[int]) -> list[Storage]:
+        """What `run` comes to with nothing to check, write, wait for or do on the host. Otherwise it gives nothing.
+
+        A small call's caller waits for the launch, so all that can be done after it is.
+        """
+        if not (queue := self._usual_queue()):
+            return []
+        for memory in memories:
+            written = memory.written
+            if memory.outcome or memory.is_foreign or memory.guests or memory.is_donated:
+                return []
+            if written and written.queue is not queue and not written.passed:
+                return []
+        ready = self._ready.pop(queue, None)
+        fresh, places = ready or self._allocate(queue)
+        cublas = matmul.cublas_handle(self.device) if self.table.uses_cublas else 0
+        status = self.run_table(self.code, [0, 0, 0, 0, queue.handle, cublas, 0, *addresses, *places, *parameters])
+        fence = Fence(queue)
+        for memory in memories:
             memory.release(fence, False)
         for memory in self.constants:
             memory.release(fence, False)
@@ -186,7 +196,16 @@ class GpuExecutable(Executable):
             memory.written = fence
         if status:
             devices.check(-1 - status)
+        if self._is_small:
+            self._ready = {queue: self._allocate(queue)}
         return fresh
+
+    def _allocate(self, queue: Queue) -> tuple[list[Storage], list[int]]:
+        fresh, places = [], []
+        for _, _, nbytes in self.fresh:
+            fresh.append(memory := storage.on_gpu(queue, nbytes))
+            places.append(memory.address)
+        return fresh, places
 
 
 def _launch_all(table: Table, code: Any, words: list[int]) -> None:

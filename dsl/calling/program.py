@@ -50,6 +50,7 @@ class Program:
         self.donated = [position for position in donated if type(leaves[position]) is Array]
         self.gives_numpy = staged.device == "cpu" and not any(type(leaf) is Array for leaf in leaves)
         self.firsts = [group.first.position for group in groups]
+        self._takes_arrays = all(type(leaves[position]) is Array for position in self.firsts)
         self._packed = [number for number, group in enumerate(groups) if group.is_packed]
         self._returns_leaf = staged.structure[2] == (trees.LEAF,)
         self.executable: Any = None
@@ -86,15 +87,20 @@ class Program:
         )
         return whole and self.gives_numpy and not (self.written or self._packed or self.staged.rebinds)
 
+    @property
+    def is_direct_on_gpu(self) -> bool:
+        """Whether a call only passes Arrays to the executable and returns views of the buffers that it fills."""
+        staged = self.staged
+        is_fresh = all(output.source == "result" and output.shift is None for output in staged.outputs)
+        return is_fresh and self._takes_arrays and not (self.written or self._packed or self.donated or staged.rebinds)
+
     def _prepare(self) -> None:
         with self._lock:
             if self.executable is None:
                 self.compile()
                 executable = _Reference(self.staged) if self.backend == "numpy" else self._executable()
                 self.gives_numpy &= type(executable) is not GpuExecutable
-                self._makers = [
-                    self._maker(output, type(executable) is GpuExecutable) for output in self.staged.outputs
-                ]
+                self.makers = [self._maker(output, type(executable) is GpuExecutable) for output in self.staged.outputs]
                 self.executable = executable
 
     def _executable(self) -> HostExecutable | GpuExecutable:
@@ -128,7 +134,7 @@ class Program:
         for number in self._packed:
             if staged.groups[number].is_written:
                 leaves[self.firsts[number]][...] = inputs[number]
-        outputs = [make(results, leaves, values) for make in self._makers]
+        outputs = [make(results, leaves, values) for make in self.makers]
         if outcome:  # an argument that is returned carries the error, though the argument itself doesn't
             outputs = [
                 _carrying(x, outcome) if type(x) is Array and x._memory.outcome is not outcome else x for x in outputs

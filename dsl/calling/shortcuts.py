@@ -16,7 +16,7 @@ from fusee.arrays import Array
 from fusee.calling import arguments, trees
 from fusee.calling.program import Program
 from fusee.calling.trees import Static, Structure
-from fusee.runtime.executable import HostExecutable
+from fusee.runtime.executable import GpuExecutable, HostExecutable
 
 MISS = object()
 MOST_LINES = 3000
@@ -120,6 +120,8 @@ class _Writer:
         result = staged.structure[2][0]
         is_flat = result == trees.LEAF or (result[:2] == ("tuple", tuple) and all(c == trees.LEAF for c in result[2]))
         is_plain = all(o.source == "result" and o.layout is None for o in staged.outputs) and program.is_direct
+        if type(executable) is GpuExecutable and executable.is_plain and is_flat and program.is_direct_on_gpu:
+            self._run_on_gpu(program, f"{admitted}[1]", result == trees.LEAF)
         if not (type(executable) is HostExecutable and executable.is_one_call and is_flat and is_plain):
             self.lines.append(f"return {self.constant(program.run)}({leaves}, {admitted}, {containers})")
             return
@@ -138,6 +140,16 @@ class _Writer:
         self.lines.append(
             f"return {values[0]}" if result == trees.LEAF else f"return ({''.join(v + ', ' for v in values)})"
         )
+
+    def _run_on_gpu(self, program: Program, parameters: str, returns_leaf: bool) -> None:
+        arrays = [self.leaves[position] for position in program.firsts]
+        memories = "".join(f"{x}._memory, " for x in arrays)
+        addresses = ", ".join(f"{x}._memory.address + {x}._lowest" for x in arrays)
+        values = [f"{self.constant(make)}(fresh, (), ())" for make in program.makers]
+        self.lines.append(
+            f"fresh = {self.constant(program.executable.run_plain)}(({memories}), [{addresses}], {parameters})"
+        )
+        self.lines.append(f"if fresh: return {values[0] if returns_leaf else '(' + ', '.join(values) + ',)'}")
 
 
 def _is_plain_mapping(kind: str, detail: Any) -> bool:

@@ -1,5 +1,6 @@
 """Copies, streams, pinned memory and the array protocols."""
 
+import contextlib
 import gc
 
 import numpy as np
@@ -296,3 +297,19 @@ def test_running_out_of_gpu_memory_leaves_the_process_usable():
     with pytest.raises(MemoryError):
         fusee.jit(lambda x: np.ones((1 << 20, 1 << 20), np.float32) * x, device="cuda")(2.0)
     assert_same(increment(fusee.device_put(sample(3), "cuda")), sample(3) + 1)
+
+
+@gpu
+def test_repeated_small_calls_have_results_of_their_own_on_any_stream(stall):
+    f = fusee.jit(lambda x, n: (x * n, (x + n)[::-1]))
+    host, stream = sample(40), fusee.Stream()
+    x, results = fusee.device_put(host, "cuda")[3:], []
+    for n in range(12):
+        with stream if n // 3 % 2 else contextlib.nullcontext():
+            if n == 4:
+                stall(stream)
+            results.append(f(x, n))
+            x = increment(x)
+    for n, (product, total) in enumerate(results):
+        assert_same(product, (host[3:] + n) * n)
+        assert_same(total, (host[3:] + 2 * n)[::-1])
