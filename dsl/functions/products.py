@@ -43,7 +43,10 @@ def matmul(x1: Any, x2: Any, /, *, dtype: Any = None) -> Tracer:
         return converted(np.sum(a * b, dtype=working), result_type)
     left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
     batch = broadcast_shape(left.shape[:-2], right.shape[:-2])
-    if dtypes.is_inexact(working):
+    tall = (math.prod(left.shape[:-1]), left.shape[-1])
+    if batch and right.ndim == 2 and left._layout.reshape(tall):  # so the matrix's gradient is one product too
+        product = matmul(left.reshape(tall), right).reshape(*left.shape[:-1], right.shape[-1])
+    elif dtypes.is_inexact(working):
         nodes = [broadcast_to(x, batch + x.shape[-2:])._node() for x in (left, right)]
         product = from_node(context.current().graph.add(ops.Matmul(), *nodes))
     else:

@@ -1,6 +1,6 @@
 """The array operations, one record each: type, reference, derivative and batching. Control flow is in `control.py`."""
 
-from fusee.ir.ops.elementwise import Assert, Barrier, Cast, Copy, Elementwise, StopGradient, Transfer
+from fusee.ir.ops.elementwise import Assert, Barrier, Cast, Copy, Elementwise, Pack, StopGradient, Transfer
 from fusee.ir.ops.library import Library, Matmul, Print, Result
 from fusee.ir.ops.reductions import Cumulative, Reduce
 from fusee.ir.ops.sources import Constant, Empty, Input, Iota, Parameter
@@ -21,6 +21,7 @@ __all__ = [
     "Iota",
     "Library",
     "Matmul",
+    "Pack",
     "Parameter",
     "Print",
     "Part",

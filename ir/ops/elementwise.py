@@ -126,6 +126,11 @@ class StopGradient(Copy):
 
 
 @dataclass(frozen=True)
+class Pack(Copy):
+    """A copy that is always made, for the sake of its layout. Only planning adds it."""
+
+
+@dataclass(frozen=True)
 class Barrier(Copy):
     """A copy that CSE doesn't see through, so that what follows from it is computed again."""
 

@@ -15,11 +15,12 @@ from fusee.ir.plan.target import Options
 
 WIDEST_CONCATENATE = 8  # parts that are worth choosing between inside a kernel
 SCAN_BLOCK = 4096
-MANY = 1 << 14  # elements of a result
+MANY, FULL_GPU = 1 << 14, 1 << 22  # elements of a result
+FEW_CALLS = 8
 
 
 def expand(graph: Graph, options: Options) -> Graph:
-    new = Graph()
+    new, stacks = Graph(), dict[tuple[Node, Layout], Node]()
     uses = collections.Counter([*graph.roots, *(operand for node in graph.nodes for operand in node.inputs)])
 
     def visit(node: Node, inputs: list[Node]) -> Node:
@@ -32,6 +33,8 @@ def expand(graph: Graph, options: Options) -> Graph:
                 return (b.mT @ a.mT).node
             case ops.Matmul() if _is_many_tiny_products(node):
                 return _multiply_by_elements(new, *inputs)
+            case ops.Matmul() if unordered and _is_scattered_stack(node):
+                return new.add(node.op, *(_stacked(new, x, stacks) for x in inputs))
             case ops.Concatenate(axis) if len(inputs) > WIDEST_CONCATENATE:
                 return _concatenate_by_parts(new, node, inputs, axis)
             case ops.Cumulative(combine, axis) if unordered and node.shape[axis] > max(
@@ -72,6 +75,34 @@ def _multiply_by_elements(graph: Graph, a: Node, b: Node) -> Node:
         build.spread(graph, b, shape, [*batch, last, last - 1]),
     )
     return graph.add(ops.Reduce("add", (last,)), apply(graph, "multiply", *terms))
+
+
+def _calls(x: Node) -> int:
+    """How many evenly spaced stacks of matrices `x` is made of. A GPU's library takes one at a time."""
+    if not isinstance(x.op, ops.View):
+        return 1
+    stack = Layout(x.shape[:-2], x.op.layout.strides[:-2])
+    cuts = range(len(stack.shape) + 1)
+    even = next(n for n in cuts if Layout(stack.shape[n:], stack.strides[n:]).reshape((math.prod(stack.shape[n:]),)))
+    return math.prod(stack.shape[:even])
+
+
+def _is_scattered_stack(product: Node) -> bool:
+    """Whether it would take many calls, each too small to fill the GPU, as for the heads of attention."""
+    calls = max(map(_calls, product.inputs))
+    return calls > FEW_CALLS and MANY <= product.size < calls * FULL_GPU
+
+
+def _stacked(graph: Graph, x: Node, stacks: dict[tuple[Node, Layout], Node]) -> Node:
+    """`x` as one stack in memory. Each matrix keeps its own order, so that its transpose shares the copy."""
+    if not isinstance(x.op, ops.View) or _calls(x) == 1:
+        return x
+    layout, rank = x.op.layout, len(x.shape)
+    axes = [*range(rank - 2), *sorted((rank - 2, rank - 1), key=lambda axis: -abs(layout.strides[axis]))]
+    key = x.inputs[0], layout.transpose(axes)
+    if key not in stacks:
+        stacks[key] = graph.add(ops.Pack(), build.view(graph, *key))
+    return build.transpose(graph, stacks[key], axes)
 
 
 def _concatenate_by_parts(graph: Graph, node: Node, parts: list[Node], axis: int) -> Node:

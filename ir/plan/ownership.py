@@ -54,7 +54,7 @@ def _drop_idle_copies(graph: Graph) -> Graph:
 
     def visit(node: Node, inputs: list[Node]) -> Node:
         idle = isinstance(node.op, ops.Copy) and node not in changed and under_views(node.inputs[0]) not in changed
-        return inputs[0] if idle else new.reuse(node, inputs)
+        return inputs[0] if idle and not isinstance(node.op, ops.Pack) else new.reuse(node, inputs)
 
     return graph.rebuild(new, visit)
 

@@ -107,6 +107,8 @@ class Storage:
                 self._store(node, "")
             elif isinstance(op, ops.Constant) and node.size != 1 or isinstance(op, ops.Empty):
                 self._store(node, "")
+            elif isinstance(op, ops.Pack):
+                self._store(node, "matmul can then take the whole stack in one call")
             elif isinstance(op, ops.Cumulative) or (isinstance(op, ops.Reduce) and node not in self._short):
                 self._store(node, "it is a reduction")
             elif isinstance(op, ops.Update):
@@ -128,6 +130,8 @@ class Storage:
     def _store_operand(self, step: Node, operand: Node) -> None:
         reason = f"{step.op.name} needs it in memory"
         window = flat_view(operand, self.stored)
+        if not window and isinstance(step.op, ops.Matmul) and isinstance(operand.op, ops.View):
+            window = operand.inputs[0], operand.op.layout  # a copy is needed, which its other views can share
         if window and isinstance(step.op, (ops.Matmul, ops.Library)):
             source, layout = window
             worthwhile = source in self.stored or source.size <= 2 * operand.size

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from oracle import check, check_calls, sample
+from oracle import assert_same, check, check_calls, sample
 
 import fusee
 
@@ -98,3 +98,44 @@ def test_what_numpy_refuses_is_refused(function):
     for call in (function, fusee.jit(function)):
         with pytest.raises(ValueError):
             call(sample(3, 4))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("m, n, k", [(48, 256, 100), (53, 250, 300), (389, 571, 513), (1000, 60, 17)])
+def test_medium_products_with_ragged_edges(jit, m, n, k, dtype):
+    """On AVX-512 these are for `runtime/native/gemm.c`."""
+
+    def f(a, b, c):
+        return a[1:, 2:] @ b[:, 3:], a[1:, 2:] @ c.T
+
+    check(jit, f, *(sample(*shape, dtype=dtype) for shape in [(m + 1, k + 2), (k, n + 3), (n, k)]), **EXACT)
+
+
+def test_many_tiny_products_fuse(jit):
+    def f(a, b):
+        return (a @ b.mT + 1) * 2
+
+    args = sample(2001, 3, 4), sample(2001, 3, 4, seed=1)
+    stats = fusee.jit(f).lower(*args).stats
+    assert (stats.kernels, stats.library_calls, stats.temp_bytes) == (1, 0, 0)
+    check(jit, f, *args, **EXACT)
+
+
+def test_a_matrix_against_a_stack_has_one_product_for_its_gradient(jit):
+    gradient = jit(fusee.grad(lambda w, x: ((x @ w) ** 2).sum()))
+    w, x = sample(24, 20, dtype=float), sample(30, 9, 24, dtype=float)
+    assert_same(gradient(w, x), 2 * np.einsum("bik,bij->kj", x, x @ w), **EXACT)
+    assert gradient.lower(w, x).stats.temp_bytes < len(x) * w.nbytes
+
+
+def test_small_heads_are_packed_into_one_stack_for_a_gpu(jit):
+    def f(q, k):
+        q, k = (x.reshape(12, 32, 3, 16).swapaxes(1, 2) for x in (q, k))
+        scores = q @ k.mT
+        return scores, np.rint(scores) @ k
+
+    args = sample(12, 32, 48), sample(12, 32, 48, seed=1)
+    check(jit, f, *args, **EXACT)
+    on_gpu, on_cpu = (fusee.jit(f, backend=backend).lower(*args) for backend in ("triton", "c"))
+    assert "whole stack" in on_gpu.explain() and on_gpu.stats.copies <= 2  # k and its transpose share one
+    assert on_cpu.stats.copies == 0

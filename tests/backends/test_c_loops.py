@@ -1,0 +1,80 @@
+"""The C backend's ways through memory: transposed tiles, loops whose last step goes back, and prefetches."""
+
+import numpy as np
+import pytest
+from oracle import check, sample
+
+import fusee
+
+EXACT = {"atol": 1e-30}  # the samples' sums are exact, but the sign of a zero depends on their order
+
+
+def source(function, *args):
+    return fusee.jit(function).lower(*args).source
+
+
+@pytest.mark.parametrize("shape", [(64, 64), (131, 77), (17, 523)], ids=str)
+@pytest.mark.parametrize("dtype", ["?", "i1", "f2", "f4", "f8", "c16"])
+def test_a_transposed_operand_goes_through_a_tile(dtype, shape):
+    def f(a, b):
+        return a + b.T, a[::-1] * b.T[::-1]
+
+    args = sample(*shape, dtype=dtype), sample(*shape[::-1], dtype=dtype, seed=1)
+    check(fusee.jit, f, *args)
+    assert "fz_turn" in source(f, *args) or dtype == "c16"  # its parts aren't contiguous on any axis
+
+
+@pytest.mark.parametrize("width", [5, 7, 10])
+@pytest.mark.parametrize("dtype", ["i2", "f4", "f8"])
+def test_short_rows_go_through_a_tile(dtype, width):
+    def f(x, y):
+        x -= x.max(1, keepdims=True)
+        return (y[:, 1:] * x[:, :-1]).sum(1), x * x.min(1, keepdims=True)
+
+    args = sample(1001, width, dtype=dtype), sample(1001, width + 3, dtype=dtype)[:, 2:-1]
+    check(fusee.jit, f, *args, **EXACT)
+    assert "fz_turn" in source(f, *args)
+
+
+def test_a_tile_leaves_the_gaps_in_a_written_row_alone():
+    def f(out, x):
+        out[:, 1:7] = x - x.max(1, keepdims=True)
+        out[:, 8::2] = (x - x.min(1, keepdims=True))[:, :4]
+
+    check(fusee.jit, f, sample(777, 15), sample(777, 6))
+
+
+@pytest.mark.parametrize("length", [5, 15, 17, 33, 100, 257, 300])
+@pytest.mark.parametrize("dtype", ["i1", "f8"])
+def test_points_that_a_last_step_repeats_count_once(dtype, length):
+    def f(x, y, index):
+        y += x
+        counts = np.zeros(50, x.dtype)
+        np.add.at(counts, index, x)
+        return x * 3, x.sum(0), x.sum(1), (x != 0).prod(1), x.max(1), x.argmin(1), x.cumsum(0), counts
+
+    x, y, index = (
+        sample(37, length, dtype=dtype),
+        sample(37, length, dtype=dtype, seed=1),
+        sample(37, length, dtype="u1"),
+    )
+    check(fusee.jit, f, x, y, index, **EXACT)
+
+
+def test_the_last_step_of_a_ragged_row_goes_back():
+    assert "fz_min(done" in source(lambda x: x[:, 1:] - x[:, :-1], sample(50, 100))
+
+
+@pytest.mark.parametrize("last", [-1, 20_000])
+def test_gathered_rows_are_prefetched_and_still_checked(last):
+    def f(table, index):
+        return table[index].sum(1)
+
+    table, index = sample(20_000, 48), np.random.default_rng(0).integers(0, 20_000, (301, 5))
+    index[-1, -1] = last
+    assert "FZ_PREFETCH(table" in source(f, table, index)
+    if last < len(table):
+        check(fusee.jit, f, table, index, **EXACT)
+    else:
+        with pytest.raises(IndexError):
+            fusee.jit(f)(table, index)
