@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fusee.backends.c.passes import RegionPrinter, extent_of
-from fusee.backends.c.spelling import c_type, suffix
+from fusee.backends.c.spelling import c_type, suffix, with_cheap_halves
 from fusee.backends.c.staging import staged
 from fusee.backends.c.statements import StatementPrinter
 from fusee.backends.c.tiling import Tiling, choose_tiling, regions
@@ -25,7 +25,7 @@ class CKernel(NamedTuple):
 
 
 def generate(kernel: Kernel, name: str) -> CKernel:
-    kernel = legalise(kernel)
+    kernel = with_cheap_halves(legalise(kernel))
     tiling, writer, pointers = choose_tiling(kernel), Writer(braces=True), pointer_names(kernel)
     written = {store.buffer for store in kernel.stores}
     parameters = [

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from fusee.ir.dtypes import BOOL, F16, F32, F64, DType
-from fusee.ir.kernel.expr import Expr
+from fusee.ir.kernel.expr import Builder, Expr
+from fusee.ir.kernel.kernel import Kernel
 from fusee.ir.kernel.legalise import combination
 
 # In a template {t} is the operands' type, {u} an unsigned type at least as wide as it and as int,
@@ -91,6 +92,8 @@ def spell(expr: Expr, operands: Sequence[str]) -> str:
     dtype = expr.args[-1].dtype
     if expr.op in ("cast", "bitcast"):
         return (_cast if expr.op == "cast" else _bitcast)(operands[0], dtype, expr.dtype)
+    if expr.op == "round_to_f16":
+        return f"fz_round_to_f16({operands[0]})"
     if expr.op == "invert" and dtype == BOOL:
         return f"!{operands[0]}"
     if expr.op in ("quotient", "modulo") and dtype.itemsize <= 4 and expr.args[1].op != "const":
@@ -102,6 +105,19 @@ def spell(expr: Expr, operands: Sequence[str]) -> str:
         template = template[dtype.kind == "f"]
     wide = "uint64_t" if dtype.itemsize == 8 else "uint32_t"
     return template.format(*operands, t=c_type(dtype), u=wide, s=suffix(dtype), f="f" * (dtype == F32))
+
+
+def with_cheap_halves(kernel: Kernel) -> Kernel:
+    """Keeps a float16 that only passes from one operation to the next in float32, since conversions are software."""
+    builder = Builder()
+
+    def shortened(expr: Expr) -> Expr:
+        half = expr.args[0] if expr.op == "cast" and expr.dtype == F32 else expr
+        is_round_trip = half is not expr and (half.op, half.dtype) == ("cast", F16) and half.args[0].dtype == F32
+        return builder.make("round_to_f16", F32, half.args) if is_round_trip else expr
+
+    has_halves = any(expr.dtype == F16 for expr in kernel.exprs)
+    return kernel.rewritten(builder, kernel.axes, {}, shortened) if has_halves else kernel
 
 
 def _cast(operand: str, source: DType, target: DType) -> str:

@@ -33,6 +33,7 @@ CONVERSIONS = {
     "f32_to_f16": (np.float32, np.uint16),
     "f64_to_f16": (np.float64, np.uint16),
     "f32_to_bf16": (np.float32, np.uint16),
+    "round_to_f16": (np.float32, np.float32),
 }
 
 each_dtype = pytest.mark.parametrize("dtype", SUFFIX)
@@ -224,6 +225,8 @@ def test_float16_rounds_once(library, dtype):
     x = neighbours(np.concatenate([values, (values[1:] + values[:-1]) / 2, np.array([np.inf], dtype)]), 2)
     x = np.concatenate([x, special_values(dtype), any_floats(np.random.default_rng(0), dtype, 100_000)])
     assert_same_bits(library(f"{SUFFIX[dtype]}_to_f16", x).view(np.float16), x.astype(np.float16))
+    if dtype == np.float32:
+        assert_same_bits(library("round_to_f16", x), x.astype(np.float16).astype(dtype))
 
 
 def test_bfloat16(library):

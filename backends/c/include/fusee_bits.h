@@ -101,6 +101,14 @@ FZ_INLINE uint16_t fz_f32_to_f16(float x) {
     return (uint16_t)(fz_select_u32(a < 0x1p16f, finite, other) | (fz_bits_f32(x) >> 16 & 0x8000));
 }
 
+/* Narrowing and widening again, in under half the steps. Scaling up and back makes what is too large infinite. */
+FZ_INLINE float fz_round_to_f16(float x) {
+    int32_t exponent = (int32_t)(fz_bits_f32(x) & 0xffu << 23), least = (127 - 14) << 23, most = (127 + 16) << 23;
+    exponent = exponent < least ? least : exponent;
+    float shifter = fz_from_bits_f32((uint32_t)(exponent > most ? most : exponent) + (13u << 23));
+    return fz_flip_f32((__builtin_fabsf(x) + shifter - shifter) * 0x1p112f * 0x1p-112f, fz_bits_f32(x));
+}
+
 /* Not by way of float32, which would round twice. */
 FZ_INLINE uint16_t fz_f64_to_f16(double x) {
     double a = __builtin_fabs(x);
