@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -21,6 +22,9 @@ _FLAGS += ["-fno-trapping-math", "-fno-strict-aliasing"]
 _FLAGS += ["-fno-delete-null-pointer-checks"]
 # Removing partial redundancies turns a chain of choices, as in a maximum of maxima, into code that won't vectorise.
 _GCC_FLAGS = ["-fpeel-loops", "-funswitch-loops", "-fvect-cost-model=dynamic", "-fno-tree-pre"]
+# gcc 12 and 13 take some shuffles of eight doubles for ones that stay within pairs. They then emit this instruction,
+# vpermilpd on 512 bits with an immediate, which can't be told from a right use. Narrower vectors are safe.
+_SUSPECT_SHUFFLE = re.compile(rb"\x62[%s]\xfd[\x40-\x5f\xc0-\xdf]\x05" % re.escape(bytes(range(3, 256, 16))))
 
 
 def command() -> list[str]:
@@ -69,7 +73,12 @@ def build_library(source: str, fast_math: bool = False) -> Path:
     status = os.stat(real)
     flags = flags_for(fast_math, "clang" in os.path.basename(real) or platform.system() == "Darwin") + extra
     key = cache.key_of(source, _headers(), real, f"{status.st_size} {status.st_mtime_ns}", *flags, cpu_features())
-    return cache.fetch(f"fusee-{key}.so", lambda: _compile([program, *flags], source))[0]
+    return cache.fetch(f"fusee-{key}.so", lambda: _compile_soundly([program, *flags], source))[0]
+
+
+def _compile_soundly(words: list[str], source: str) -> bytes:
+    code = _compile(words, source)
+    return _compile([*words, "-mprefer-vector-width=256"], source) if _SUSPECT_SHUFFLE.search(code) else code
 
 
 def _compile(words: list[str], source: str) -> bytes:

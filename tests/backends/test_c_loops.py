@@ -78,3 +78,13 @@ def test_gathered_rows_are_prefetched_and_still_checked(last):
     else:
         with pytest.raises(IndexError):
             fusee.jit(f)(table, index)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: np.tril(x) + np.tril(x, -1).mT, lambda x: x * x.mT, lambda x: np.where(x > 0, x * x.mT, x)],
+    ids=["triangles", "product", "choice"],
+)
+@pytest.mark.parametrize("count", [2, 100])
+def test_shuffles_of_doubles_that_gcc_gets_wrong_on_avx512(function, count):
+    check(fusee.jit, function, sample(count, 4, 4, dtype=float))

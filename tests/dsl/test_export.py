@@ -1,6 +1,7 @@
 """`export`: the files are built with the documented command, and called through their own header."""
 
 import copy
+import platform
 import re
 import runpy
 import subprocess
@@ -167,3 +168,11 @@ def test_a_jitted_method_keeps_its_static_arguments(tmp_path):
     model, x, out = Model(), sample(3, seed=1), np.empty(3, np.float32)
     assert Built(tmp_path, model.apply, x, 2)(model.weights, x, out) == "success"
     assert_same(out, 2 * model.weights * x)
+
+
+def test_shuffles_of_doubles_that_gcc_gets_wrong_on_avx512(tmp_path):
+    def f(x):
+        return x * x.mT, np.tril(x) + np.tril(x, -1).mT
+
+    x, wide = sample(100, 4, 4, dtype=float), ["-mprefer-vector-width=512"] * (platform.machine() == "x86_64")
+    Built(tmp_path, f, x, flags=["-march=native", "-fopenmp-simd", *wide]).check(f, x)
