@@ -5,8 +5,10 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import grp
 import hashlib
 import os
+import pwd
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -56,7 +58,18 @@ def _is_ours(place: Path) -> bool:
         status = place.stat()
     except OSError:
         return False
-    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o002
+    is_shared = status.st_mode & 0o002 or (status.st_mode & 0o020 and not _is_private_group(status.st_gid))
+    return status.st_uid in (os.geteuid(), 0) and not is_shared
+
+
+@functools.cache
+def _is_private_group(number: int) -> bool:
+    """Many systems give each user a group, and make new folders writable by it."""
+    try:
+        group = grp.getgrgid(number)
+        return group.gr_name == pwd.getpwuid(os.geteuid()).pw_name and set(group.gr_mem) <= {group.gr_name}
+    except KeyError:
+        return False
 
 
 @functools.cache

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fusee.backends.c.passes import RegionPrinter, extent_of
-from fusee.backends.c.spelling import c_type, suffix, with_cheap_halves
+from fusee.backends.c.rewrites import HIDDEN_ZERO, rewritten_for_c
+from fusee.backends.c.spelling import c_type, suffix
 from fusee.backends.c.staging import staged
 from fusee.backends.c.statements import StatementPrinter
 from fusee.backends.c.tiling import Tiling, choose_tiling, regions
@@ -25,7 +26,7 @@ class CKernel(NamedTuple):
 
 
 def generate(kernel: Kernel, name: str) -> CKernel:
-    kernel = with_cheap_halves(legalise(kernel))
+    kernel = rewritten_for_c(legalise(kernel))
     tiling, writer, pointers = choose_tiling(kernel), Writer(braces=True), pointer_names(kernel)
     written = {store.buffer for store in kernel.stores}
     parameters = [
@@ -38,6 +39,8 @@ def generate(kernel: Kernel, name: str) -> CKernel:
     tasks = tiling.tasks([axis.extent for axis in kernel.axes])[0]
     declared = "".join(f"{declaration}, " for declaration, _ in parameters)
     with writer.block(f"__attribute__((noinline)) static void {name}_tasks({declared}int64_t begin, int64_t end)"):
+        if any(expr.op == "param" and expr.attr == HIDDEN_ZERO for expr in kernel.exprs):
+            writer.line(f"FZ_HIDE({HIDDEN_ZERO}, 0);")
         with _trips(kernel, tasks, writer, pointers), writer.block("for (int64_t task = begin; task < end; task++)"):
             _print_tile_bounds(kernel, tiling, writer)
             _print_tile(kernel, tiling, writer, pointers)

@@ -96,7 +96,11 @@ class RegionPrinter:
             return schedule(region, I64)
         kept = points(region.reduced) * (1 if vector.reduced else self._tile(vector))
         kernel = prefetch.with_gathered_rows(region, vector)
-        statements = schedule(kernel, I64, lambda expr: kept <= KEPT_POINTS and expr.cost >= DIVISION)
+
+        def is_kept(expr: Expr) -> bool:  # it waits in an array with an element for each lane
+            return kept <= KEPT_POINTS and expr.cost >= DIVISION and bool(expr.axes & vector.bit)
+
+        statements = schedule(kernel, I64, is_kept)
         each = sum(value.dtype.itemsize for walk in statements if isinstance(walk, Pass) for value in walk.kept)
         return statements if kept * each <= MOST_KEPT_BYTES else schedule(kernel, I64)
 

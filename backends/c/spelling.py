@@ -8,8 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fusee.ir.dtypes import BOOL, F16, F32, F64, DType
-from fusee.ir.kernel.expr import Builder, Expr
-from fusee.ir.kernel.kernel import Kernel
+from fusee.ir.kernel.expr import Expr
 from fusee.ir.kernel.legalise import combination
 
 # In a template {t} is the operands' type, {u} an unsigned type at least as wide as it and as int,
@@ -39,7 +38,7 @@ SPELLINGS: dict[str, str | tuple[str, str]] = {
     "ceil": "__builtin_ceil{f}({0})",
     "trunc": "__builtin_trunc{f}({0})",
     "rint": "__builtin_rint{f}({0})",
-    "fmod": "__builtin_fmod{f}({0}, {1})",
+    "fmod": "fz_fmod_{s}({0}, {1})",
     "power": "fz_pow_{s}({0}, {1})",
     "arctan2": "fz_atan2_{s}({0}, {1})",
     "hypot": "fz_hypot_{s}({0}, {1})",
@@ -105,19 +104,6 @@ def spell(expr: Expr, operands: Sequence[str]) -> str:
         template = template[dtype.kind == "f"]
     wide = "uint64_t" if dtype.itemsize == 8 else "uint32_t"
     return template.format(*operands, t=c_type(dtype), u=wide, s=suffix(dtype), f="f" * (dtype == F32))
-
-
-def with_cheap_halves(kernel: Kernel) -> Kernel:
-    """Keeps a float16 that only passes from one operation to the next in float32, since conversions are software."""
-    builder = Builder()
-
-    def shortened(expr: Expr) -> Expr:
-        half = expr.args[0] if expr.op == "cast" and expr.dtype == F32 else expr
-        is_round_trip = half is not expr and (half.op, half.dtype) == ("cast", F16) and half.args[0].dtype == F32
-        return builder.make("round_to_f16", F32, half.args) if is_round_trip else expr
-
-    has_halves = any(expr.dtype == F16 for expr in kernel.exprs)
-    return kernel.rewritten(builder, kernel.axes, {}, shortened) if has_halves else kernel
 
 
 def _cast(operand: str, source: DType, target: DType) -> str:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from accuracy import any_floats
 from oracle import check, sample
 
 import fusee
@@ -88,3 +89,13 @@ def test_gathered_rows_are_prefetched_and_still_checked(last):
 @pytest.mark.parametrize("count", [2, 100])
 def test_shuffles_of_doubles_that_gcc_gets_wrong_on_avx512(function, count):
     check(fusee.jit, function, sample(count, 4, 4, dtype=float))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_fmod_is_exact_beside_whole_quotients(dtype):
+    rng = np.random.default_rng(0)
+    y = np.concatenate([any_floats(rng, dtype, 20_000), rng.uniform(-9, 9, 20_000).astype(dtype)])
+    with np.errstate(all="ignore"):
+        multiples = y * np.rint(2 ** rng.uniform(-2, 56, len(y))).astype(dtype)
+        x = np.stack([multiples, np.nextafter(multiples, 0), np.nextafter(multiples, np.inf), y[::-1]])
+    check(fusee.jit, np.fmod, x, y, rtol=0)

@@ -85,3 +85,21 @@ def test_a_row_loads_beside_what_its_pass_stores(jit):
 
 def test_an_empty_mask_fits_any_axis(jit):
     check(jit, lambda a: a[a[:0] > 2], ramp(4))
+
+
+@pytest.mark.parametrize("length", [12, 1000])
+@pytest.mark.parametrize("dtype", ["?", "f4", "f8"])
+def test_a_gather_by_a_comparison(jit, dtype, length):
+    def f(table, x):
+        above = (x > 0).astype(int)
+        return table[above], table[above + 2], table[2 * above], table[np.where(x > 0, 1, 0)]
+
+    check(jit, f, np.array([1, 0, 3, 7, 0]).astype(dtype), sample(length))
+
+
+def test_a_costly_value_that_is_the_same_for_every_row(jit):
+    def f(row):
+        rest = np.broadcast_to(row, (6, 6)) % np.broadcast_to(row[::-1], (6, 6))
+        return rest + np.all(rest, 1, keepdims=True)
+
+    check(jit, f, ramp(6, dtype=np.float16))

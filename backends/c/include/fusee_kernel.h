@@ -23,6 +23,11 @@ typedef union {
 
 #define FZ_ALIGNED __attribute__((aligned(64)))
 
+/* Declares an integer whose value the compiler doesn't know. */
+#define FZ_HIDE(name, value) \
+    int64_t name = value;    \
+    __asm__("" : "+r"(name))
+
 /* Asks for `count` elements from `index` on. They may lie outside the array, so the address is an integer. */
 #define FZ_PREFETCH(pointer, index, count, writing)                  \
     for (unsigned at = 0; at < (count) * sizeof *(pointer); at += 64) \
@@ -30,6 +35,18 @@ typedef union {
 
 FZ_INLINE int64_t fz_min(int64_t a, int64_t b) { return a < b ? a : b; }
 FZ_INLINE int64_t fz_max(int64_t a, int64_t b) { return a > b ? a : b; }
+
+/* The library's fmod finds the quotient bit by bit. One division finds it, or one more, if it is small enough to be
+ * whole, and a fused multiply-add then leaves the remainder exactly. */
+#define FZ_FMOD(suffix, type, f, whole)                                                   \
+    FZ_INLINE type fz_fmod_##suffix(type x, type y) {                                     \
+        type a = __builtin_fabs##f(x), b = __builtin_fabs##f(y), quotient = a / b;        \
+        if (!(FZ_FAST_FMA && quotient < whole && b < __builtin_inf##f())) return __builtin_fmod##f(x, y); \
+        type rest = __builtin_fma##f(-__builtin_trunc##f(quotient), b, a);                \
+        return __builtin_copysign##f(rest < 0 ? rest + b : rest, x);                      \
+    }
+FZ_FMOD(f32, float, f, 0x1p23f)
+FZ_FMOD(f64, double, , 0x1p52)
 
 /* Records a failed check. The smallest report wins, so the error doesn't depend on the threads' timing.
  * The record's first word says that some check has failed, and a slot for each site follows. */
