@@ -11,7 +11,7 @@ from fusee.backends.c.spelling import c_type, suffix
 from fusee.backends.text import Writer, affine, comment
 from fusee.calling.program import Program
 from fusee.calling.staging import Output
-from fusee.exporting.interface import Parameter, passed_on, refusal
+from fusee.exporting.interface import Parameter, refusal, scalar_arithmetic
 from fusee.ir import dtypes
 from fusee.ir.dtypes import DType
 from fusee.ir.layout import Layout, NDArray, contiguous
@@ -37,9 +37,15 @@ class Driver:
         line, sites, staged = self.writer.line, self.plan.sites, self.program.staged
         copied = self._place_results()
         with self.writer.block(header):
-            arguments = passed_on(staged.prologue)
+            arithmetic = scalar_arithmetic(staged)
+            for statement, raises in arithmetic.lines:
+                line(statement)
+                if raises:
+                    self._fail_if(
+                        raises, "arithmetic on a scalar argument divides by zero, overflows or has no real result"
+                    )
             for number, (value, dtype) in enumerate(staged.prologue.parameters):
-                self._convert(number, arguments[value], dtype)
+                self._convert(number, value, arithmetic.texts[value], dtype)
             line(f"int64_t errors[{1 + len(sites)}] = {{0}};")
             line("void *arena = 0;")
             if self._scratch:
@@ -73,18 +79,24 @@ class Driver:
                 self._scratch += -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
         return copied
 
-    def _convert(self, number: int, argument: int, dtype: DType) -> None:
-        """Makes a launch parameter of a scalar argument, as NumPy would."""
-        prologue = self.program.staged.prologue
-        position = self.program.staged.scalars[argument]
-        given, text, is_python = self.parameters[position], f"fz_a{position}", type(prologue.values[argument]) is int
-        if dtypes.is_half(dtype) or (given.dtype.kind == "f" and dtype.kind in "iu"):
-            raise refusal(f"using scalar argument {given.label} as {dtype}", f"Pass it as a 0-d array of {dtype}.")
-        if is_python and dtype.kind in "iu" and dtype != given.dtype:
+    def _fail_if(self, condition: str, message: str) -> None:
+        self.writer.line(f"if ({condition}) return {len(self.messages)};")
+        self.messages.append(message)
+
+    def _convert(self, number: int, value: int, text: str, dtype: DType) -> None:
+        """Makes a launch parameter of one of the prologue's values, as NumPy would."""
+        staged = self.program.staged
+        label, kind = (
+            staged.labels[staged.scalars[min(staged.prologue.sources[value])]],
+            type(staged.prologue.values[value]),
+        )
+        given, is_python = np.dtype(kind), kind is int
+        if dtypes.is_half(dtype) or (given.kind == "f" and dtype.kind in "iu"):
+            raise refusal(f"using scalar argument {label} as {dtype}", f"Pass it as a 0-d array of {dtype}.")
+        if is_python and dtype.kind in "iu" and dtype != given:
             limits = np.iinfo(dtype)
             outside = f"{text} < {limits.min}" + f" || {text} > {limits.max}" * (dtype.itemsize < 8)
-            self.writer.line(f"if ({outside}) return {len(self.messages)};")
-            self.messages.append(f"argument {given.label} is out of bounds for {dtype}")
+            self._fail_if(outside, f"argument {label} is out of bounds for {dtype}")
         if dtype.kind == "b":
             text, dtype = f"({text} != 0)", dtypes.U8
         elif is_python and dtype.kind == "f":

@@ -9,6 +9,8 @@ import numpy as np
 from fusee.backends.c.spelling import c_type
 from fusee.calling import trees
 from fusee.calling.program import Program
+from fusee.calling.staging import Staged
+from fusee.exporting import scalars
 from fusee.exporting.names import parameter_names
 from fusee.ir import dtypes, ops
 from fusee.ir.dtypes import DType
@@ -16,8 +18,6 @@ from fusee.ir.errors import UnsupportedError, located
 from fusee.ir.layout import Shape
 from fusee.ir.plan.steps import Call, walk
 from fusee.ir.source import Line, user_line
-from fusee.tracing import tracer
-from fusee.tracing.prologue import Prologue
 
 
 class Parameter(NamedTuple):
@@ -39,30 +39,27 @@ def refusal(what: str, way_out: str, line: Line | None = None) -> Exception:
     return located(UnsupportedError, f"{what} can't be exported. {way_out}", line or user_line())
 
 
-def passed_on(prologue: Prologue) -> dict[int, int]:
-    """The prologue's values that are an argument unchanged, each with that argument's number."""
-    same = {number: number for number in range(prologue.arguments)}
-    for number, function, operands, _ in prologue._steps:
-        if function is tracer._itself and operands[0] in same:
-            same[number] = same[operands[0]]
-    return same
+def scalar_arithmetic(staged: Staged) -> scalars.Arithmetic:
+    return scalars.translate(staged.prologue, {n: f"fz_a{position}" for n, position in enumerate(staged.scalars)})
 
 
 def check_exportable(program: Program) -> None:
-    staged, prologue = program.staged, program.staged.prologue
-    same = passed_on(prologue)
-    if computed := sorted({n for value, sources in enumerate(prologue.sources) if value not in same for n in sources}):
-        labels = ", ".join(staged.labels[staged.scalars[number]] for number in computed)
+    staged = program.staged
+    if refused := scalar_arithmetic(staged).refused:
+        labels = ", ".join(staged.labels[staged.scalars[number]] for number in refused)
         raise refusal(
-            f"Python computes with, tests or returns scalar argument {labels}, and that",
+            f"Python tests, returns or does more than float arithmetic with scalar argument {labels}, and that",
             "Pass it as a 0-d array, or fix its value with fusee.jit(fn, static_argnums=...).",
         )
     for _, key in staged.rebinds:
         raise refusal(f"rebinding {key!r} of an argument", "Write it in place with [...] =, or return the new value.")
     for step in walk(program.plan.steps):
         if isinstance(step, Call) and not isinstance(step.op, ops.Matmul):
+            line = next(iter(step.lines), None)
+            if isinstance(step.op, ops.Print):
+                raise refusal("debug_print", "Leave it out, or return the values.", line)
             what = f"np.{step.op.path}, which NumPy runs," if isinstance(step.op, ops.Library) else "a device transfer"
-            raise refusal(what, "Do it outside the function and pass its result in.", next(iter(step.lines), None))
+            raise refusal(what, "Do it outside the function and pass its result in.", line)
     for site in program.plan.sites:
         if "\0" in site.op.message:
             raise refusal("a message with a NUL character", "Leave the character out.", site.op.line)

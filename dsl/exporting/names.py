@@ -19,7 +19,7 @@ _RESERVED = frozenset(
 
 
 def _is_reserved(name: str) -> bool:
-    return name in _RESERVED or name.endswith("_t") or name.lower().startswith("fz_")
+    return name in _RESERVED or name.endswith(("_t", "_MAX", "_MIN", "_WIDTH")) or name.lower().startswith("fz_")
 
 
 def check_function_name(name: object) -> None:

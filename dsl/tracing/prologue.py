@@ -42,7 +42,7 @@ class Prologue:
         self.sources: list[frozenset[int]] = []  # the arguments that each value depends on
         self.arguments = 0
         self.parameters: dict[tuple[int, DType], int] = {}
-        self._steps: list[tuple[int, Callable[..., Any], tuple[int, ...], Any]] = []
+        self.steps: list[tuple[int, Callable[..., Any], tuple[int, ...], Any]] = []
         self._known: dict[Any, int] = {}
 
     def argument(self, value: Any) -> int:
@@ -65,7 +65,7 @@ class Prologue:
         if key not in self._known:
             value = function(*(self.values[operand] for operand in operands))
             self._known[key] = self._append(value, frozenset().union(*(self.sources[n] for n in operands)))
-            self._steps.append((self._known[key], function, operands, value if guarded else _FREE))
+            self.steps.append((self._known[key], function, operands, value if guarded else _FREE))
         return self._known[key]
 
     def ask(self, question: Callable[..., Any], *operands: int) -> Any:
@@ -88,7 +88,7 @@ class Prologue:
         values = self.values.copy()
         values[: self.arguments] = arguments
         try:
-            for number, function, operands, answer in self._steps:
+            for number, function, operands, answer in self.steps:
                 values[number] = value = function(*[values[operand] for operand in operands])
                 if answer is not _FREE and not _same(value, answer):
                     return None
@@ -97,6 +97,4 @@ class Prologue:
             return None
 
     def pinned_arguments(self) -> set[int]:
-        return {
-            source for number, _, _, answer in self._steps if answer is not _FREE for source in self.sources[number]
-        }
+        return {source for number, _, _, answer in self.steps if answer is not _FREE for source in self.sources[number]}

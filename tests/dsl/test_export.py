@@ -1,6 +1,7 @@
 """`export`: the files are built with the documented command, and called through their own header."""
 
 import copy
+import math
 import platform
 import re
 import runpy
@@ -69,6 +70,17 @@ def test_loops_branches_constants_scalars_and_written_arguments(tmp_path):
     built.check(f, state | {"u": -state["u"]}, 1.7, np.array(0), 2, rtol=0)
     results = [np.empty((5, 7), np.float32) for _ in range(2)]
     assert built(*state.values(), 0.5, np.array(3), 128, *results) == "argument small is out of bounds for int8"
+
+
+def test_float_arithmetic_on_scalar_arguments(tmp_path):
+    def f(x, rate, SIZE_MAX, dx):
+        return x * -rate + (0.5 * rate - abs(rate)) / SIZE_MAX + math.sqrt(rate) ** 3 * x + x / (rate * dx**2)
+
+    x = sample(9)
+    built = Built(tmp_path, f, x, 0.5, 2, np.float64(0.1))
+    built.check(f, x, 1.7, 3, np.float64(-3), rtol=0)
+    for rate, count in [(-1.0, 2), (1.0, 0)]:
+        assert "divides by zero, overflows or has no real result" in built(x, rate, count, 1.0, np.empty(9))
 
 
 def test_results_that_are_views_arguments_or_constants_and_every_kind_of_dtype(tmp_path):
@@ -143,7 +155,9 @@ def rebinds(state, dt):
     [
         (lambda s, dt: np.linalg.inv(s["u"]), "np.linalg.inv"),
         (lambda s, dt: np.sort(s["u"]), "sort"),
-        (lambda s, dt: s["u"] * (dt / 2), "scalar argument dt"),
+        (lambda s, dt: s["u"] * (dt // 2), "scalar argument dt"),
+        (lambda s, dt: dt / 2, "scalar argument dt"),
+        (lambda s, dt: fusee.debug_print("{}", s["u"]), "debug_print"),
         (lambda s, dt: s["u"] + 1 if dt > 0 else s["u"], "scalar argument dt"),
         (lambda s, dt: s["u"].astype("f2") * dt, "scalar argument dt"),
         (lambda s, dt: fusee.device_assert(s["u"] > 0, "a\0b"), "NUL"),

@@ -1,0 +1,48 @@
+"""Python's arithmetic on scalar arguments, as C. It covers what gives a float64."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusee.backends.c.spelling import literal
+from fusee.tracing import tracer
+from fusee.tracing.prologue import Prologue
+
+_TOTAL = {operator.add: "{} + {}", operator.sub: "{} - {}", operator.mul: "{} * {}"}
+_TOTAL |= {operator.neg: "-{}", operator.pos: "{}", operator.abs: "__builtin_fabs({})"}  # type: ignore[dict-item]
+# For these, Python raises where IEEE arithmetic makes an infinity or a NaN of finite numbers.
+_PARTIAL: dict[Any, str] = {operator.truediv: "{} / {}", operator.pow: "__builtin_pow({}, {})"}
+_PARTIAL |= {getattr(math, name): f"__builtin_{name}({{}})" for name in "sqrt exp log sin cos tan tanh".split()}
+
+
+class Arithmetic(NamedTuple):
+    texts: dict[int, str]  # of each of the prologue's values that C can find
+    lines: list[tuple[str, str | None]]  # each statement, and the condition under which Python would have raised
+    refused: list[int]  # the arguments that something else is done with
+
+
+def translate(prologue: Prologue, arguments: Mapping[int, str]) -> Arithmetic:
+    texts, lines, refused = dict(arguments), list[tuple[str, str | None]](), set[int]()
+    for number, value in enumerate(prologue.values):
+        if not prologue.sources[number] and type(value) in (int, float, np.float64):
+            texts[number] = literal(np.float64(value))
+    for number, function, operands, _ in prologue.steps:
+        value, known = prologue.values[number], [texts[n] for n in operands if n in texts]
+        template = _TOTAL.get(function) or _PARTIAL.get(function) or ""
+        if function is tracer._itself and known:
+            texts[number] = known[0]
+        elif type(value) in (float, np.float64) and template.count("{}") == len(known) == len(operands):
+            name = texts[number] = f"s{number}"
+            finite = " && ".join(f"__builtin_isfinite((double){text})" for text in known)
+            raises = (
+                f"!__builtin_isfinite({name}) && {finite}" if function in _PARTIAL and type(value) is float else None
+            )
+            lines.append((f"const double {name} = {template.format(*(f'(double){text}' for text in known))};", raises))
+        elif not (function is type and value in (float, np.float64)):  # a power that would be complex is a NaN here
+            refused |= prologue.sources[number]
+    return Arithmetic(texts, lines, sorted(refused))
