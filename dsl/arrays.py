@@ -129,6 +129,12 @@ class Array(ArrayMethods):
     def tolist(self) -> Any:
         return self._numpy().tolist()
 
+    def tobytes(self, order: Any = "C") -> bytes:
+        return bytes(self._numpy().tobytes(order))
+
+    def _reshape_in_place(self, layout: Layout) -> None:
+        self._layout, self._signature = layout, None
+
     def __str__(self) -> str:
         return str(self._numpy())
 

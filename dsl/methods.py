@@ -49,6 +49,24 @@ class ArrayMethods(NDArrayOperatorsMixin):
     def shape(self) -> Shape:
         return self._layout.shape
 
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        layout = self._layout.reshape(np.broadcast_to(False, self.shape).reshape(shape).shape)
+        if layout is None:
+            raise AttributeError("Incompatible shape for in-place modification. Use .reshape() to make a copy.")
+        self._reshape_in_place(layout)
+
+    def _reshape_in_place(self, layout: Layout) -> None:
+        raise NotImplementedError
+
+    @property
+    def flat(self) -> Flat:
+        return Flat(self)
+
+    @flat.setter
+    def flat(self, value: Any) -> None:
+        self.flat[:] = value
+
     @property
     def ndim(self) -> int:
         return len(self._layout.shape)
@@ -182,6 +200,46 @@ class ArrayMethods(NDArrayOperatorsMixin):
     ravel, squeeze, swapaxes, repeat, take = map(_method, (np.ravel, np.squeeze, np.swapaxes, np.repeat, np.take))
     dot, trace, diagonal, round, nonzero = map(_method, (np.dot, np.trace, np.diagonal, np.round, np.nonzero))
     choose, put, argpartition = map(_method, (np.choose, np.put, np.argpartition))
+
+
+class Flat(NDArrayOperatorsMixin):
+    """`x.flat`. Reading gives a copy, and writing goes through to `x`."""
+
+    def __init__(self, base: Any) -> None:
+        self.base = base
+
+    def copy(self) -> Any:
+        return self.base.flatten()
+
+    def __len__(self) -> int:
+        return int(self.base.size)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[position] for position in range(len(self)))
+
+    def __getitem__(self, key: Any) -> Any:
+        picked = self.base.ravel()[key]
+        return picked.copy() if picked.ndim else picked
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        flat = self.base.ravel()
+        if np.ndim(value) and not hasattr(value, "_takes_over"):  # NumPy repeats or cuts the values to fit
+            value = np.resize(value, flat[key].shape)
+        flat[key] = value
+        if not self.base._layout.is_contiguous:
+            self.base[...] = flat.reshape(self.base.shape)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray:
+        return np.array(self.copy(), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return self.__array_function__(getattr(ufunc, method), (), inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        def unwrapped(x: Any) -> Any:
+            return type(x)(map(unwrapped, x)) if type(x) in (list, tuple) else x.copy() if type(x) is Flat else x
+
+        return function(*unwrapped(args), **{name: unwrapped(value) for name, value in kwargs.items()})
 
 
 def _call(name: str, *args: Any) -> Any:

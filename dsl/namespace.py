@@ -39,7 +39,9 @@ def function(real: Any, name: str | None = None) -> Callable[..., Any]:
         return result if device is None or getattr(result, "device", None) == device else device_put(result, device)
 
     call.__name__ = call.__qualname__ = name or real.__name__
-    call.__module__, call.__doc__ = "fusee", f"See numpy.{real.__name__}."
+    module = str(getattr(real, "__module__", "")).split(".")[1:2]  # pickle finds it by these names
+    call.__module__ = f"fusee.{module[0]}" if module in (["linalg"], ["fft"]) else "fusee"
+    call.__doc__ = f"See numpy.{real.__name__}."
     call.__wrapped__ = real  # type: ignore[attr-defined]
     if isinstance(real, np.ufunc) and real.nin == 2 and not real.signature:
         for method in ("reduce", "accumulate", "outer", "at"):

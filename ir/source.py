@@ -4,8 +4,11 @@ import functools
 import linecache
 import os
 import sys
-from types import FrameType, TracebackType
+import sysconfig
+from types import FrameType, ModuleType, TracebackType
 from typing import NamedTuple
+
+_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 
 
 class Line(NamedTuple):
@@ -36,6 +39,32 @@ def package_of(frame: FrameType) -> str:
 @functools.cache
 def _is_users_module(module: object) -> bool:
     return _package(module) not in ("fusee", "numpy", "optree", "contextlib", "functools")
+
+
+@functools.cache
+def is_library(module: str | None) -> bool:
+    """Whether a module is installed, rather than one of the user's own files."""
+    if not isinstance(module, str) or module == "__main__":
+        return False
+    package = module.partition(".")[0]
+    if package in ("fusee", "numpy") or (package in sys.stdlib_module_names and package not in sys.modules):
+        return True
+    loaded = sys.modules.get(module)
+    file = loaded.__dict__.get("__file__") if type(loaded) is ModuleType else None
+    if not isinstance(file, str):
+        return module in sys.modules and (package in sys.stdlib_module_names or type(loaded) is not ModuleType)
+    return file.startswith(_LIBRARY_FOLDERS) or "site-packages" in file or "dist-packages" in file
+
+
+def library_call() -> tuple[str, Line] | None:
+    """The installed function that the user's innermost line has called, if it isn't fusee's, and that line."""
+    frame: FrameType | None = sys._getframe(1)
+    callee = None
+    while frame is not None and is_library(frame.f_globals.get("__name__")):
+        callee, frame = frame, frame.f_back
+    if frame is None or callee is None or package_of(callee) == "fusee":
+        return None
+    return f"{package_of(callee)}'s {callee.f_code.co_qualname}", Line(frame.f_code.co_filename, frame.f_lineno)
 
 
 def user_line() -> Line | None:

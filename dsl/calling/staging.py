@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ from fusee.tracing import context, dispatch, proxies
 from fusee.tracing.context import Trace
 from fusee.tracing.prologue import Prologue
 from fusee.tracing.scalars import Scalar, replayed
-from fusee.tracing.tracer import Cell, Tracer, copied, lift, order_of
+from fusee.tracing.tracer import Cell, PartCell, Tracer, copied, lift, order_of
 
 
 class Output(NamedTuple):
@@ -88,7 +89,8 @@ class Stager:
             containers: list[Any] = []
             args, kwargs = trees.unflatten(structure, iter(self.stand_ins), containers)
             before = [trees.items_of(container) for container in containers]
-            result = function(*args, **kwargs)
+            with _unchanged_registered_nodes((args, kwargs)):
+                result = function(*args, **kwargs)
             rebound = _rebound(containers, before)
             flattener = Flattener(containers=containers)
             result_structure = flattener.flatten((result, *rebound.values()))
@@ -148,7 +150,7 @@ class Stager:
                 outputs.append(Output("argument", untouched[id(x)]))
                 continue
             scalar = type(x.dtype.type(0).item()) if x._is_weak else x.dtype.type if x._is_scalar else None
-            cell, writeable = x._cell, x._writeable
+            cell, writeable = x._cell, x._writeable and not _is_part_of_argument(x._cell)
             trace.adopt(cell.node, cell.trace)
             is_part = x._layout.size < cell.node.size and not isinstance(cell.node.op, (ops.Matmul, ops.Result))
             if any(type(pick.place) is Tracer for pick in x._picks) or (
@@ -188,10 +190,32 @@ class Stager:
         return None
 
 
+@contextlib.contextmanager
+def _unchanged_registered_nodes(arguments: Any) -> Iterator[None]:
+    """A registered class is rebuilt by its own function, so nothing tells how to write its attributes back."""
+    flattener = Flattener()
+    flattener.flatten(arguments)
+    before = [dict(trees.attributes(node)) for node in flattener.registered]
+    yield
+    for node, old in zip(flattener.registered, before):
+        for name in (name for name, value in old.items() if getattr(node, name, None) is not value):
+            raise UnsupportedError(
+                f"the function rebinds {name!r} of a {type(node).__name__}, which is a registered pytree node. "
+                "Write it in place with [...] =, return the new value, or leave the class unregistered."
+            )
+
+
 def _refuse_selections(results: Structure) -> None:
     for value in trees.statics(results):
         if type(value) is Selection:
-            raise dispatch.data_dependent("indexing with a boolean mask")
+            error = dispatch.data_dependent()
+            error.line = value.mask._cell.node.line
+            raise error
+
+
+def _is_part_of_argument(cell: Cell) -> bool:
+    """The real part of an argument is returned as a copy, so a write to it must not pass for one to the argument."""
+    return type(cell) is PartCell and cell.whole.is_argument
 
 
 def _shift(picks: Sequence[Any]) -> int:

@@ -9,17 +9,19 @@ from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
 import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from types import MethodType, SimpleNamespace
-from typing import Any, TypeAlias
+from types import CellType, FunctionType, MethodType, SimpleNamespace
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from fusee.ir.errors import UnsupportedError
-from fusee.tracing.proxies import is_library, real_of
+from fusee.ir.source import is_library
+from fusee.tracing.proxies import for_tracing, real_of
 
 # A structure is LEAF, or a kind, what distinguishes it, and its children's structures.
 Structure: TypeAlias = tuple[Any, Any, tuple[Any, ...]]
@@ -28,8 +30,9 @@ MOST_DEPTH = 200
 
 _NAMESPACE = "fusee"
 _kinds: dict[type, str] = {tuple: "tuple", list: "list", dict: "dict", slice: "slice", MethodType: "method"}
-_kinds |= {np.ndarray: "leaf", int: "leaf", float: "leaf"}
-_registered: set[type] = {collections.deque}
+_kinds |= {np.ndarray: "leaf", int: "leaf", float: "leaf", collections.deque: "deque"}
+_registered: set[type] = set()
+_MUTABLE = ("list", "deque", "dict", "object")
 
 
 def register_pytree_node(
@@ -70,11 +73,17 @@ def _static_key(value: Any) -> Any:
         return type(value), *map(_static_key, value)
     if type(value) in (set, bytearray):
         return type(value), frozenset(value) if type(value) is set else bytes(value)
+    if type(value) is np.ndarray and _is_text(value):
+        return value.dtype, value.shape, value.tobytes()
     try:
         hash(value)
     except TypeError:
         return id(value)
     return type(value), value
+
+
+def _is_text(x: Any) -> bool:
+    return x.dtype.kind in "USMm"
 
 
 def _classify(value: Any) -> str:
@@ -115,13 +124,13 @@ def attributes(value: Any) -> dict[str, Any]:
 def items_of(container: Any) -> dict[Any, Any]:
     """What a mutable container holds, by key, position or attribute name."""
     kind = _kinds[type(container)]
-    return (
-        dict(enumerate(container)) if kind == "list" else dict(container if kind == "dict" else attributes(container))
-    )
+    if kind in ("list", "deque"):
+        return dict(enumerate(container))
+    return dict(container if kind == "dict" else attributes(container))
 
 
 def put(container: Any, key: Any, value: Any) -> None:
-    if isinstance(container, (list, dict)):
+    if isinstance(container, (list, dict, collections.deque)):
         container[key] = value
     elif key in slots(type(container)):  # type: ignore[arg-type]
         object.__setattr__(container, key, value)
@@ -132,11 +141,12 @@ def put(container: Any, key: Any, value: Any) -> None:
 class Flattener:
     """Collects `leaves`, and with `identity`, the mutable `containers` in the order that they are first met."""
 
-    __slots__ = ("leaves", "containers", "_numbers", "_identity")
+    __slots__ = ("leaves", "containers", "registered", "_numbers", "_identity")
 
     def __init__(self, identity: bool = True, containers: Sequence[Any] = ()) -> None:
         self.leaves: list[Any] = []
         self.containers = list(containers)
+        self.registered: list[Any] = []
         self._numbers = {id(container): number for number, container in enumerate(containers)}
         self._identity = identity
 
@@ -144,13 +154,19 @@ class Flattener:
         cls = type(value)
         kind = _kinds.get(cls) or _kinds.setdefault(cls, _classify(value))
         if kind == "leaf":
+            if depth > 2 and cls is np.ndarray and _is_text(value):  # labels or dates, among an argument's attributes
+                frozen = value.copy()
+                frozen.flags.writeable = False
+                return "static", Static(frozen), ()
             self.leaves.append(value)
             return LEAF
+        if cls is FunctionType and (cells := self._cells_of_containers(value)):
+            return "closure", (value, tuple(cells)), tuple(("again", number, ()) for number in cells.values())
         if kind in ("static", "wrapped"):
             return "static", value if kind == "wrapped" else Static(value), ()
         if depth > MOST_DEPTH:
             raise UnsupportedError(f"containers nest more than {MOST_DEPTH} deep. Flatten them.")
-        if self._identity and kind in ("list", "dict", "object"):
+        if self._identity and kind in _MUTABLE:
             if id(value) in self._numbers:
                 return "again", self._numbers[id(value)], ()
             self._numbers[id(value)] = len(self.containers)
@@ -161,6 +177,8 @@ class Flattener:
             keys, value = tuple(items), items.values()
             kinds = None if kind == "object" else tuple(map(type, keys))
             detail = cls, keys, kinds, getattr(items, "default_factory", None)
+        elif kind == "deque":
+            detail = value.maxlen
         elif kind == "slice":
             value = value.start, value.stop, value.step
         elif kind == "method":
@@ -168,9 +186,25 @@ class Flattener:
         elif kind == "custom":
             import optree
 
+            self.registered.append(value)
             one_level = optree.tree_structure(value, lambda x: x is not value, none_is_leaf=True, namespace=_NAMESPACE)
             detail, value = one_level, one_level.flatten_up_to(value)
         return kind, detail, tuple([self.flatten(child, depth + 1) for child in value])
+
+    def _cells_of_containers(self, function: FunctionType) -> dict[int, int]:
+        """Which containers a function closes over, as `self.source = lambda: self.time` does."""
+        cells = {}
+        for position, cell in enumerate(function.__closure__ or () if self._numbers else ()):
+            with contextlib.suppress(ValueError, KeyError):  # the cell is empty, or holds something else
+                cells[position] = self._numbers[id(cell.cell_contents)]
+        return cells
+
+
+def _reclosed(function: FunctionType, contents: dict[int, Any]) -> FunctionType:
+    cells = [CellType(contents[n]) if n in contents else cell for n, cell in enumerate(function.__closure__ or ())]
+    copy = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, tuple(cells))
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return cast(FunctionType, functools.update_wrapper(copy, function))
 
 
 def flatten(value: Any) -> tuple[list[Any], Structure]:
@@ -185,30 +219,33 @@ def unflatten(structure: Structure, leaves: Iterator[Any], containers: list[Any]
     if kind == "leaf":
         return next(leaves)
     if kind in ("static", "again"):
-        return detail.value if kind == "static" else (containers or [])[detail]
-    if kind in ("list", "dict", "object"):
-        cls = detail if kind == "list" else detail[0]
-        container: Any = (
-            cls.__new__(cls) if kind == "object" else cls(detail[3]) if cls is collections.defaultdict else cls()
-        )
+        return for_tracing(detail.value) if kind == "static" else (containers or [])[detail]
+    if kind in _MUTABLE:
+        container = _empty(kind, detail)
         if containers is not None:
             containers.append(container)
         values = [unflatten(child, leaves, containers) for child in children]
-        if kind == "list":
+        if kind in ("list", "deque"):
             container += values
-        for key, value in zip(() if kind == "list" else detail[1], values):
-            put(container, key, value)
+        else:
+            for key, value in zip(detail[1], values):
+                put(container, key, value)
         return container
     values = [unflatten(child, leaves, containers) for child in children]
     if kind == "tuple":
         return tuple(values) if detail is tuple else tuple.__new__(detail, values)
-    return (
-        slice(*values)
-        if kind == "slice"
-        else MethodType(detail, *values)
-        if kind == "method"
-        else detail.unflatten(values)
-    )
+    if kind == "closure":
+        return _reclosed(detail[0], dict(zip(detail[1], values)))
+    if kind == "slice":
+        return slice(*values)
+    return MethodType(detail, *values) if kind == "method" else detail.unflatten(values)
+
+
+def _empty(kind: str, detail: Any) -> Any:
+    if kind in ("list", "deque"):
+        return [] if kind == "list" else collections.deque(maxlen=detail)
+    cls = detail[0]
+    return cls.__new__(cls) if kind == "object" else cls(detail[3]) if cls is collections.defaultdict else cls()
 
 
 def _steps(structure: Structure) -> list[str]:
@@ -229,8 +266,8 @@ def paths(structure: Structure, prefix: str) -> list[str]:
 def statics(structure: Structure) -> Iterator[Any]:
     """The static values and the classes in a structure."""
     kind, detail, children = structure
-    if kind in ("static", "object", "method"):
-        yield detail.value if kind == "static" else detail[0] if kind == "object" else detail
+    if kind in ("static", "object", "closure", "method"):
+        yield detail.value if kind == "static" else detail if kind == "method" else detail[0]
     for child in children:
         yield from statics(child)
 

@@ -57,7 +57,7 @@ class Located(NamedTuple):
 
 
 class TracedMask(Exception):
-    """The index has a boolean array whose value isn't known."""
+    """The index has a boolean array whose value isn't known, or positions that were selected by one."""
 
 
 def check(condition: Tracer, message: str, error: type[Exception], value: Tracer | None = None) -> None:
@@ -93,6 +93,8 @@ def _entry(item: Any) -> Any:
     """None, Ellipsis, a slice, an integer, a traced integer array, or a boolean array (NumPy's if it is known)."""
     if item is None or item is Ellipsis or type(item) in (int, slice):
         return item
+    if hasattr(type(item), "_takes_over"):
+        raise TracedMask
     if isinstance(item, (bool, np.bool_)):
         return np.array(bool(item))
     if isinstance(item, (int, np.integer)):
@@ -247,7 +249,7 @@ def _is_same_pick(a: Pick, b: Pick) -> bool:
     return a[1:] == b[1:] and type(a.index) is type(b.index) is Scalar and a.index._number == b.index._number
 
 
-def _scatter(found: Located, value: Any, combine: str | None = None) -> None:
+def scatter(found: Located, value: Any, combine: str | None = None) -> None:
     source = fitted(value, found.view, found.shape)
     found.view._write(
         source._node(source._layout.transpose(inverse(found.axes))), found.view._layout, found.indices, combine
@@ -262,13 +264,14 @@ def setitem(x: Tracer, key: Any, value: Any) -> None:
         found = locate(x, key)
     except TracedMask:
         return dispatch.IMPLEMENTATIONS["assign by mask"](x, key, value)
-    return _scatter(found, value) if found.indices else assign(found.view, value)
+    return scatter(found, value) if found.indices else assign(found.view, value)
 
 
 def ufunc_at(ufunc: np.ufunc, target: Any, key: Any, *values: Any) -> None:
     x, name = dispatch.writable(target), ufunc.__name__
     if name == "subtract":
-        name, values = "add", (np.negative(converted(values[0], np.result_type(x.dtype, lift(values[0]).dtype))),)
+        value = values[0] if hasattr(values[0], "_takes_over") else lift(values[0])
+        name, values = "add", (np.negative(value.astype(np.result_type(x.dtype, value.dtype), copy=False)),)
     elif x.dtype == BOOL:
         name = {
             "logical_or": "maximum",
@@ -280,11 +283,16 @@ def ufunc_at(ufunc: np.ufunc, target: Any, key: Any, *values: Any) -> None:
         found = locate(x, key)
     except TracedMask:
         found = None
-    if not (found and found.indices):  # no element can be chosen twice
+    if not found and any(hasattr(type(entry), "_takes_over") for entry in (key if type(key) is tuple else [key])):
+        if name not in REDUCTIONS:
+            raise dispatch.unsupported(f"np.{name}.at with an index array")
+        _check_combines_alike(name, x.dtype, getattr(values[0], "whole", values[0]))
+        dispatch.IMPLEMENTATIONS["scatter by mask"](x, key, values[0], name)
+    elif not (found and found.indices):  # no element can be chosen twice
         x[key] = ufunc(x[key], *values) if ufunc is not np.subtract else x[key] + values[0]
     elif name in REDUCTIONS:
         _check_combines_alike(name, x.dtype, values[0])
-        _scatter(found, values[0], name)
+        scatter(found, values[0], name)
     else:
         raise dispatch.unsupported(f"np.{name}.at with an index array")
 

@@ -27,6 +27,14 @@ def sum_of_products(a: Any, b: Any, axis: Any) -> Any:
 
 
 @implements(np.matmul, np.linalg.matmul)
+def _matmul_ufunc(x1: Any, x2: Any, /, *, dtype: Any = None) -> Tracer:
+    """Unlike `dot`, the ufunc has no loop for bfloat16."""
+    is_widened = dtype is None and any(dtypes.is_bfloat16(lift(x).dtype) for x in (x1, x2))
+    return matmul(
+        x1, x2, dtype=np.matmul.resolve_dtypes((lift(x1).dtype, lift(x2).dtype, None))[2] if is_widened else dtype
+    )
+
+
 def matmul(x1: Any, x2: Any, /, *, dtype: Any = None) -> Tracer:
     a, b = lift(x1), lift(x2)
     if not (a.ndim and b.ndim):
@@ -37,7 +45,7 @@ def matmul(x1: Any, x2: Any, /, *, dtype: Any = None) -> Tracer:
             "The last axis of the first must match the second to last of the second: transpose one, or swap them."
         )
     result_type = dtypes.supported(np.result_type(a.dtype, b.dtype) if dtype is None else dtype)
-    working = F32 if dtypes.is_half(result_type) else result_type
+    working = F32 if dtypes.is_half(result_type) or result_type.kind == "b" else result_type  # the BLAS takes these
     a, b = (converted(converted(x, result_type), working) for x in (a, b))
     if a.ndim == b.ndim == 1:
         return converted(np.sum(a * b, dtype=working), result_type)

@@ -20,6 +20,7 @@ from fusee.tracing import context, dispatch
 from fusee.tracing.dispatch import implements
 from fusee.tracing.scalars import Scalar, answer
 from fusee.tracing.tracer import (
+    PartCell,
     Tracer,
     broadcast_shape,
     converted,
@@ -236,7 +237,7 @@ dispatch.ufunc_method = _ufunc_method
 @implements(np.where)
 def where(condition: Any, *choices: Any) -> Any:
     if not choices:
-        return dispatch.on_constants(np.nonzero, "np.where(condition), like nonzero,", [condition], {})
+        return np.nonzero(lift(condition))
     if len(choices) != 2:
         raise ValueError("either both or neither of x and y should be given")
     operands = list(map(operand, choices))
@@ -291,16 +292,21 @@ def _read_only(x: Any) -> Tracer:
     return x
 
 
+def _part(x: Tracer, part: str) -> Tracer:
+    x._require_trace()
+    return elementwise(part, x) if x._is_scalar else Tracer(PartCell(x._cell, part), x._layout, x._picks, x._writeable)
+
+
 @implements(np.real)
 def real(val: Any) -> Tracer:
     x = lift(val)
-    return _read_only(elementwise("real", x)) if x.dtype.kind == "c" else x
+    return _part(x, "real") if x.dtype.kind == "c" else x
 
 
 @implements(np.imag)
 def imag(val: Any) -> Tracer:
     x = lift(val)
-    return _read_only(elementwise("imag", x) if x.dtype.kind == "c" else np.zeros_like(x))
+    return _part(x, "imag") if x.dtype.kind == "c" else _read_only(np.zeros_like(x))
 
 
 @implements(OWN_FUNCTIONS["with_parts"])

@@ -155,7 +155,7 @@ def locating_errors() -> Iterator[None]:
         if isinstance(cause, FuseeError):
             cause.line = cause.line or line or user_line()
             raise cause.with_traceback(error.__traceback__) from None if cause is not error else error.__cause__
-        if not (line and from_fusee) or isinstance(error, (RecursionError, MemoryError)):
+        if not from_fusee or isinstance(error, (RecursionError, MemoryError)):
             raise
-        typed = located(type(error), str(error), line)
+        typed = located(type(error), str(error), line or user_line())
         raise typed.with_traceback(error.__traceback__) from None

@@ -20,7 +20,7 @@ CREATORS: set[Any] = set()  # functions that must make a traced array even when 
 lift: Callable[[Any], Any] = NotImplemented
 ufunc_method: Callable[[np.ufunc, str], Callable[..., Any] | None] = NotImplemented
 
-_DATA_DEPENDENT = ("nonzero", "flatnonzero", "argwhere", "unique", "extract", "compress", "trim_zeros", "1d")
+_DATA_DEPENDENT = ("argwhere", "unique", "extract", "compress", "trim_zeros", "1d")
 
 
 def implements(*functions: Any, creates: bool = False) -> Callable[[Function], Function]:
@@ -76,7 +76,8 @@ def writable(target: Any) -> Any:
     if not hasattr(target, "_cell"):
         raise UnsupportedError(
             f"a traced value can't be written into an untraced {type(target).__name__}. Pass the array as an argument, "
-            "or make it inside the function with fusee.zeros, fusee.empty or fusee.asarray."
+            "make it inside the function with fusee.zeros or, if it is computed from globals alone, wrap it in "
+            "fusee.asarray."
         )
     return target
 
@@ -101,7 +102,7 @@ def unsupported(name: str) -> UnsupportedError:
     )
 
 
-def data_dependent(name: str) -> DataDependentError:
+def data_dependent(name: str = "np.nonzero or of indexing with a boolean mask") -> DataDependentError:
     return DataDependentError(
         f"the shape of the result of {name} depends on the data, which jit can't compile. "
         "Keep the shape fixed with np.where(condition, a, b), or call it outside the jitted function."

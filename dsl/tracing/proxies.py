@@ -11,16 +11,15 @@ import contextlib
 import dis
 import functools
 import math
-import os
 import sys
-import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fusee.ir.dtypes import F64
+from fusee.ir.source import is_library
 from fusee.runtime import locks
 from fusee.tracing import dispatch, draws
 from fusee.tracing.context import active_trace
@@ -28,7 +27,6 @@ from fusee.tracing.scalars import Scalar, replayed
 from fusee.tracing.tracer import Tracer, contains_traced, converted, lift, weak
 
 _SCALAR_TYPES = [np.dtype(code).type for code in "?bhilBHILefdFD"]
-_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 
 _lock = locks.new_lock()
 _tracing = 0
@@ -45,28 +43,24 @@ def _is_tracing() -> bool:
     return active_trace() is not None and (frame is None or frame.f_code not in _memoised)
 
 
+class _Loads(NamedTuple):
+    """The offsets of some of a code object's attribute loads."""
+
+    compared: set[int]  # a side of an `is`, as in `x.dtype.type is np.float32`, which no proxy could pass
+    called: set[int]  # the start of a call, from which a proxy can't escape
+
+
 @functools.lru_cache(1024)
-def _identity_operands(code: CodeType) -> set[int]:
-    """The offsets of the attribute loads that are a side of an `is`."""
-    steps = list(dis.get_instructions(code))
-    spans = {
-        name: [step.positions for step in steps if step.opname == name and step.positions] for name in ("IS_OP", "CALL")
-    }
-    starts = {(at.lineno, at.col_offset) for at in spans["IS_OP"]} - {
-        (at.lineno, at.col_offset) for at in spans["CALL"]
-    }
-    ends = {(at.end_lineno, at.end_col_offset) for at in spans["IS_OP"]}
-    loads = [(step.offset, step.positions) for step in steps if step.opname == "LOAD_ATTR" and step.positions]
-    return {
-        offset
-        for offset, at in loads
-        if (at.lineno, at.col_offset) in starts or (at.end_lineno, at.end_col_offset) in ends
-    }
-
-
-def _is_in_identity_test(frame: FrameType) -> bool:
-    """Whether `frame` is at a side of an `is`, as in `x.dtype.type is np.float32`, which no proxy could pass."""
-    return frame.f_lasti in _identity_operands(frame.f_code)
+def _loads(code: CodeType) -> _Loads:
+    steps = [(step, step.positions) for step in dis.get_instructions(code) if step.positions]
+    calls = {(at.lineno, at.col_offset) for step, at in steps if step.opname.startswith("CALL")}
+    starts = {(at.lineno, at.col_offset) for step, at in steps if step.opname == "IS_OP"} - calls
+    ends = {(at.end_lineno, at.end_col_offset) for step, at in steps if step.opname == "IS_OP"}
+    loads = [(step.offset, at) for step, at in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")]
+    return _Loads(
+        {n for n, at in loads if (at.lineno, at.col_offset) in starts or (at.end_lineno, at.end_col_offset) in ends},
+        {n for n, at in loads if (at.lineno, at.col_offset) in calls},
+    )
 
 
 class _ModuleProxy(ModuleType):
@@ -76,17 +70,33 @@ class _ModuleProxy(ModuleType):
 
     def __getattr__(self, name: str) -> Any:
         real = getattr(self.__wrapped__, name)
-        proxy = _proxies().get(id(real))
-        if (
-            proxy is None
-            or not _is_tracing()
-            or (type(proxy) is _ClassProxy and _is_in_identity_test(sys._getframe(1)))
-        ):
+        proxy, frame = _proxies().get(id(real)), sys._getframe(1)
+        if type(real) is np.ufunc:
+            return _UfuncProxy(real) if active_trace() and frame.f_lasti in _loads(frame.f_code).called else real
+        if proxy is None or not _is_tracing():
             return real
-        return proxy
+        return real if type(proxy) is _ClassProxy and frame.f_lasti in _loads(frame.f_code).compared else proxy
 
     def __reduce__(self) -> Any:
         return __import__, (self.__name__, None, None, ["_"])
+
+
+class _UfuncProxy:
+    """A ufunc's protocol doesn't look into lists, as in `np.maximum.reduce([a, b, c])`."""
+
+    __slots__ = ("real",)
+
+    def __init__(self, real: Any) -> None:
+        self.real = real
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        count = getattr(self.real, "nin", 2 if self.real.__name__ == "outer" else 1)
+        operands = [lift(x) if isinstance(x, (list, tuple)) and contains_traced(x) else x for x in args[:count]]
+        return self.real(*operands, *args[count:], **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self.real, name)
+        return _UfuncProxy(found) if name in ("reduce", "accumulate", "outer") else found
 
 
 class _ClassProxy(type):
@@ -135,6 +145,8 @@ def _function_proxy(real: Any) -> Callable[..., Any]:
     @functools.wraps(real)
     def proxy(*args: Any, **kwargs: Any) -> Any:
         operands = [*args, *kwargs.values()]
+        if args and hasattr(type(args[0]), "_takes_over"):  # some creators have no protocol of their own
+            return args[0].__array_function__(real, (type(args[0]),), args, kwargs)
         if _is_tracing() and (real in dispatch.CREATORS or _hides_traced(operands)):
             return dispatch.call_function(real, args, kwargs)
         return real(*args, **kwargs)
@@ -144,7 +156,7 @@ def _function_proxy(real: Any) -> Callable[..., Any]:
 
 def _hides_traced(operands: list[Any]) -> bool:
     """Whether there is a traced value that NumPy's own dispatch might not see."""
-    first_is_seen = operands and (type(operands[0]) in (Tracer, Scalar) or getattr(operands[0], "_takes_over", False))
+    first_is_seen = operands and type(operands[0]) in (Tracer, Scalar)
     return not first_is_seen and contains_traced(operands) and not any(hasattr(x, "_takes_over") for x in operands)
 
 
@@ -184,26 +196,16 @@ def _proxies() -> dict[int, Any]:
     return proxies
 
 
+def for_tracing(value: Any) -> Any:
+    """A module that is an argument, as `self.xp` may be, is proxied like one that is a global."""
+    return _proxies().get(id(value), value) if type(value) is ModuleType and active_trace() else value
+
+
 def real_of(value: Any) -> Any:
     """What a proxy stands for, so that none outlives a trace."""
     if type(value) is _ClassProxy:
         return value.__base__
     return value.__wrapped__ if type(value) is _ModuleProxy else value
-
-
-@functools.cache
-def is_library(module: str | None) -> bool:
-    """Whether a module is installed, rather than one of the user's own files."""
-    if not isinstance(module, str) or module == "__main__":
-        return False
-    package = module.partition(".")[0]
-    if package in ("fusee", "numpy") or (package in sys.stdlib_module_names and package not in sys.modules):
-        return True
-    loaded = sys.modules.get(module)
-    file = loaded.__dict__.get("__file__") if type(loaded) is ModuleType else None
-    if not isinstance(file, str):
-        return module in sys.modules and (package in sys.stdlib_module_names or type(loaded) is not ModuleType)
-    return file.startswith(_LIBRARY_FOLDERS) or "site-packages" in file or "dist-packages" in file
 
 
 def _holders(functions: Iterable[Any]) -> Iterator[dict[str, Any] | CellType]:

@@ -7,6 +7,7 @@ strides are the ones that NumPy would give, since they decide what is a view and
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -18,8 +19,8 @@ from fusee.ir.dtypes import I64, DType
 from fusee.ir.errors import ShapeError, TracedValueError, UnsupportedError
 from fusee.ir.graph import Node, Type
 from fusee.ir.layout import Layout, NDArray, Shape, contiguous, inverse, memory_order
-from fusee.ir.source import user_line
-from fusee.methods import ArrayMethods
+from fusee.ir.source import library_call, package_of, user_line
+from fusee.methods import ArrayMethods, Flat
 from fusee.tracing import context, dispatch
 from fusee.tracing.context import Trace
 from fusee.tracing.scalars import Scalar, replayed
@@ -30,6 +31,31 @@ class Cell:
 
     def __init__(self, trace: Trace, node: Node, is_argument: bool = False) -> None:
         self.trace, self.node, self.is_argument = trace, node, is_argument
+
+
+class PartCell(Cell):
+    """The real or the imaginary parts of a complex cell. Reads and writes go through to that one."""
+
+    __slots__ = ("whole", "part", "_seen")
+
+    def __init__(self, whole: Cell, part: str) -> None:
+        self.trace, self.is_argument, self.whole, self.part = whole.trace, False, whole, part
+        self._seen = whole.node, self._of(part)
+
+    def _of(self, part: str) -> Node:
+        return self.trace.graph.add(build.elementwise(part), self.whole.node)
+
+    @property
+    def node(self) -> Node:
+        if self._seen[0] is not self.whole.node:
+            self._seen = self.whole.node, self._of(self.part)
+        return self._seen[1]
+
+    @node.setter
+    def node(self, value: Node) -> None:
+        parts = (value, self._of("imag")) if self.part == "real" else (self._of("real"), value)
+        layout = contiguous(value.shape)
+        Tracer(self.whole, layout)._write(self.trace.graph.add(build.elementwise("complex"), *parts), layout)
 
 
 class Pick(NamedTuple):
@@ -49,6 +75,13 @@ class Tracer(ArrayMethods):
         self.dtype = cell.node.dtype
         self._is_scalar = False  # it stands for a NumPy scalar, which is immutable, rather than a 0-d array
         self._is_weak = False  # it stands for a Python scalar, which takes the type of the array that it meets
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """To `isinstance` in the user's code, one that stands for a scalar is that scalar."""
+        if not self._is_scalar or package_of(sys._getframe(1)) in ("fusee", "numpy", "functools"):
+            return Tracer
+        return type(self.dtype.type(0).item()) if self._is_weak else self.dtype.type
 
     def _require_trace(self) -> None:
         if not self._cell.trace.is_open or not context.active_trace():
@@ -198,10 +231,10 @@ class Tracer(ArrayMethods):
         c, f = self._layout.is_contiguous, self._layout.transpose(range(self.ndim)[::-1]).is_contiguous
         return _Flags(c_contiguous=c, contiguous=c, f_contiguous=f, fortran=f, writeable=self._writeable)
 
-    @property
-    def flat(self) -> Any:
-        flattened = self._layout.reshape((self.size,))
-        return self._viewed(flattened) if flattened else self.ravel()._viewed(contiguous((self.size,)), writeable=False)
+    def _reshape_in_place(self, layout: Layout) -> None:
+        if self._cell.is_argument:
+            raise UnsupportedError("an argument's shape can't be set under jit. Write x = x.reshape(...).")
+        self._layout = layout
 
 
 class _Flags(SimpleNamespace):
@@ -236,22 +269,31 @@ for _name in "add sub mul truediv floordiv mod pow lshift rshift and or xor".spl
 
 def _unknown_value(x: Tracer, purpose: str) -> TracedValueError:
     line = user_line()
-    if purpose == "for a branch" and line and line.text.startswith("assert"):
+    if called := library_call():
+        way_out, line = f"It is needed by {called[0]}, which can't be traced. Call that outside jit.", called[1]
+    elif purpose == "for a branch" and line and line.text.startswith("assert"):
         way_out = 'Write fusee.device_assert(condition, "message") instead of assert.'
     elif purpose == "for a branch":
         way_out = (
             "Use fusee.cond or np.where for an if, fusee.while_loop for a while, "
             "fusee.device_assert for an assert, and np.maximum for max()."
         )
+    elif purpose in ("as an int", "as a float", "as a complex number"):
+        way_out = (
+            "Keep it as an array: astype changes its type. If it is being stored in a global array, or one computed "
+            "from globals alone, wrap that in fusee.asarray. Import numpy and math at the top of the module."
+        )
     else:
         way_out = (
-            "Keep it as an array (astype changes its type), wrap an untraced array in fusee.asarray before indexing or "
-            "writing it, import numpy at the top of the module, or do this step outside the jitted function."
+            "A global array, or one computed from globals alone, is untraced: wrap it in fusee.asarray before indexing "
+            "it, writing it or calling its methods. Wrap a list in np.array, and import numpy at the top of the module."
         )
-    return TracedValueError(
+    error = TracedValueError(
         f"Python needs the value of a traced {Type(x.shape, x.dtype)} {purpose}, "
         f"but that isn't known until the compiled program runs. {way_out}"
     )
+    error.line = line
+    return error
 
 
 def from_node(node: Node, order: Sequence[int] | None = None, scalar: bool = False) -> Tracer:
@@ -310,8 +352,10 @@ def lift(value: Any) -> Tracer:
         result = converted(value, dtypes.supported(np.result_type(value._value)))
     elif isinstance(value, (list, tuple)) and contains_traced(value):
         return dispatch.IMPLEMENTATIONS[np.array](value)
+    elif kind is Flat:
+        return value.copy()
     elif getattr(value, "_takes_over", False):
-        raise dispatch.data_dependent("indexing with a boolean mask")
+        raise dispatch.data_dependent()
     else:
         check_plain(value)
         result = constant(
@@ -370,7 +414,9 @@ def broadcast_shape(*shapes: Shape) -> Shape:
         return longest
     try:
         return np.broadcast_shapes(*shapes)
-    except ValueError:
+    except ValueError as error:
+        if "mismatch" not in str(error):  # the result would be too large
+            raise
         listed = " ".join(str(shape).replace(" ", "") for shape in shapes)
         raise ShapeError(
             f"operands could not be broadcast together with shapes {listed}. "

@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
+import scipy.linalg
 from oracle import sample
 
 import fusee
@@ -39,6 +40,9 @@ CASES = [
     (lambda x: len(x[x > 0]), (fusee.UnsupportedError,), "depends on the data"),
     (lambda x: x.astype(object), (fusee.UnsupportedError, TypeError), "dtype object.*astype"),
     (lambda x: x[x.argmax() :], (fusee.TracedValueError,), "np.arange"),
+    (lambda x: TABLE[:2].dot(x), (fusee.TracedValueError,), "fusee.asarray before .* calling its methods"),
+    (lambda x: scipy.linalg.expm(x), (fusee.TracedValueError,), "needed by scipy's"),
+    (lambda x: setattr(x, "shape", 6), (fusee.UnsupportedError,), "x.reshape"),
     (lambda x: x.sum(2), (np.exceptions.AxisError,), "axis 2"),
     (lambda x: x[2], (IndexError,), "index 2 is out of bounds"),
     (lambda x: x[0, 0, 0], (IndexError,), "too many indices"),
@@ -59,6 +63,19 @@ def test_tracing_errors(function, kinds, pattern):
     assert f"{__file__}:{first + len(lines) - 1}" in str(caught.value)
     again = pickle.loads(pickle.dumps(caught.value))
     assert type(again) is type(caught.value) and str(again) == str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: fusee.grad(lambda x: x)(x),
+        lambda x: fusee.vmap(np.sum, in_axes="a")(x),
+        lambda x: fusee.fori_loop(0, 2, lambda _, carry: carry[0], x),
+    ],
+)
+def test_a_transformation_names_its_callers_line_without_an_outer_jit(call):
+    with pytest.raises(fusee.FuseeError, match=f"{__file__}:{call.__code__.co_firstlineno}"):
+        call(sample(2, 3))
 
 
 def test_the_users_own_errors_pass_unchanged():

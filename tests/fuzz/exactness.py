@@ -233,6 +233,13 @@ class _CheckedAssignments(ast.NodeTransformer):
         key = ast.Subscript(ast.Name("keys", ast.Load()), target.slice, ast.Load())
         return ast.Expr(ast.Call(ast.Name("assign", ast.Load()), [target.value, key, node.value], []))
 
+    def visit_AugAssign(self, node):
+        if not isinstance(target := node.target, ast.Subscript):
+            return node
+        array, key = ast.unparse(target.value), ast.unparse(ast.Subscript(ast.Name("keys"), target.slice))
+        update = ast.unparse(ast.AugAssign(ast.Name("part"), node.op, node.value))
+        return ast.parse(f"key = {key}; part = {array}[key]; {update}; assign({array}, key, part)").body
+
 
 def load(source, **names):
     """The program's `f`, and `arguments`, which makes them from a seed."""
