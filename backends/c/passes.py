@@ -143,8 +143,9 @@ class RegionPrinter:
             self.line(f"const int64_t here = first + fz_min(done, count - {step});")
             return Lanes(vector, "here", str(step), step)
         is_ragged = vector.extent % self.line_lanes and vector.extent < SHORT_LOOP
-        # Arithmetic that is slower than memory gives the hardware's prefetcher time enough.
-        waits = self.streams and (self.region.reduced or all(e.cost < TRANSCENDENTAL for e in self.region.exprs))
+        # Arithmetic that is slower than memory gives the hardware's prefetcher time enough, if it is in the same loop.
+        is_light = all(e.cost < TRANSCENDENTAL for e in self.region.exprs)
+        waits = self.streams and (self.region.reduced or is_light or needs_blocks(self.region))
         lanes = lanes._replace(step=self._step(shortest, self.region.stores) if is_ragged or waits else 0)
         outer = [axis for axis in self.region.parallel if axis != vector and self._tile(axis) > 1]
         return lanes if self.region.reduced else self._fetching(lanes, outer[-1] if outer else None, self.streams)

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from fusee.backends.c.spelling import BLOCKWISE, stays_scalar
 from fusee.backends.c.staging import tiles_for
 from fusee.ir.index import Axis
-from fusee.ir.kernel.expr import REDUCED, Builder
+from fusee.ir.kernel.expr import REDUCED, Builder, Expr
 from fusee.ir.kernel.kernel import Kernel, points, stride
+from fusee.ir.scalar import TRANSCENDENTAL
 
 TASK_POINTS = 4096  # a tile has about this many
 BLOCK = 256  # lanes at a time, where values wait in arrays between loops
@@ -30,8 +31,26 @@ class Tiling(NamedTuple):
         return tasks, max(1, CHUNK_WORK * tasks // (self.point_cost * math.prod(extents)))
 
 
+class Chain:
+    """Follows the values of a loop that wait for a slow function."""
+
+    def __init__(self) -> None:
+        self.late: set[Expr] = set()
+
+    def grows_long(self, expr: Expr) -> bool:
+        """Whether `expr` is a slow function of another. The CPU can't look far enough ahead to overlap such trips."""
+        is_slow, waits = expr.cost >= TRANSCENDENTAL and bool(expr.axes), not self.late.isdisjoint(expr.args)
+        if is_slow and waits:
+            self.late.clear()
+        if is_slow or (waits and expr.op != "reduce"):
+            self.late.add(expr)
+        return is_slow and waits
+
+
 def needs_blocks(kernel: Kernel) -> bool:
-    return any(expr.op in BLOCKWISE or stays_scalar(expr) for expr in kernel.exprs)
+    """Whether its vector loop will be cut in several."""
+    chain = Chain()
+    return any(expr.op in BLOCKWISE or stays_scalar(expr) or chain.grows_long(expr) for expr in kernel.exprs)
 
 
 def choose_tiling(kernel: Kernel) -> Tiling:

@@ -1,7 +1,7 @@
 """Prints statements as a row of simple loops over some lanes, which the C compiler vectorises.
 
-What doesn't vary with the lane is computed before the loops. The loop is cut at each pass and at
-each function that can't sit in a vector loop, and the values that cross a cut wait in arrays.
+What doesn't vary with the lane is computed before the loops. The loop is cut at each pass, at
+each function that can't sit in a vector loop and between two slow ones. Values that cross a cut wait in arrays.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from fusee.backends.c.spelling import BLOCKWISE, c_type, stays_scalar, suffix
 from fusee.backends.c.statements import StatementPrinter
+from fusee.backends.c.tiling import BLOCK, Chain
 from fusee.ir.dtypes import BOOL, DType
 from fusee.ir.index import Axis
 from fusee.ir.kernel.expr import Expr
@@ -75,7 +76,7 @@ class VectorPrinter:
 
     def print(self, statements: Sequence[Statement], lanes: Lanes, finish: Sequence[tuple[str, Expr]] = ()) -> None:
         """`finish` ends each lane: a line with a `{}` for each of some values."""
-        parts = self._cut(statements, lanes.axis)
+        parts = self._cut(statements, lanes)
         last = parts[-1]
         assert isinstance(last, _Loop)
         inputs = [self._inputs(part) for part in parts]
@@ -98,11 +99,11 @@ class VectorPrinter:
         direct = results_of(statement) if isinstance(statement, (Expr, Branch)) else statement.operands
         return any(value.axes & axis.bit for value in direct) or not self.varying.isdisjoint(operands_of(statement))
 
-    def _cut(self, statements: Sequence[Statement], axis: Axis) -> list[Statement | _Loop]:
+    def _cut(self, statements: Sequence[Statement], lanes: Lanes) -> list[Statement | _Loop]:
         parts: list[Statement | _Loop] = []
-        loop = _Loop()
+        loop, chain, is_block = _Loop(), Chain(), 32 < lanes.most <= 2 * BLOCK
         for statement in statements:
-            if not self._varies(statement, axis):
+            if not self._varies(statement, lanes.axis):
                 parts.append(statement)
                 continue
             self.varying.update(results_of(statement))
@@ -117,6 +118,9 @@ class VectorPrinter:
             elif isinstance(statement, Expr) and stays_scalar(statement):
                 parts += [loop, _Loop([statement], simd=False)]
                 loop = _Loop()
+            elif is_block and isinstance(statement, Expr) and chain.grows_long(statement):
+                parts.append(loop)
+                loop = _Loop([statement])
             else:
                 loop.statements.append(statement)
         return [*parts, loop]

@@ -11,7 +11,7 @@ from fusee.ir.dtypes import I64
 from fusee.ir.graph import Graph, Node, Type
 from fusee.ir.kernel.loops import TINY
 from fusee.ir.layout import Layout, contiguous
-from fusee.ir.plan.target import Options
+from fusee.ir.plan.target import Options, Target
 
 WIDEST_CONCATENATE = 8  # parts that are worth choosing between inside a kernel
 SCAN_BLOCK = 4096
@@ -24,14 +24,15 @@ def expand(graph: Graph, options: Options) -> Graph:
     uses = collections.Counter([*graph.roots, *(operand for node in graph.nodes for operand in node.inputs)])
 
     def visit(node: Node, inputs: list[Node]) -> Node:
-        unordered = not options.target(node.device).ordered_stores
+        target = options.target(node.device)
+        unordered = not target.ordered_stores
         match node.op:
             case ops.Transfer(device) if (inputs[0].device or options.device) == device:
                 return new.add(ops.Copy(), *inputs)
-            case ops.View(layout) if _is_transposed_product(node.inputs[0], layout) and uses[node.inputs[0]] == 1:
+            case ops.View(layout) if uses[node.inputs[0]] == 1 and _is_transposed_product(node.inputs[0], layout, target):
                 a, b = (build.Term(new, x) for x in inputs[0].inputs)  # the library can give it that way round
                 return (b.mT @ a.mT).node
-            case ops.Matmul() if _is_many_tiny_products(node):
+            case ops.Matmul() if _is_many_tiny_products(node, target):
                 return _multiply_by_elements(new, *inputs)
             case ops.Matmul() if unordered and _is_scattered_stack(node):
                 return new.add(node.op, *(_stacked(new, x, stacks) for x in inputs))
@@ -53,23 +54,26 @@ def expand(graph: Graph, options: Options) -> Graph:
     return new.remove_dead_nodes()
 
 
-def _is_transposed_product(x: Node, layout: Layout) -> bool:
+def _is_transposed_product(x: Node, layout: Layout, target: Target) -> bool:
     rank = len(x.shape)
-    if not isinstance(x.op, ops.Matmul) or 1 in x.shape[-2:] or _is_many_tiny_products(x):
+    if not isinstance(x.op, ops.Matmul) or 1 in x.shape[-2:] or _is_many_tiny_products(x, target):
         return False
     return layout == contiguous(x.shape).transpose([*range(rank - 2), rank - 1, rank - 2]).canonical()
 
 
-def _is_many_tiny_products(product: Node) -> bool:
+def _is_many_tiny_products(product: Node, target: Target) -> bool:
     """A library spends longer on starting such a product, or on each of its rows, than on the arithmetic."""
     (rows, columns), inner = product.shape[-2:], product.inputs[0].shape[-1]
     is_tiny = max(min(rows, columns), inner) <= TINY or (1 in (rows, columns) and max(rows, columns, inner) <= 2 * TINY)
-    return is_tiny and inner > 0 and product.size >= MANY
+    return (is_tiny or max(rows, columns, inner) <= target.small_matrix) and inner > 0 and product.size >= MANY
 
 
 def _multiply_by_elements(graph: Graph, a: Node, b: Node) -> Node:
     shape, last = (*a.shape[:-1], b.shape[-1], a.shape[-1]), len(a.shape)
     batch = range(last - 2)
+    is_ragged = a.shape[-1] > 2 * TINY and a.shape[-1] % 8 and b.shape[-1] > 1
+    if is_ragged and isinstance(b.op, ops.View) and b.op.layout.strides[-1] != 1:  # so that vectors lie along its rows
+        b = graph.add(ops.Pack(), b)
     terms = (
         build.spread(graph, a, shape, [*batch, last - 2, last]),
         build.spread(graph, b, shape, [*batch, last, last - 1]),

@@ -108,7 +108,7 @@ class Storage:
             elif isinstance(op, ops.Constant) and node.size != 1 or isinstance(op, ops.Empty):
                 self._store(node, "")
             elif isinstance(op, ops.Pack):
-                self._store(node, "matmul can then take the whole stack in one call")
+                self._store(node, "matmul is faster with the whole stack in this order")
             elif isinstance(op, ops.Cumulative) or (isinstance(op, ops.Reduce) and node not in self._short):
                 self._store(node, "it is a reduction")
             elif isinstance(op, ops.Update):

@@ -10,10 +10,11 @@ class Target:
     piece: int  # the fewest elements worth making a piece of
     columns: int  # how many neighbouring columns one piece reduces together
     ordered_stores: bool  # a scatter's stores can be made in order
+    small_matrix: int  # the longest side of matrices whose stacks are faster to multiply without the library
 
 
-CPU = Target(parallelism=64, piece=1 << 15, columns=1024, ordered_stores=True)
-GPU = Target(parallelism=2048, piece=1 << 13, columns=128, ordered_stores=False)
+CPU = Target(parallelism=64, piece=1 << 15, columns=1024, ordered_stores=True, small_matrix=16)
+GPU = Target(parallelism=2048, piece=1 << 13, columns=128, ordered_stores=False, small_matrix=4)
 
 
 @dataclass(frozen=True)

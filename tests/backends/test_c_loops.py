@@ -99,3 +99,15 @@ def test_fmod_is_exact_beside_whole_quotients(dtype):
         multiples = y * np.rint(2 ** rng.uniform(-2, 56, len(y))).astype(dtype)
         x = np.stack([multiples, np.nextafter(multiples, 0), np.nextafter(multiples, np.inf), y[::-1]])
     check(fusee.jit, np.fmod, x, y, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(1003,), (7, 300)], ids=str)
+def test_a_chain_of_slow_functions_is_cut_into_loops(shape):
+    def f(x):
+        fusee.device_assert(np.log1p(np.exp(x)) > 0, "softplus is positive")
+        x *= np.tanh(np.log1p(np.exp(x)))
+
+    x = sample(*shape, dtype=float)
+    check(fusee.jit, f, x)
+    loops = source(f, x).split("#pragma omp simd")
+    assert [sum(f"fz_{name}_" in loop for name in ("exp", "log1p", "tanh")) for loop in loops[1:4]] == [1, 1, 1]

@@ -121,6 +121,16 @@ def test_many_tiny_products_fuse(jit):
     check(jit, f, *args, **EXACT)
 
 
+@pytest.mark.parametrize("side", [7, 13, 16])
+def test_stacks_of_small_products_need_no_library_on_the_cpu(side):
+    def f(a, b):
+        return a @ b, a @ b.mT, (a.mT @ b[0]).mT
+
+    args = sample(401, side, side), sample(401, side, side, seed=1)
+    assert fusee.jit(f).lower(*args).stats.library_calls == 0
+    check(fusee.jit, f, *args, **EXACT)
+
+
 def test_a_matrix_against_a_stack_has_one_product_for_its_gradient(jit):
     gradient = jit(fusee.grad(lambda w, x: ((x @ w) ** 2).sum()))
     w, x = sample(24, 20, dtype=float), sample(30, 9, 24, dtype=float)
