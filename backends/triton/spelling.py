@@ -46,6 +46,8 @@ SPELLINGS = {
     **{name: f"libdevice.{function}({{all}})" for name, function in LIBDEVICE.items()},
 }
 _FLOAT32 = {"divide": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
+# libdevice's float32 pow can be off by more than 6 ULP.
+_FLOAT32["power"] = "libdevice.pow({0}.to(tl.float64), {1}.to(tl.float64)).to(tl.float32)"
 _FAST_FLOAT32 = {"sqrt": "tl.sqrt({0})"}
 # libdevice's hypot can round the largest doubles up to infinity. A side 2**27 times the other is the answer itself.
 _FLOAT64 = {

@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import accuracy
 import ml_dtypes
 import numpy as np
 import pytest
@@ -189,3 +190,9 @@ def test_casts(jit):
             assert got.dtype == dtype
             found += complaints(f"{x.dtype} to {dtype}", differing(got, want) & is_defined(x, dtype), [x], got, want)
     assert not found, "\n".join(found)
+
+
+def test_float32_power_over_its_whole_range(jit):
+    with np.errstate(all="ignore"):
+        x, y = accuracy.samples("pow", np.float32, 2000)
+        assert accuracy.ulp_errors(np.asarray(jit(np.power)(x, y)), x.astype(float) ** y).max() <= ULPS
