@@ -35,10 +35,10 @@ def blas_functions(dtype: DType) -> list[int] | None:
 
 def own_gemm(dtype: DType, dimensions: Sequence[int]) -> int:
     """The address of `native/gemm.c`'s product if that beats the BLAS, and otherwise zero."""
-    m, n, k, a_transposed, _, b_transposed = dimensions[:6]
+    m, n, k, _, _, b_transposed = dimensions[:6]
     fills_panels = 8 * (-n % (256 // dtype.itemsize)) <= n
     repays_packing = m >= (384 if b_transposed else 48) and k >= 16 and m * n * k > 10**6
-    suits = dtype.kind == "f" and not a_transposed and fills_panels and repays_packing
+    suits = dtype.kind == "f" and fills_panels and repays_packing
     suits &= m * k * dtype.itemsize <= 1 << 23  # it reads a again for each block of columns
     return _build_gemm(dtype) if suits and support.load().address("fz_has_avx512") else 0
 

@@ -29,7 +29,9 @@ def expand(graph: Graph, options: Options) -> Graph:
         match node.op:
             case ops.Transfer(device) if (inputs[0].device or options.device) == device:
                 return new.add(ops.Copy(), *inputs)
-            case ops.View(layout) if uses[node.inputs[0]] == 1 and _is_transposed_product(node.inputs[0], layout, target):
+            case ops.View(layout) if uses[node.inputs[0]] == 1 and _is_transposed_product(
+                node.inputs[0], layout, target
+            ):
                 a, b = (build.Term(new, x) for x in inputs[0].inputs)  # the library can give it that way round
                 return (b.mT @ a.mT).node
             case ops.Matmul() if _is_many_tiny_products(node, target):

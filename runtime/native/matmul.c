@@ -2,7 +2,7 @@
 
 typedef struct {
     int64_t library[4]; /* BLAS: gemm, gemv, get and set the thread count. cuBLAS: gemm, set the stream, handle, stream. */
-    void (*own)(int64_t, int64_t, int64_t, void *, int64_t, void *, int64_t, int64_t, void *, int64_t); /* gemm.c */
+    void (*own)(int64_t, int64_t, int64_t, void *, int64_t, int64_t, void *, int64_t, int64_t, void *, int64_t); /* gemm.c */
     int64_t size, is_complex; /* of an element */
     char *a, *b, *c;
     int64_t m, n, k, a_transposed, lda, b_transposed, ldb, rank;
@@ -42,7 +42,8 @@ const int fz_has_avx512 = 1;
 
 static void gemm(const product *p, int64_t m, int64_t n, char *a, char *b, char *c) {
     if (p->own) {
-        p->own(m, n, p->k, a, p->lda, b, p->b_transposed ? 1 : p->ldb, p->b_transposed ? p->ldb : 1, c, p->n);
+        p->own(m, n, p->k, a, p->a_transposed ? 1 : p->lda, p->a_transposed ? p->lda : 1, b,
+               p->b_transposed ? 1 : p->ldb, p->b_transposed ? p->ldb : 1, c, p->n);
         return;
     }
 #define GEMM(scalar, alpha, beta)                                                                                   \

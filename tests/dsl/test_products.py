@@ -106,7 +106,7 @@ def test_medium_products_with_ragged_edges(jit, m, n, k, dtype):
     """On AVX-512 these are for `runtime/native/gemm.c`."""
 
     def f(a, b, c):
-        return a[1:, 2:] @ b[:, 3:], a[1:, 2:] @ c.T
+        return a[1:, 2:] @ b[:, 3:], a[1:, 2:] @ c.T, np.asfortranarray(a)[1:, 2:] @ b[:, 3:]
 
     check(jit, f, *(sample(*shape, dtype=dtype) for shape in [(m + 1, k + 2), (k, n + 3), (n, k)]), **EXACT)
 
