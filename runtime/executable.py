@@ -27,7 +27,7 @@ Arguments = Sequence[tuple[Storage, int]]  # each with the offset of its lowest 
 SMALL_RESULTS = 1 << 14  # bytes
 _PAUSED = -1
 _SLOTS = ffi.typeof("int64_t[]")
-_new = ffi._backend.newp  # type: ignore[attr-defined]
+_new = ffi.new
 
 
 def gpu_of(plan: Plan) -> str | None:

@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import cffi
+import _cffi_backend
 
 from fusee.runtime import locks
 
-ffi = cffi.FFI()
-ffi.cdef("""
-    int64_t fz_run(const int64_t *table, int64_t *slots);
-    void fz_copy(int64_t target, int64_t source, int64_t bytes);
-    void fz_set_threads(int count);
-    void *dlopen(const char *path, int flags);
-    void *dlsym(void *library, const char *name);
-    char *dlerror(void);
-""")
-_libc: Any = ffi.dlopen(None)
+# cffi's compiled half reads C types by itself. `cffi.FFI` would import a C parser, a fifth of fusee's import time.
+ffi: Any = _cffi_backend.FFI()
 _lock = locks.new_lock()
 _loaded: list[Support] = []
 
@@ -33,13 +26,11 @@ class Library:
     """A shared library, for the addresses of its functions. It stays loaded: threads may be inside it."""
 
     def __init__(self, path: str | Path) -> None:
-        self._handle = _libc.dlopen(os.fsencode(path), os.RTLD_NOW)
-        if not self._handle:
-            raise OSError(os.fsdecode(ffi.string(_libc.dlerror())))
+        self._library = ctypes.CDLL(os.fspath(path))
 
     def address(self, name: str) -> int:
         """Zero if there is no such function."""
-        return int(ffi.cast("intptr_t", _libc.dlsym(self._handle, name.encode())))
+        return ctypes.cast(getattr(self._library, name, None), ctypes.c_void_p).value or 0
 
     def function(self, name: str, declaration: str) -> Any:
         return ffi.cast(declaration, self.address(name))
@@ -48,9 +39,9 @@ class Library:
 class Support(Library):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        functions: Any = ffi.dlopen(self._handle)
-        self._functions, self.run, self.copy = functions, functions.fz_run, functions.fz_copy
-        self.set_threads = functions.fz_set_threads
+        self.run = self.function("fz_run", "int64_t (*)(const int64_t *, int64_t *)")
+        self.copy = self.function("fz_copy", "void (*)(int64_t, int64_t, int64_t)")
+        self.set_threads = self.function("fz_set_threads", "void (*)(int)")
         self.set_threads(thread_count())
 
 
