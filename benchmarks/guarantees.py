@@ -1,4 +1,4 @@
-"""Measures the copy and assertion figures in docs/performance.md. The copies need a GPU.
+"""Measures the copy, bandwidth and assertion figures in docs/performance.md. The copies need a GPU.
 
 python benchmarks/guarantees.py [cpu | cuda]
 """
@@ -7,11 +7,13 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 import fusee
+from fusee.runtime import support
 
 GB = 1 << 30
 
@@ -71,6 +73,15 @@ def bandwidth() -> None:
     report("A copy within the GPU, counting reads and writes", f"{2 * GB / each / 1e12:.2f} TB/s")
 
 
+def host_bandwidth() -> None:
+    """Each core copies its share of 32 MiB, which is about the size of a CPU workload."""
+    cores = support.thread_count()
+    pairs = [np.ones((2, (32 << 20) // cores), np.uint8) for _ in range(cores)]
+    with ThreadPoolExecutor(cores) as pool:
+        each = seconds(lambda: list(pool.map(lambda pair: [np.copyto(*pair) for _ in range(20)], pairs))) / 20
+    report("A copy within the host, counting reads and writes", f"{(64 << 20) / each / 1e9:.0f} GB/s")
+
+
 def overlap() -> None:
     batches = [pinned_ones(64 << 20) for _ in range(32)]
 
@@ -122,4 +133,6 @@ if __name__ == "__main__":
         uploads()
         overlap()
         bandwidth()
+    else:
+        host_bandwidth()
     assertion(device)
