@@ -30,7 +30,7 @@ class Library:
 
     def address(self, name: str) -> int:
         """Zero if there is no such function."""
-        return ctypes.cast(getattr(self._library, name, None), ctypes.c_void_p).value or 0
+        return ctypes.cast(getattr(self._library, name, 0), ctypes.c_void_p).value or 0
 
     def function(self, name: str, declaration: str) -> Any:
         return ffi.cast(declaration, self.address(name))
