@@ -14,7 +14,7 @@ import numpy as np
 from fusee.calling import trees
 from fusee.calling.arguments import Group, Overlaps, device_of, groups_of, is_array
 from fusee.calling.trees import Flattener, Structure
-from fusee.functions.masks import Selection
+from fusee.functions.selections import Selection
 from fusee.ir import ops
 from fusee.ir.errors import UnsupportedError
 from fusee.ir.graph import Graph, Node, Type
