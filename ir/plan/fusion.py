@@ -8,6 +8,7 @@ join a recent kernel that it doesn't depend on.
 
 from __future__ import annotations
 
+import collections
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,9 +19,11 @@ from fusee.ir.kernel.kernel import Kernel, Store, points
 from fusee.ir.plan.splitting import is_single_pass, starves
 from fusee.ir.plan.steps import Buffer, Call, Launch, Step
 from fusee.ir.plan.target import Options
+from fusee.ir.source import Line
 
 MOST_EXPRESSIONS = 448  # a costly function counts as several, since it takes as long to compile
 MOST_BUFFERS = 32
+FEW_TRIPS = 64  # of a Python loop over single elements
 LOOK_BACK = 4  # steps searched for a sibling
 
 
@@ -72,6 +75,7 @@ class Fuser:
         self._written: dict[Buffer, int] = {}  # the last step to write each buffer
         self._used: dict[Buffer, int] = {}  # the last step to read or write it
         self._floor = 0  # nothing moves above a loop or a branch
+        self._trips = collections.Counter[tuple[Line, ...]]()  # the single-element kernels made from each set of lines
         self._checks: list[Launch] = []  # waiting for a kernel to ride along with
 
     def add(self, step: Step) -> None:
@@ -108,11 +112,15 @@ class Fuser:
         return range(len(self.steps) - 1, max(after, self._floor - 1, len(self.steps) - LOOK_BACK - 1), -1)
 
     def _fuse(self, launch: Launch) -> int:
-        dependency = self._dependency(launch)
+        dependency, lines = self._dependency(launch), tuple(dict.fromkeys(launch.lines))
+        self._trips[lines] += launch.kernel.size == 1 and launch.device == "cpu"
+        is_looping = launch.kernel.size == 1 and self._trips[lines] > FEW_TRIPS
         for position in [dependency] * (dependency >= self._floor) + list(self._recent(dependency)):
             other = self.steps[position]
             if isinstance(other, Launch) and other.device == launch.device:
                 try:
+                    if is_looping and set(lines) <= set(other.lines):
+                        raise Refusal("the trips of a long loop over single elements share one kernel instead")
                     merged = self._merge(other.kernel, launch.kernel, launch.device, position == dependency)
                 except Refusal as refusal:
                     if position == dependency or (dependency < 0 and position == len(self.steps) - 1):

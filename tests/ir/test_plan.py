@@ -206,3 +206,13 @@ def test_lowering_shows_the_users_lines_and_names():
     for text in (lowered.source, lowered.explain()):
         assert "e = np.exp(x - x.max(axis, keepdims=True))" in text
     assert "x_ptr" in lowered.source and "144 bytes" in lowered.explain() and "test_plan.py" in lowered.ir
+
+
+def test_a_double_loop_over_single_elements_shares_its_kernels():
+    def gauss_seidel(u):
+        for i in range(1, len(u) - 1):
+            for j in range(1, len(u) - 1):
+                u[i, j] = 0.25 * (u[i - 1, j] + u[i + 1, j] + u[i, j - 1] + u[i, j + 1])
+
+    assert fusee.jit(gauss_seidel).lower(sample(27, 27)).stats.distinct_kernels <= 4
+    check(fusee.jit, gauss_seidel, sample(27, 27), rtol=0)
