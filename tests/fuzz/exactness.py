@@ -5,6 +5,7 @@ whatever else NumPy leaves open: the larger of two zeros, a float that an intege
 """
 
 import ast
+import operator
 import warnings
 from types import SimpleNamespace
 
@@ -153,6 +154,11 @@ def _assign(target, key, value):
     target[_detached(key)] = _detached(value)
 
 
+def _update(target, key, operation, value):
+    in_place = {"Add": operator.iadd, "Sub": operator.isub, "Mult": operator.imul}[operation]
+    _assign(target, key, in_place(target[key], value))
+
+
 class _Ufunc:
     def __init__(self, ufunc, call):
         self.ufunc, self.call = ufunc, call
@@ -236,9 +242,9 @@ class _CheckedAssignments(ast.NodeTransformer):
     def visit_AugAssign(self, node):
         if not isinstance(target := node.target, ast.Subscript):
             return node
-        array, key = ast.unparse(target.value), ast.unparse(ast.Subscript(ast.Name("keys"), target.slice))
-        update = ast.unparse(ast.AugAssign(ast.Name("part"), node.op, node.value))
-        return ast.parse(f"key = {key}; part = {array}[key]; {update}; assign({array}, key, part)").body
+        key = ast.Subscript(ast.Name("keys", ast.Load()), target.slice, ast.Load())
+        operands = [target.value, key, ast.Constant(type(node.op).__name__), node.value]
+        return ast.Expr(ast.Call(ast.Name("update", ast.Load()), operands, []))
 
 
 def load(source, **names):
@@ -259,7 +265,7 @@ def run_plainly(f, args):
 
 def run_checked(source, seed=0, **names):
     tree = ast.fix_missing_locations(_CheckedAssignments().visit(ast.parse(source)))
-    f, arguments = load(tree, np=_NUMPY, fusee=_FUSEE, assign=_assign, keys=np.s_, **names)
+    f, arguments = load(tree, np=_NUMPY, fusee=_FUSEE, assign=_assign, update=_update, keys=np.s_, **names)
     return run_plainly(f, arguments(seed))
 
 
