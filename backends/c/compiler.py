@@ -22,6 +22,7 @@ _FLAGS += ["-fno-trapping-math", "-fno-strict-aliasing"]
 _FLAGS += ["-fno-delete-null-pointer-checks"]
 # Removing partial redundancies turns a chain of choices, as in a maximum of maxima, into code that won't vectorise.
 _GCC_FLAGS = ["-fpeel-loops", "-funswitch-loops", "-fvect-cost-model=dynamic", "-fno-tree-pre"]
+_GCC_FLAGS += ["-fno-tree-sink"]  # it would move loads under the condition of a `where`: see `rewrites.py`
 # gcc 12 and 13 take some shuffles of eight doubles for ones that stay within pairs. They then emit this instruction,
 # vpermilpd on 512 bits with an immediate, which can't be told from a right use. Narrower vectors are safe.
 _SUSPECT_SHUFFLE = re.compile(rb"\x62[%s]\xfd[\x40-\x5f\xc0-\xdf]\x05" % re.escape(bytes(range(3, 256, 16))))

@@ -39,11 +39,12 @@ def generate(kernel: Kernel, name: str) -> CKernel:
     tasks = tiling.tasks([axis.extent for axis in kernel.axes])[0]
     declared = "".join(f"{declaration}, " for declaration, _ in parameters)
     with writer.block(f"__attribute__((noinline)) static void {name}_tasks({declared}int64_t begin, int64_t end)"):
-        if any(expr.op == "param" and expr.attr == HIDDEN_ZERO for expr in kernel.exprs):
-            writer.line(f"FZ_HIDE({HIDDEN_ZERO}, 0);")
+        start = len(writer.lines)
         with _trips(kernel, tasks, writer, pointers), writer.block("for (int64_t task = begin; task < end; task++)"):
             _print_tile_bounds(kernel, tiling, writer)
             _print_tile(kernel, tiling, writer, pointers)
+        if any(HIDDEN_ZERO in line for line in writer.lines[start:]):
+            writer.lines.insert(start, f"    FZ_HIDE({HIDDEN_ZERO}, 0);")
     passed = "".join(f"arguments[{number}].{member}, " for number, (_, member) in enumerate(parameters))
     with writer.block(f"void {name}(const fz_argument *arguments, int64_t begin, int64_t end)"):
         writer.line(f"{name}_tasks({passed}begin, end);")

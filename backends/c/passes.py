@@ -12,6 +12,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from fusee.backends.c import prefetch
+from fusee.backends.c.rewrites import without_strided_masks
 from fusee.backends.c.spelling import c_type, combiner, literal, suffix
 from fusee.backends.c.statements import StatementPrinter
 from fusee.backends.c.tiling import BLOCK, TASK_POINTS, Tiling, needs_blocks
@@ -91,7 +92,7 @@ class RegionPrinter:
                     self.printer.print(statement)
 
     def _schedule(self) -> list[Statement]:
-        region, vector = self.region, self.vector
+        region, vector = without_strided_masks(self.region, self.vector), self.vector
         if vector is None:
             return schedule(region, I64)
         kept = points(region.reduced) * (1 if vector.reduced else self._tile(vector))

@@ -33,7 +33,7 @@ _PREAMBLE = """\
 #pragma STDC FP_CONTRACT OFF
 #else
 #pragma GCC optimize("fp-contract=off", "tree-vectorize", "vect-cost-model=dynamic", "peel-loops", "unswitch-loops")
-#pragma GCC optimize("no-strict-aliasing", "no-trapping-math", "no-delete-null-pointer-checks")
+#pragma GCC optimize("no-strict-aliasing", "no-trapping-math", "no-delete-null-pointer-checks", "no-tree-sink")
 #if defined(__AVX512F__) && __GNUC__ < 15 /* some releases shuffle eight doubles wrongly */
 #pragma GCC target("prefer-vector-width=256")
 #endif

@@ -24,6 +24,11 @@ def kind_of(*values):
     return np.result_type(*values).kind.replace("u", "i")
 
 
+def bulk(shape):
+    """The size, but for empty axes, which padding or a stride may fill."""
+    return math.prod(max(extent, 1) for extent in shape)
+
+
 def code(dtype):
     return repr(np.dtype(dtype).name)
 
@@ -42,7 +47,7 @@ class Expressions:
 
     def afford(self, *extents):
         """Refuses a large result before NumPy makes it."""
-        if math.prod(extents) > 2 * self.most_elements:
+        if bulk(extents) > 2 * self.most_elements:
             raise ValueError("too large")
 
     def favoured(self, weights):

@@ -11,7 +11,7 @@ import warnings
 
 import numpy as np
 from fuzz.exactness import Ambiguous, expected, run_checked
-from fuzz.expressions import DTYPES, Expressions, code, kind_of
+from fuzz.expressions import DTYPES, Expressions, bulk, code, kind_of
 from hypothesis import strategies
 
 # On both sides of the sizes at which axes are unrolled, and lanes, tiles, blocks and splits change.
@@ -83,7 +83,7 @@ class _Writer(Expressions):
 
     def argument(self, name):
         shape = (self.most_elements + 1,)
-        while math.prod(shape) > self.most_elements:
+        while bulk(shape) > self.most_elements:
             shape = tuple(self.random.choices(self.extents, k=self.pick([0, 1, 1, 1, 2, 2, 2, 2, 2, 3, 3, 4])))
         rest = f"{code(self.pick(self.dtypes))}, seed + {self.pick(range(40))}" + ", 'edge'" * self.chance(0.25)
         roll = self.random.random()
@@ -131,7 +131,7 @@ class _Writer(Expressions):
                 self.failing = self.source([*self.lines, *lines, "    return ()"])
             return False
         found = {name: x for name, x in seen[0].items() if hasattr(x, "dtype") or type(x) in (int, float)}
-        if any(np.size(x) > 2 * self.most_elements or np.ndim(x) > 5 for x in found.values()):
+        if any(bulk(np.shape(x)) > 2 * self.most_elements or np.ndim(x) > 5 for x in found.values()):
             return False
         self.values = self.values | {name: x for name, x in found.items() if name not in self.out_of_scope}
         return True

@@ -103,3 +103,8 @@ def test_a_costly_value_that_is_the_same_for_every_row(jit):
         return rest + np.all(rest, 1, keepdims=True)
 
     check(jit, f, ramp(6, dtype=np.float16))
+
+
+@pytest.mark.parametrize("dtype", ["i2", "f4", "f8", "c16"])
+def test_short_rows_under_a_mask_beside_a_reduction(jit, dtype):
+    check(jit, lambda a: (np.roll(a, 3, 0), a.sum(0)), sample(100, 3, dtype=dtype), atol=1e-30)
