@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -58,6 +58,10 @@ class ArrayMethods(NDArrayOperatorsMixin):
 
     def _reshape_in_place(self, layout: Layout) -> None:
         raise NotImplementedError
+
+    def _is_contiguous(self, axes: Sequence[int] | None = None) -> bool:
+        """Whether it lies without gaps in C order, or with its axes in the order of `axes`."""
+        return (self._layout if axes is None else self._layout.transpose(axes)).is_contiguous
 
     @property
     def flat(self) -> Flat:
@@ -211,6 +215,9 @@ class Flat(NDArrayOperatorsMixin):
     def copy(self) -> Any:
         return self.base.flatten()
 
+    def _read_only(self) -> Any:
+        return np.broadcast_to(self.copy(), len(self))
+
     def __len__(self) -> int:
         return int(self.base.size)
 
@@ -223,10 +230,12 @@ class Flat(NDArrayOperatorsMixin):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         flat = self.base.ravel()
-        if np.ndim(value) and not hasattr(value, "_takes_over"):  # NumPy repeats or cuts the values to fit
-            value = np.resize(value, flat[key].shape)
+        if np.ndim(value) and not hasattr(value, "_takes_over") and (shape := flat[key].shape):
+            if not np.size(value):
+                return
+            value = np.resize(value, shape)  # NumPy repeats or cuts the values to fit
         flat[key] = value
-        if not self.base._layout.is_contiguous:
+        if not self.base._is_contiguous():
             self.base[...] = flat.reshape(self.base.shape)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray:
@@ -237,7 +246,7 @@ class Flat(NDArrayOperatorsMixin):
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         def unwrapped(x: Any) -> Any:
-            return type(x)(map(unwrapped, x)) if type(x) in (list, tuple) else x.copy() if type(x) is Flat else x
+            return type(x)(map(unwrapped, x)) if type(x) in (list, tuple) else x._read_only() if type(x) is Flat else x
 
         return function(*unwrapped(args), **{name: unwrapped(value) for name, value in kwargs.items()})
 

@@ -48,7 +48,7 @@ def asarray(
 
 
 def _has_order(x: Array, order: Any) -> bool:
-    return order not in ("C", "F") or x._layout.transpose(range(x.ndim)[:: 1 if order == "C" else -1]).is_contiguous
+    return order not in ("C", "F") or x._is_contiguous(range(x.ndim)[:: 1 if order == "C" else -1])
 
 
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Any:

@@ -118,6 +118,7 @@ class Stager:
             self.cells.append(Cell(trace, node, is_argument=True))
             for position, layout in group.members:
                 self.stand_ins[position] = Tracer(self.cells[-1], layout)
+                self.stand_ins[position]._is_argument = True
 
     def _record_writes(self, initial: Sequence[Node]) -> None:
         graph = self.trace.graph

@@ -92,11 +92,16 @@ def _classify(value: Any) -> str:
         return "wrapped"
     if cls in _registered:
         return "custom"
+    if issubclass(cls, (list, dict, collections.deque)) and cls is not collections.defaultdict:
+        own = getattr(value, "__dict__", None)
+        if issubclass(cls, collections.defaultdict) or slots(cls) or (own and own is not value):
+            return "static"  # it couldn't be rebuilt from its items
+        return "list" if issubclass(cls, list) else "dict" if issubclass(cls, dict) else "deque"
     if issubclass(cls, np.generic):
         return "leaf" if np.dtype(cls).kind in "iufc" or cls.__name__ in ("bool", "bfloat16") else "static"
     if issubclass(cls, np.ndarray) or hasattr(cls, "__dlpack__") or hasattr(value, "__cuda_array_interface__"):
         return "leaf"
-    if cls in (collections.OrderedDict, collections.defaultdict):
+    if cls is collections.defaultdict:
         return "dict"
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
         return "tuple"
@@ -154,7 +159,7 @@ class Flattener:
         cls = type(value)
         kind = _kinds.get(cls) or _kinds.setdefault(cls, _classify(value))
         if kind == "leaf":
-            if depth > 2 and cls is np.ndarray and _is_text(value):  # labels or dates, among an argument's attributes
+            if cls is np.ndarray and _is_text(value) and (depth > 2 or not value.flags.writeable):  # labels, dates
                 frozen = value.copy()
                 frozen.flags.writeable = False
                 return "static", Static(frozen), ()
@@ -176,9 +181,9 @@ class Flattener:
             items = value if kind == "dict" else attributes(value)
             keys, value = tuple(items), items.values()
             kinds = None if kind == "object" else tuple(map(type, keys))
-            detail = cls, keys, kinds, getattr(items, "default_factory", None)
+            detail = cls, keys, kinds, _extra(items)
         elif kind == "deque":
-            detail = value.maxlen
+            detail = cls, value.maxlen
         elif kind == "slice":
             value = value.start, value.stop, value.step
         elif kind == "method":
@@ -198,6 +203,13 @@ class Flattener:
             with contextlib.suppress(ValueError, KeyError):  # the cell is empty, or holds something else
                 cells[position] = self._numbers[id(cell.cell_contents)]
         return cells
+
+
+def _extra(mapping: Any) -> Any:
+    """What else it takes to rebuild a dict: its default factory, or True if its items are its attributes."""
+    if type(mapping) is collections.defaultdict:
+        return mapping.default_factory
+    return (type(mapping) is not dict and getattr(mapping, "__dict__", None) is mapping) or None
 
 
 def _reclosed(function: FunctionType, contents: dict[int, Any]) -> FunctionType:
@@ -242,10 +254,15 @@ def unflatten(structure: Structure, leaves: Iterator[Any], containers: list[Any]
 
 
 def _empty(kind: str, detail: Any) -> Any:
-    if kind in ("list", "deque"):
-        return [] if kind == "list" else collections.deque(maxlen=detail)
-    cls = detail[0]
-    return cls.__new__(cls) if kind == "object" else cls(detail[3]) if cls is collections.defaultdict else cls()
+    cls = detail if kind == "list" else detail[0]
+    container = cls.__new__(cls)
+    if kind == "deque":
+        collections.deque.__init__(container, (), detail[1])
+    elif cls is collections.defaultdict:
+        container.default_factory = detail[3]
+    elif kind == "dict" and detail[3]:
+        object.__setattr__(container, "__dict__", container)
+    return container
 
 
 def _steps(structure: Structure) -> list[str]:

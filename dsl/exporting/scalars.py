@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from fusee.tracing.prologue import Prologue
 
 _TOTAL = {operator.add: "{} + {}", operator.sub: "{} - {}", operator.mul: "{} * {}"}
 _TOTAL |= {operator.neg: "-{}", operator.pos: "{}", operator.abs: "__builtin_fabs({})"}  # type: ignore[dict-item]
-# For these, Python raises where IEEE arithmetic makes an infinity or a NaN of finite numbers.
+# Python may raise for these.
 _PARTIAL: dict[Any, str] = {operator.truediv: "{} / {}", operator.pow: "__builtin_pow({}, {})"}
 _PARTIAL |= {getattr(math, name): f"__builtin_{name}({{}})" for name in "sqrt exp log sin cos tan tanh".split()}
 
@@ -24,6 +24,15 @@ class Arithmetic(NamedTuple):
     texts: dict[int, str]  # of each of the prologue's values that C can find
     lines: list[tuple[str, str | None]]  # each statement, and the condition under which Python would have raised
     refused: list[int]  # the arguments that something else is done with
+
+
+def _raises(function: Any, result: str, operands: Sequence[str]) -> str:
+    if function is operator.truediv:
+        return f"{operands[1]} == 0"
+    numbers, finite = (
+        " && ".join(map(test.format, operands)) for test in ("!__builtin_isnan({})", "__builtin_isfinite({})")
+    )
+    return f"__builtin_isnan({result}) ? {numbers} : __builtin_isinf({result}) && {finite}"
 
 
 def translate(prologue: Prologue, arguments: Mapping[int, str]) -> Arithmetic:
@@ -38,11 +47,9 @@ def translate(prologue: Prologue, arguments: Mapping[int, str]) -> Arithmetic:
             texts[number] = known[0]
         elif type(value) in (float, np.float64) and template.count("{}") == len(known) == len(operands):
             name = texts[number] = f"s{number}"
-            finite = " && ".join(f"__builtin_isfinite((double){text})" for text in known)
-            raises = (
-                f"!__builtin_isfinite({name}) && {finite}" if function in _PARTIAL and type(value) is float else None
-            )
-            lines.append((f"const double {name} = {template.format(*(f'(double){text}' for text in known))};", raises))
+            known = [f"(double){text}" for text in known]
+            raises = _raises(function, name, known) if function in _PARTIAL and type(value) is float else None
+            lines.append((f"const double {name} = {template.format(*known)};", raises))
         elif not (function is type and value in (float, np.float64)):  # a power that would be complex is a NaN here
             refused |= prologue.sources[number]
     return Arithmetic(texts, lines, sorted(refused))

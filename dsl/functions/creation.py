@@ -142,7 +142,7 @@ def array(
         copy = {"ALWAYS": True, "NEVER": False}.get(copy.name)
     x = _nested(object, None if dtype is None else dtypes.supported(dtype))
     wanted = memory_axes(x, order or "K")
-    is_ordered = str(order or "K").upper() in "KA" or x._layout.transpose(wanted or range(x.ndim)).is_contiguous
+    is_ordered = str(order or "K").upper() in "KA" or x._is_contiguous(wanted or None)
     if copy is False and (x is not object or not is_ordered):
         raise ValueError("Unable to avoid copy while creating an array as requested.")
     if copy or not is_ordered or x._is_scalar or (x is not object and not x._writeable):

@@ -18,7 +18,7 @@ from fusee.ir.dtypes import F64, I64
 from fusee.ir.graph import Node
 from fusee.ir.ops import Constant, Copy
 from fusee.methods import ArrayMethods
-from fusee.tracing import dispatch
+from fusee.tracing import context, dispatch
 from fusee.tracing.tracer import Tracer, lift, weak
 
 
@@ -52,6 +52,12 @@ class Selection(ArrayMethods):
         """The mask, lined up with `whole`."""
         return self.mask[(..., *[None] * (self.ndim - 1 - self.axis))]
 
+    @property
+    def live(self) -> Any:
+        """`whole`, to compute with. A derivative would multiply what isn't selected by zero, and spread its NaNs."""
+        is_differentiated = context.current().orders and dtypes.kind(self.dtype) == "f"
+        return np.where(self.spread, self.whole, self.dtype.type(1)) if is_differentiated else self.whole
+
     def __repr__(self) -> str:
         return f"Traced<{self.dtype.name}, selected by a mask>"
 
@@ -64,7 +70,7 @@ class Selection(ArrayMethods):
         if type(value) is Selection:
             if value.ndim - 1 - value.axis != after or not _is_same(value.mask._node(), self.mask._node()):
                 unknown_length()
-            return value.whole
+            return value.live
         if value is None or np.ndim(value) <= after:
             return value
         x = lift(value)
@@ -80,7 +86,8 @@ class Selection(ArrayMethods):
         picking = [entry for entry in key if not (entry is None or entry is Ellipsis or type(entry) is slice)]
         if len(picking) > 1 and any(map(np.ndim, picking)) or any(type(entry) is Selection for entry in key):
             unknown_length()  # the picked axes might go first
-        return self._like(self.whole[(slice(None),) * (self.mask.ndim - 1) + key])
+        picked = self.whole[(slice(None),) * (self.mask.ndim - 1) + key]
+        return unknown_length() if type(picked) is Selection else self._like(picked)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = (None,), **options: Any) -> Any:
         if method == "at" and type(inputs[0]) is Tracer:
@@ -103,9 +110,11 @@ class Selection(ArrayMethods):
         return out[0]
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function is np.full_like and np.ndim(args[1] if args[1:] else kwargs.get("fill_value")):
+            unknown_length()
         place = _ELEMENTWISE.get(function, len(args))
         if args[place:] and args[place] is self and not {"shape", "ndmin", "out"} & set(kwargs):
-            return self._like(dispatch.call_function(function, (*args[:place], self.whole, *args[place + 1 :]), kwargs))
+            return self._like(dispatch.call_function(function, (*args[:place], self.live, *args[place + 1 :]), kwargs))
         if function in _COMPOSED:
             return _COMPOSED[function](*args, **kwargs)
         if function in (np.where, np.clip) and len(args) == 3 and kwargs.get("out") is None:
@@ -119,7 +128,7 @@ class Selection(ArrayMethods):
         chosen, extra = axes_of(axis, self.ndim), self.mask.ndim - 1
         axes = [a + extra * (a > self.axis) for a in chosen if a != self.axis]
         if self.axis not in chosen:
-            whole = function(self.whole, tuple(axes), keepdims=keepdims, **options)
+            whole = function(self.live, tuple(axes), keepdims=keepdims, **options)
             return Selection(whole, self.mask, self.axis - (0 if keepdims else sum(a < self.axis for a in chosen)))
         if function in (np.max, np.amax, np.min, np.amin) and "initial" not in options:
             name = "maximum" if function in (np.max, np.amax) else "minimum"
@@ -127,14 +136,16 @@ class Selection(ArrayMethods):
             check(np.any(self.mask), message, ValueError)
             options["initial"] = dtypes.identity(name, self.dtype)
         axes += range(self.axis, self.axis + self.mask.ndim)
-        result = function(self.whole, tuple(axes), where=self.spread, **options)
+        result = function(self.live, tuple(axes), where=self.spread, **options)
         return np.expand_dims(result, chosen) if keepdims else result
 
 
 def _product(a: Any, b: Any) -> Any:
     if type(a) is Selection and type(b) is not Selection and a.axis < a.ndim - 1 and 0 < np.ndim(b) < 3:
-        return a._like(a.whole @ b)
-    return np.sum(a * b) if np.ndim(a) == np.ndim(b) == 1 else unknown_length()
+        return a._like(a.live @ b)
+    if type(a) is not type(b) or not a.ndim == b.ndim == 1:
+        unknown_length()
+    return np.sum(a * b).astype(np.result_type(a.dtype, b.dtype))
 
 
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
@@ -148,15 +159,17 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     return np.sqrt(np.sum(size * size, axis, keepdims=keepdims))
 
 
-def _average(a: Any, axis: Any = None, weights: Any = None) -> Any:
-    if weights is None:
-        return np.mean(a, axis)
-    if type(weights) is not Selection or np.ndim(a) != weights.ndim and (weights.ndim, axis) != (1, 0):
+def _average(a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False) -> Any:
+    if weights is None and not returned:
+        return np.mean(a, axis, keepdims=keepdims)
+    if returned or type(a) is not type(weights) or (a.ndim != weights.ndim and (weights.ndim, axis) != (1, 0)):
         unknown_length()
-    weights = weights[(slice(None), *[None] * (a.ndim - weights.ndim))]
-    total = np.sum(weights, axis)
-    check(total != 0, "Weights sum to zero, can't be normalized", ZeroDivisionError)
-    return np.sum(a * weights, axis) / total
+    dtype = np.result_type(a.dtype, weights.dtype, *([] if dtypes.is_inexact(a.dtype) else [F64]))
+    weights = weights[(slice(None), *[None] * (a.ndim - weights.ndim))].astype(dtype)
+    total = np.sum(weights, axis, keepdims=keepdims)
+    nonzero = (total.whole != 0) | ~total.spread if type(total) is Selection else total != 0
+    check(nonzero, "Weights sum to zero, can't be normalized", ZeroDivisionError)
+    return np.sum(a * weights, axis, keepdims=keepdims) / total
 
 
 def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:

@@ -17,7 +17,7 @@ from fusee.ir.layout import Layout, Shape, contiguous
 from fusee.tracing import context, dispatch
 from fusee.tracing.dispatch import Function, implements, into
 from fusee.tracing.scalars import Scalar
-from fusee.tracing.tracer import Tracer, broadcast_shape, contains_traced, copied, from_node, lift, order_of
+from fusee.tracing.tracer import PartCell, Tracer, broadcast_shape, contains_traced, copied, from_node, lift, order_of
 
 MOST_AXES = 64
 
@@ -131,7 +131,7 @@ def reshape(
 def ravel(a: Any, order: Any = "C") -> Tracer:
     x = lift(a)
     x = transpose(x, memory_axes(x, order) or range(x.ndim))
-    return reshape(x, x.size, copy=None if x._layout.is_contiguous else True)
+    return reshape(x, x.size, copy=None if x._is_contiguous() else True)
 
 
 @implements(np.transpose)
@@ -317,6 +317,8 @@ def sliding_window_view(
 def as_strided(x: Any, shape: Any = None, strides: Any = None, subok: bool = False, writeable: bool = True) -> Any:
     if type(x) is not Tracer:
         return dispatch.on_constants(np.lib.stride_tricks.as_strided, "as_strided", (x, shape, strides), {})
+    if type(x._cell) is PartCell:
+        raise UnsupportedError("as_strided can't take the real or imaginary part of an array. Pass a copy of it.")
     extents = x.shape if shape is None else shape_of(shape)
     if strides is None:
         return _window(x, extents, (contiguous(extents) if x._layout.is_contiguous else x._layout).strides, writeable)

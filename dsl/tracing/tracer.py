@@ -67,8 +67,9 @@ class Pick(NamedTuple):
 
 
 class Tracer(ArrayMethods):
-    __slots__ = ("_cell", "_layout", "_picks", "dtype", "_writeable", "_is_scalar", "_is_weak")
+    __slots__ = ("_cell", "_layout", "_picks", "dtype", "_writeable", "_is_scalar", "_is_weak", "_is_argument")
     __array_priority__ = 100
+    _is_argument: bool  # set only on those that the function was called with
 
     def __init__(self, cell: Cell, layout: Layout, picks: tuple[Pick, ...] = (), writeable: bool = True) -> None:
         self._cell, self._layout, self._picks, self._writeable = cell, layout, picks, writeable
@@ -228,11 +229,18 @@ class Tracer(ArrayMethods):
 
     @property
     def flags(self) -> Any:
-        c, f = self._layout.is_contiguous, self._layout.transpose(range(self.ndim)[::-1]).is_contiguous
+        c, f = self._is_contiguous(), self._is_contiguous(range(self.ndim)[::-1])
         return _Flags(c_contiguous=c, contiguous=c, f_contiguous=f, fortran=f, writeable=self._writeable)
 
+    @property
+    def strides(self) -> Shape:
+        return tuple(stride * (2 if type(self._cell) is PartCell else 1) for stride in super().strides)
+
+    def _is_contiguous(self, axes: Sequence[int] | None = None) -> bool:
+        return super()._is_contiguous(axes) and (type(self._cell) is not PartCell or self.size < 2)
+
     def _reshape_in_place(self, layout: Layout) -> None:
-        if self._cell.is_argument:
+        if getattr(self, "_is_argument", False):
             raise UnsupportedError("an argument's shape can't be set under jit. Write x = x.reshape(...).")
         self._layout = layout
 
@@ -376,7 +384,7 @@ def check_plain(value: Any) -> None:
 def contains_traced(value: Any) -> bool:
     if isinstance(value, (list, tuple)):
         return any(map(contains_traced, value))
-    return type(value) in (Tracer, Scalar)
+    return type(value.base if type(value) is Flat else value) in (Tracer, Scalar)
 
 
 def converted(value: Any, dtype: DType) -> Tracer:

@@ -79,7 +79,7 @@ def test_float_arithmetic_on_scalar_arguments(tmp_path):
     x = sample(9)
     built = Built(tmp_path, f, x, 0.5, 2, np.float64(0.1))
     built.check(f, x, 1.7, 3, np.float64(-3), rtol=0)
-    for rate, count in [(-1.0, 2), (1.0, 0)]:
+    for rate, count in [(-1.0, 2), (-np.inf, 2), (1.0, 0), (np.inf, 0)]:
         assert "divides by zero, overflows or has no real result" in built(x, rate, count, 1.0, np.empty(9))
 
 

@@ -80,6 +80,36 @@ def test_unselected_values_get_no_derivative_from_a_scatter(jit):
     assert_same(jit(fusee.grad(loss))(np.ones(4), np.array([2, 7, 0, 3])), np.array([3.0, 0, 1, 0]))
 
 
+def test_sums_over_a_selection_have_numpys_dtypes(jit):
+    def f(u, x):
+        m = u > 4
+        means = np.average(u[m], weights=u[m]), np.average(x[m], 0, u[m], keepdims=True)
+        return *means, u[m] @ u[m], m[m] @ m[m], np.average(x[m], 1, x[m] ** 2 + 1).sum()
+
+    check(jit, f, np.array([200, 100, 250, 3, 4, 5, 90], np.uint8), sample(7, 2))
+
+
+def test_unselected_nans_do_not_reach_a_gradient(jit):
+    def loss(weights, x, rows):
+        known = ~np.isnan(rows).any(1)
+        return np.sqrt(x[x > 0]).sum() + (rows[known] @ weights).sum() + (weights * rows[known]).sum()
+
+    args = np.ones(2), np.array([4.0, -1.0, 0.0]), np.array([[1.0, 2.0], [np.nan, 5.0]])
+    of_weights, of_x = jit(fusee.grad(loss, (0, 1)))(*args)
+    assert np.asarray(of_weights).tolist() == [2, 4] and np.asarray(of_x).tolist() == [0.25, 0, 0]
+
+
+def test_a_part_of_a_complex_array_is_not_contiguous(jit):
+    def f(z):
+        flat, packed = z.real.ravel(), np.ascontiguousarray(z.imag)
+        z *= 2
+        packed[0] = 9
+        z.imag.flat[1] = 5
+        return flat, packed, np.array([*z.real.strides, z.real.flags.c_contiguous])
+
+    check(jit, f, sample(3, 4, dtype="c8"))
+
+
 def test_real_and_imag_are_views(jit):
     def f(z, w):
         seen = z.real
@@ -101,9 +131,10 @@ def test_flat_reads_copies_and_writes_through(jit):
         x.flat[::5] += 2
         x[1:-1, 1:].flat[[0, 4]] = 9
         y.T.flat = [1, 2, 3, 4]
-        local = x * 2
+        x.flat[[1, 2]] = []
+        local = x.ravel()
         local.shape = (2, -1)
-        return diagonal, x.flat[3], np.sum(y.flat), local, np.add(local.flat, x.flat), sum(y.flat)
+        return diagonal, np.array(y.flat) + 1, x.flat[3], np.sum(y.flat), local, np.add(local.flat, x.flat), sum(y.flat)
 
     check(jit, f, sample(4, 4), sample(3, 2))
 
@@ -148,6 +179,42 @@ def test_deques_modules_labels_and_lambdas_on_self(jit):
         assert_same(compiled.u, plain.u)
     assert_same(compiled.history[0], plain.history[0])
     assert compiled.xp is np and compiled.history.maxlen == 2
+
+
+class Settings(dict):
+    def __init__(self, **items):
+        super().__init__(**items)
+        self.__dict__ = self
+
+
+class Forwarding(dict):
+    __getattr__, __setattr__ = dict.__getitem__, dict.__setitem__
+
+
+class History(collections.deque):
+    pass
+
+
+class Layers(list):
+    pass
+
+
+@pytest.mark.parametrize("mapping", [Settings, Forwarding])
+def test_subclasses_of_containers_are_read_and_written_on_each_call(mapping):
+    @fusee.jit
+    def step(state):
+        state.history.append(state.history[0] + state.layers[0])
+        state.total = state.total + state.history[-1]
+
+    state = mapping(total=np.zeros(1), history=History([np.ones(1)], 1), layers=Layers([np.ones(1)]))
+    for scale in (1.0, 2.0, 3.0):
+        state.layers[0] = np.full(1, scale)
+        step(state)
+    assert (state.total.item(), state.history[0].item(), step.cache_info().misses) == (13, 7, 1)
+
+
+def test_labels_can_be_returned():
+    assert fusee.jit(lambda stepper: stepper.names)(Stepper()).tolist() == ["left", "right"]
 
 
 def test_a_deque_that_grows_is_refused():

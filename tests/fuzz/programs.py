@@ -5,7 +5,6 @@ A program is the source of `arguments(seed)` and of `f`, which returns a tuple.
 
 import contextlib
 import itertools
-import math
 import re
 import warnings
 
