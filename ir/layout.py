@@ -142,7 +142,7 @@ def inverse(axes: Sequence[int]) -> Shape:
 def memory_order(layouts: Sequence[Layout]) -> Shape:
     """Axes from outermost to innermost for a result computed from `layouts`, as NumPy's order "K"."""
     order = list(reversed(range(len(layouts[0].shape))))
-    steps = [[abs(s) if n > 1 else 0 for s, n in zip(layout.strides, layout.shape)] for layout in layouts]
+    steps = [[abs(s) if n != 1 else 0 for s, n in zip(layout.strides, layout.shape)] for layout in layouts]
     for done in range(1, len(order)):
         axis, place = order[done], done
         for earlier in reversed(range(done)):

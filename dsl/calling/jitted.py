@@ -203,7 +203,7 @@ class Jitted:
             program = Program(
                 staged, leaves, settings.backend or "", settings.fast_math, repeatable, donated, settings.any_shape
             )
-            found = arguments.overlaps(leaves, program.positions, program.written)
+            found = arguments.overlaps(leaves, program.positions, program.watched)
             if found == shared:
                 return program
             shared = found

@@ -47,6 +47,8 @@ class Program:
         self.any_shape, groups = any_shape, staged.groups
         self.positions = [position for group in groups for position, _ in group.members]
         self.written = {position for group in groups if group.is_written for position, _ in group.members}
+        # Whose overlaps the program depends on. Sharing can make a write idle, as in `a[:] = b` where a is b.
+        self.watched = self.written | {position for found in staged.overlaps for position, _ in found}
         self.donated = [position for position in donated if type(leaves[position]) is Array]
         self.gives_numpy = staged.device == "cpu" and not any(type(leaf) is Array for leaf in leaves)
         self.firsts = [group.first.position for group in groups]
@@ -73,7 +75,7 @@ class Program:
     def admit(self, leaves: Sequence[Any]) -> Admitted | None:
         """What the call's scalars come to, or None if the program doesn't apply to it."""
         staged = self.staged
-        if self.written and arguments.overlaps(leaves, self.positions, self.written) != staged.overlaps:
+        if self.watched and arguments.overlaps(leaves, self.positions, self.watched) != staged.overlaps:
             return None
         return staged.prologue.replay([leaves[p] for p in staged.scalars]) if staged.scalars else _NO_SCALARS
 
@@ -85,14 +87,14 @@ class Program:
             if self.backend != "numpy"
             else False
         )
-        return whole and self.gives_numpy and not (self.written or self._packed or self.staged.rebinds)
+        return whole and self.gives_numpy and not (self.watched or self._packed or self.staged.rebinds)
 
     @property
     def is_direct_on_gpu(self) -> bool:
         """Whether a call only passes Arrays to the executable and returns views of the buffers that it fills."""
         staged = self.staged
         is_fresh = all(output.source == "result" and output.shift is None for output in staged.outputs)
-        return is_fresh and self._takes_arrays and not (self.written or self._packed or self.donated or staged.rebinds)
+        return is_fresh and self._takes_arrays and not (self.watched or self._packed or self.donated or staged.rebinds)
 
     def _prepare(self) -> None:
         with self._lock:

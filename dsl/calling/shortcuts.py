@@ -114,7 +114,7 @@ class _Writer:
         if len(self.containers) > 2:  # one container in two places is another structure
             self.lines.append(f"if len(set(map(id, {containers}))) != {len(self.containers)}: return MISS")
         admitted = self.constant(((), ()))
-        if program.written or staged.scalars:
+        if program.watched or staged.scalars:
             self.lines += [f"admitted = {self.constant(program.admit)}({leaves})", "if admitted is None: return MISS"]
             admitted = "admitted"
         result = staged.structure[2][0]

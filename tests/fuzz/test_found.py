@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from oracle import check, ramp, sample
+from oracle import check, check_calls, ramp, sample
 
 import fusee
 
@@ -108,3 +108,23 @@ def test_a_costly_value_that_is_the_same_for_every_row(jit):
 @pytest.mark.parametrize("dtype", ["i2", "f4", "f8", "c16"])
 def test_short_rows_under_a_mask_beside_a_reduction(jit, dtype):
     check(jit, lambda a: (np.roll(a, 3, 0), a.sum(0)), sample(100, 3, dtype=dtype), atol=1e-30)
+
+
+def test_a_write_that_sharing_makes_idle(jit):
+    def f(a, b):
+        a[:] = b
+        return a + b
+
+    def calls():
+        same = ramp(4)
+        return f, [(same, same)] * 3 + [(ramp(4), -ramp(4)), (same, same)]
+
+    check_calls(calls, jit)
+
+
+def test_an_empty_part_has_a_say_in_the_order_of_a_concatenation(jit):
+    def f(a, b):
+        joined = np.concatenate([a.T, b[:, 2:2]], 1)
+        return joined, joined.reshape(-1)
+
+    check(jit, f, ramp(6, 3), ramp(3, 4))
