@@ -9,6 +9,7 @@ import matplotlib.pyplot as plt
 if __name__ == "__main__":
     run = json.loads(Path(sys.argv[1]).read_text())
     speedups = run["summary"]["speedup_over"]["fastest peer"]["workloads"]
+    speedups.pop("tiny_call", None)  # it measures overhead, and is left out of the means too
     plt.rcParams["svg.fonttype"] = "none"
     figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")
     colours = ["tab:blue" if value >= 1 else "tab:red" for value in speedups.values()]
@@ -18,5 +19,7 @@ if __name__ == "__main__":
         xscale="log", xlabel="Speed-up over the fastest peer", title=run["machine"]["gpu"] or run["machine"]["cpu"]
     )
     axes.set_xlim(min(1, *speedups.values()) / 1.6, max(speedups.values()) * 1.6)
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.xaxis.set_minor_formatter("")
     axes.invert_yaxis()
     figure.savefig(sys.argv[2], metadata={"Date": None})

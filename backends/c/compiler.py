@@ -79,7 +79,8 @@ def build_library(source: str, fast_math: bool = False) -> Path:
 
 def _compile_soundly(words: list[str], source: str) -> bytes:
     code = _compile(words, source)
-    return _compile([*words, "-mprefer-vector-width=256"], source) if _SUSPECT_SHUFFLE.search(code) else code
+    is_suspect = {*_GCC_FLAGS, "-mprefer-vector-width=512"} <= set(words) and _SUSPECT_SHUFFLE.search(code)
+    return _compile([*words, "-mprefer-vector-width=256"], source) if is_suspect else code
 
 
 def _compile(words: list[str], source: str) -> bytes:
