@@ -22,7 +22,7 @@ _TAKE_DEVICE = {np.zeros, np.ones, np.full, np.arange, np.eye, np.linspace, np.a
 _TAKE_DEVICE |= {np.zeros_like, np.ones_like, np.full_like, np.fft.fftfreq, np.fft.rfftfreq}
 
 # The shapes of their results depend on the data, so under jit they take only constants.
-_EAGER_ONLY = "nonzero flatnonzero argwhere unique unique_all unique_counts unique_inverse unique_values".split()
+_EAGER_ONLY = "argwhere unique unique_all unique_counts unique_inverse unique_values".split()
 
 
 def _is_foreign(x: Any) -> bool:

@@ -29,10 +29,10 @@ def sum_of_products(a: Any, b: Any, axis: Any) -> Any:
 @implements(np.matmul, np.linalg.matmul)
 def _matmul_ufunc(x1: Any, x2: Any, /, *, dtype: Any = None) -> Tracer:
     """Unlike `dot`, the ufunc has no loop for bfloat16."""
-    is_widened = dtype is None and any(dtypes.is_bfloat16(lift(x).dtype) for x in (x1, x2))
-    return matmul(
-        x1, x2, dtype=np.matmul.resolve_dtypes((lift(x1).dtype, lift(x2).dtype, None))[2] if is_widened else dtype
-    )
+    a, b = lift(x1), lift(x2)
+    if dtype is None and any(dtypes.is_bfloat16(x.dtype) for x in (a, b)):
+        dtype = np.matmul.resolve_dtypes((a.dtype, b.dtype, None))[2]
+    return matmul(a, b, dtype=dtype)
 
 
 def matmul(x1: Any, x2: Any, /, *, dtype: Any = None) -> Tracer:

@@ -120,6 +120,16 @@ def test_an_unusable_cache_folder_is_done_without(tmp_path, monkeypatch):
     assert_same(fusee.jit(lambda x: x * 77)(sample(3)), sample(3) * 77)
 
 
+@pytest.mark.parametrize(
+    ("mode", "is_private", "is_used"), [(0o770, True, True), (0o770, False, False), (0o707, True, False)]
+)
+def test_a_cache_folder_that_others_can_write_is_not_used(tmp_path, monkeypatch, mode, is_private, is_used):
+    monkeypatch.setenv("FUSEE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cache, "_is_private_group", lambda _: is_private)
+    tmp_path.chmod(mode)
+    assert (cache.fetch(f"fusee-{mode}-{is_private}", lambda: b"code")[0].parent == tmp_path) == is_used
+
+
 def test_the_cache_is_bounded_and_leaves_other_files_alone(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(cache, "MOST_BYTES", 10_000)
