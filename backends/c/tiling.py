@@ -86,7 +86,8 @@ def choose_tiling(kernel: Kernel) -> Tiling:
 def _vector_axis(kernel: Kernel) -> Axis | None:
     """The axis along which loads and stores are cheapest for each element."""
     inner = points(kernel.reduced)
-    candidates = list(kernel.parallel)
+    # The last part of a split axis is shorter, and lanes can't take different numbers of steps.
+    candidates = [axis for axis in kernel.parallel if not (kernel.split and axis == kernel.split.part)]
     if kernel.is_ordered:
         candidates = [axis for axis in candidates if all(stride(s.address, axis) == 1 for s in kernel.stores)]
     elif kernel.reduced:

@@ -114,6 +114,9 @@ def _product(function):
         if result.dtype.kind in ("fc" if function is np.matmul else "c"):
             _require(np.isfinite(a).all() and np.isfinite(b).all())
             _holds(result.dtype, function(_magnitude(a), _magnitude(b)), _grain(a) * _grain(b))
+        if function is np.matmul and result.dtype.kind == "c":  # the sign of a zero depends on the BLAS's order
+            parts = _finite_parts(result)
+            _require(not np.signbit(parts[parts == 0]).any())
         return result
 
     return checked

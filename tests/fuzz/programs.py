@@ -5,6 +5,7 @@ A program is the source of `arguments(seed)` and of `f`, which returns a tuple.
 
 import contextlib
 import itertools
+import os
 import re
 import warnings
 
@@ -17,6 +18,7 @@ from hypothesis import strategies
 TINY = [1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 7, 8, 9, 12]
 MEDIUM = [15, 16, 17, 31, 32, 33, 63, 64, 65, 100, 129, 255, 256, 257, 300, 513]
 LONG = [1023, 1025, 2049, 4096, 4097, 9001, 16385, 32769, 40000, 70001, 131072, 140001, 600000]
+LARGE_SHARE = float(os.environ.get("FUSEE_FUZZ_LARGE", 0.05))
 
 
 def programs(most_elements):
@@ -43,6 +45,12 @@ class _Writer(Expressions):
             [[TINY] * 3] * 3 + [[TINY, TINY, MEDIUM]] * 2 + [[TINY, MEDIUM, MEDIUM], [TINY, MEDIUM, long]]
         )
         extents = [random.choice(pool) for pool in pools][: random.choice([1, 3, 3, 3])]
+        self.large = None  # a lopsided shape that nearly fills the limit, which most arguments then have
+        if random.random() < LARGE_SHARE:
+            extents = [random.choice(TINY + MEDIUM[:6]) for _ in range(random.choice([1, 1, 2, 2, 3]))]
+            longest = int(most_elements * random.uniform(0.4, 1)) // bulk(extents)
+            extents.insert(random.randint(0, len(extents)), longest)
+            self.large = tuple(extents) if longest else None
         super().__init__(random, extents + [0] * (random.random() < 0.08), most_elements)
         self.numbers = itertools.count()
         self.dtypes = random.sample(DTYPES, 2)
@@ -81,7 +89,7 @@ class _Writer(Expressions):
         return "\n".join(["def arguments(seed):", *setup, "", f"def f({names[:-1]}):", *body, ""])
 
     def argument(self, name):
-        shape = (self.most_elements + 1,)
+        shape = self.large if self.large and self.chance(0.7) else (self.most_elements + 1,)
         while bulk(shape) > self.most_elements:
             shape = tuple(self.random.choices(self.extents, k=self.pick([0, 1, 1, 1, 2, 2, 2, 2, 2, 3, 3, 4])))
         rest = f"{code(self.pick(self.dtypes))}, seed + {self.pick(range(40))}" + ", 'edge'" * self.chance(0.25)

@@ -2,8 +2,9 @@
 
 FUSEE_FUZZ_COUNT=10000 FUSEE_FUZZ_SEED=1 pytest tests/fuzz/test_programs.py -n 12 -k "c-"
 
-The others are `-m gpu`, `-k interpreter` and `-k cubins`, and the count is for each. A failure prints a shrunk
-program, for `test_found.py`. If the process dies instead, it is `running.py` in the test's temporary folder.
+The others are `-m gpu`, `-k interpreter` and `-k cubins`, and the count is for each. `FUSEE_FUZZ_LARGE` is the share of
+programs with large arguments. A failure prints a shrunk program, for `test_found.py`. If the process dies instead, it
+is `running.py` in the test's temporary folder.
 """
 
 import os
