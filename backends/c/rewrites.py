@@ -2,18 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from fusee.ir.dtypes import F16, F32, I64
+from fusee.backends.c.ranges import fits, ranges
+from fusee.ir.dtypes import F16, F32, I32, I64, U64
 from fusee.ir.index import Atom, Axis, Index
 from fusee.ir.kernel.expr import Builder, Dynamic, Expr, Rewriter, in_order
-from fusee.ir.kernel.kernel import Kernel, stride
+from fusee.ir.kernel.kernel import Kernel, points, stride
 
 HIDDEN_ZERO = "hidden_zero"  # a variable whose value the compiler can't see
 
 
 def _hidden(builder: Builder, value: Expr, lo: int, hi: int) -> Index:
-    return Dynamic(builder.call("bitwise_xor", value, builder.make("param", I64, (), HIDDEN_ZERO)), lo, hi).index
+    held = I32 if fits((lo, hi), I32) else I64  # a gather takes twice as many narrow indices at a time
+    zero = builder.cast(builder.make("param", I64, (), HIDDEN_ZERO), held)
+    return Dynamic(builder.cast(builder.call("bitwise_xor", builder.cast(value, held), zero), I64), lo, hi).index
+
+
+def _replacing(kernel: Kernel, chosen: Collection[Expr], replacement: Callable[[Builder, Expr], Expr]) -> Kernel:
+    if not chosen:
+        return kernel
+    rewriter = Rewriter(Builder(), {})
+    for expr in kernel.exprs:
+        new = rewriter.visit(expr)
+        if expr in chosen:
+            rewriter.new[expr] = replacement(rewriter.builder, new)
+    return replace(kernel, effects=tuple(effect.rebuilt(rewriter.new) for effect in kernel.effects))
 
 
 def without_strided_masks(kernel: Kernel, vector: Axis | None) -> Kernel:
@@ -21,21 +36,28 @@ def without_strided_masks(kernel: Kernel, vector: Axis | None) -> Kernel:
     sides = [side for expr in kernel.exprs if expr.op == "branch" for side in expr.args[1:]]
     masked = [expr for expr in in_order(sides) if expr.op == "load" and expr.axes]
     strided = [load for load in masked if not (vector and stride(load.args[0], vector) in (-1, 0, 1))]
-    if not strided:
-        return kernel
-    builder = Builder()
-    rewriter = Rewriter(builder, {})
-    for expr in kernel.exprs:
-        new = rewriter.visit(expr)
-        if expr in strided:
-            address = new.args[0]
-            hidden = builder.index(_hidden(builder, address, address.attr.lo, address.attr.hi))
-            rewriter.new[expr] = builder.make("load", new.dtype, (hidden,), new.attr)
-    return replace(kernel, effects=tuple(effect.rebuilt(rewriter.new) for effect in kernel.effects))
+
+    def gathered(builder: Builder, load: Expr) -> Expr:
+        address = load.args[0]
+        hidden = builder.index(_hidden(builder, address, address.attr.lo, address.attr.hi))
+        return builder.make("load", load.dtype, (hidden,), load.attr)
+
+    return _replacing(kernel, strided, gathered)
+
+
+def _with_narrow_sums(kernel: Kernel) -> Kernel:
+    """NumPy sums every integer in 64 bits. Where no total can need more than 32, half as many vectors do."""
+    sums = [e for e in kernel.exprs if e.op == "reduce" and e.attr == "add" and e.dtype in (I64, U64)]
+    spans, terms = ranges(kernel) if sums else {}, points(kernel.reduced)
+
+    def narrowed(builder: Builder, total: Expr) -> Expr:
+        return builder.cast(builder.make("reduce", I32, (builder.cast(total.args[0], I32),), "add"), total.dtype)
+
+    return _replacing(kernel, [e for e in sums if fits([end * terms for end in spans[e.args[0]]], I32)], narrowed)
 
 
 def rewritten_for_c(kernel: Kernel) -> Kernel:
-    builder = Builder()
+    kernel, builder = _with_narrow_sums(kernel), Builder()
 
     def hidden(atom: Atom) -> Index | None:
         """gcc gathers with -1 for an index that it can trace to a true comparison, so the trail must end here."""

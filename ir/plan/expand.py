@@ -17,6 +17,7 @@ WIDEST_CONCATENATE = 8  # parts that are worth choosing between inside a kernel
 SCAN_BLOCK = 4096
 MANY, FULL_GPU = 1 << 14, 1 << 22  # elements of a result
 FEW_CALLS = 8
+MANY_RUNS, IN_CACHE = 32, 1 << 18
 
 
 def expand(graph: Graph, options: Options) -> Graph:
@@ -38,6 +39,9 @@ def expand(graph: Graph, options: Options) -> Graph:
                 return _multiply_by_elements(new, *inputs)
             case ops.Matmul() if unordered and _is_scattered_stack(node):
                 return new.add(node.op, *(_stacked(new, x, stacks) for x in inputs))
+            case ops.Reduce(combine, axes) if outer := _axes_across_short_runs(inputs[0], axes, target):
+                columns = new.add(ops.Reduce(combine, outer), *inputs)
+                return new.add(ops.Reduce(combine, tuple(a - len(outer) for a in axes if a not in outer)), columns)
             case ops.Concatenate(axis) if len(inputs) > WIDEST_CONCATENATE:
                 return _concatenate_by_parts(new, node, inputs, axis)
             case ops.Cumulative(combine, axis) if unordered and node.shape[axis] > max(
@@ -81,6 +85,15 @@ def _multiply_by_elements(graph: Graph, a: Node, b: Node) -> Node:
         build.spread(graph, b, shape, [*batch, last, last - 1]),
     )
     return graph.add(ops.Reduce("add", (last,)), apply(graph, "multiply", *terms))
+
+
+def _axes_across_short_runs(x: Node, axes: tuple[int, ...], target: Target) -> tuple[int, ...]:
+    """The axes to reduce first, as columns, if each result would gather many short runs from all over a large array."""
+    last_kept = max((axis for axis, extent in enumerate(x.shape) if extent > 1 and axis not in axes), default=-1)
+    outer, run = tuple(axis for axis in axes if axis < last_kept), math.prod(x.shape[last_kept + 1 :])
+    is_scattered = 1 < run <= target.short_run // x.dtype.itemsize and math.prod(x.shape[a] for a in outer) >= MANY_RUNS
+    rounds_twice = dtypes.is_half(x.dtype)
+    return outer if is_scattered and x.size > IN_CACHE and not rounds_twice else ()
 
 
 def _calls(x: Node) -> int:

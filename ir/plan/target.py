@@ -11,10 +11,11 @@ class Target:
     columns: int  # how many neighbouring columns one piece reduces together
     ordered_stores: bool  # a scatter's stores can be made in order
     small_matrix: int  # the longest side of matrices whose stacks are faster to multiply without the library
+    short_run: int  # bytes: memory is slow to give scattered runs of no more
 
 
-CPU = Target(parallelism=64, piece=1 << 15, columns=1024, ordered_stores=True, small_matrix=16)
-GPU = Target(parallelism=2048, piece=1 << 13, columns=128, ordered_stores=False, small_matrix=4)
+CPU = Target(parallelism=64, piece=1 << 15, columns=1024, ordered_stores=True, small_matrix=16, short_run=512)
+GPU = Target(parallelism=2048, piece=1 << 13, columns=128, ordered_stores=False, small_matrix=4, short_run=0)
 
 
 @dataclass(frozen=True)

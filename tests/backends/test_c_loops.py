@@ -111,3 +111,44 @@ def test_a_chain_of_slow_functions_is_cut_into_loops(shape):
     check(fusee.jit, f, x)
     loops = source(f, x).split("#pragma omp simd")
     assert [sum(f"fz_{name}_" in loop for name in ("exp", "log1p", "tanh")) for loop in loops[1:4]] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("dtype", ["i1", "f4"])
+def test_lanes_never_run_across_the_parts_of_a_split_reduction(dtype):
+    check(fusee.jit, lambda x: np.roll(x, 3, 1).sum(), np.asfortranarray(sample(375_002, 8, dtype=dtype)), **EXACT)
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "extreme", "most_terms"),
+    [
+        (lambda x: x.sum(1), "i2", -(2**15), 2**16),
+        (lambda x: x.sum(1), "u2", 2**16 - 1, 2**15),
+        (lambda x: (x.astype(int) * x).sum(1), "u1", 255, 33025),
+        (lambda x: np.where(x > 0, 1, x.astype(int) * 300 - 7).sum(1), "i1", -128, 55913),
+    ],
+    ids=["int16", "uint16", "squares", "choice"],
+)
+@pytest.mark.parametrize("extra", [0, 1])
+def test_a_sum_is_narrow_only_if_no_total_can_overflow(function, dtype, extreme, most_terms, extra):
+    x = np.full((64, most_terms + extra), extreme, dtype)
+    check(fusee.jit, function, x)
+    assert ("int32_t total" in source(function, x)) == (not extra)
+
+
+def test_a_shared_sum_is_as_wide_as_its_longest_launch_needs():
+    def f(x):
+        return [x[:, :n].sum(1) for n in range(32_700, 32_800, 20)]
+
+    x = np.full((64, 32_800), 2**16 - 1, np.uint16)
+    check(fusee.jit, f, x)
+    assert fusee.jit(f).lower(x).stats.distinct_kernels == 1
+
+
+@pytest.mark.parametrize("dtype", ["?", "i1", "f4", "c8"])
+def test_short_runs_are_reduced_as_columns_first(dtype):
+    def f(x):
+        return x.sum((0, 2, 3))
+
+    short, long = sample(100, 60, 7, 7, dtype=dtype), sample(100, 4, 27, 27, dtype=dtype)
+    check(fusee.jit, f, short, **EXACT)
+    assert [fusee.jit(f).lower(x).stats.kernels for x in (short, long)] == [2, 1]
