@@ -113,9 +113,10 @@ def test_a_chain_of_slow_functions_is_cut_into_loops(shape):
     assert [sum(f"fz_{name}_" in loop for name in ("exp", "log1p", "tanh")) for loop in loops[1:4]] == [1, 1, 1]
 
 
+@pytest.mark.parametrize("function", [lambda x: np.roll(x, 3, 1).sum(), lambda x: x[:, 1:].sum()], ids=["roll", "cut"])
 @pytest.mark.parametrize("dtype", ["i1", "f4"])
-def test_lanes_never_run_across_the_parts_of_a_split_reduction(dtype):
-    check(fusee.jit, lambda x: np.roll(x, 3, 1).sum(), np.asfortranarray(sample(375_002, 8, dtype=dtype)), **EXACT)
+def test_lanes_never_run_across_the_parts_of_a_split_reduction(function, dtype):
+    check(fusee.jit, function, sample(375_002, 8, dtype=dtype), **EXACT)
 
 
 @pytest.mark.parametrize(
