@@ -4,21 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from fusee.ir.dtypes import BOOL, DType
+from fusee.ir.dtypes import DType, limits
 from fusee.ir.kernel.expr import Expr
 from fusee.ir.kernel.kernel import Kernel
 
 Range = tuple[int, int]  # both ends are included
 
 
-def _of_type(dtype: DType) -> Range:
-    return (0, 1) if dtype == BOOL else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
-
-
 def fits(values: Sequence[int], dtype: DType) -> bool:
-    least, most = _of_type(dtype)
+    least, most = limits(dtype)
     return all(least <= value <= most for value in values)
 
 
@@ -46,5 +40,5 @@ def ranges(kernel: Kernel) -> dict[Expr, Range]:
         if expr.dtype.kind in "biu":
             is_known = all(arg in found for arg in expr.args)
             ends = _reachable(expr, [found[arg] for arg in expr.args]) if is_known else []
-            found[expr] = (min(ends), max(ends)) if ends and fits(ends, expr.dtype) else _of_type(expr.dtype)
+            found[expr] = (min(ends), max(ends)) if ends and fits(ends, expr.dtype) else limits(expr.dtype)
     return found

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
 
 from fusee.backends.c.ranges import fits, ranges
@@ -20,7 +20,7 @@ def _hidden(builder: Builder, value: Expr, lo: int, hi: int) -> Index:
     return Dynamic(builder.cast(builder.call("bitwise_xor", builder.cast(value, held), zero), I64), lo, hi).index
 
 
-def _replacing(kernel: Kernel, chosen: Collection[Expr], replacement: Callable[[Builder, Expr], Expr]) -> Kernel:
+def _replacing(kernel: Kernel, chosen: set[Expr], replacement: Callable[[Builder, Expr], Expr]) -> Kernel:
     if not chosen:
         return kernel
     rewriter = Rewriter(Builder(), {})
@@ -35,7 +35,7 @@ def without_strided_masks(kernel: Kernel, vector: Axis | None) -> Kernel:
     """gcc can take interleaved loads under a condition for contiguous ones. It is shown them as gathers instead."""
     sides = [side for expr in kernel.exprs if expr.op == "branch" for side in expr.args[1:]]
     masked = [expr for expr in in_order(sides) if expr.op == "load" and expr.axes]
-    strided = [load for load in masked if not (vector and stride(load.args[0], vector) in (-1, 0, 1))]
+    strided = {load for load in masked if not (vector and stride(load.args[0], vector) in (-1, 0, 1))}
 
     def gathered(builder: Builder, load: Expr) -> Expr:
         address = load.args[0]
@@ -53,7 +53,7 @@ def _with_narrow_sums(kernel: Kernel) -> Kernel:
     def narrowed(builder: Builder, total: Expr) -> Expr:
         return builder.cast(builder.make("reduce", I32, (builder.cast(total.args[0], I32),), "add"), total.dtype)
 
-    return _replacing(kernel, [e for e in sums if fits([end * terms for end in spans[e.args[0]]], I32)], narrowed)
+    return _replacing(kernel, {e for e in sums if fits([end * terms for end in spans[e.args[0]]], I32)}, narrowed)
 
 
 def rewritten_for_c(kernel: Kernel) -> Kernel:
