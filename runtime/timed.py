@@ -45,7 +45,7 @@ def timed(
 ) -> HostExecutable | GpuExecutable:
     table = _MarkedTable(plan, executable.table.machines, parameters)
     table.describe, table.constants = describe, executable.table.constants
-    twin: Any = copy.copy(executable)
+    twin = copy.copy(executable)
     on_gpu, started = isinstance(executable, GpuExecutable), threading.local()
 
     def on_host(step: Any, slots: Any) -> None:
@@ -59,6 +59,7 @@ def timed(
             timeline.add(step.activity, queue, started.at, timeline.stamp(queue))
 
     twin.table, twin.code = table, table.write(plan.steps, None if on_gpu else numpy_data_offset())
-    twin._on_host = on_host
-    twin.is_one_call, twin._is_plain, twin.replayer = False, False, None  # those ways to run never return to Python
+    twin._on_host, twin.is_one_call = on_host, False  # type: ignore[method-assign]
+    if isinstance(twin, GpuExecutable):
+        twin.is_plain, twin.replayer = False, None  # those ways to run never return to Python
     return twin

@@ -60,6 +60,22 @@ def test_a_warm_function_is_profiled_by_what_it_touches_and_still_raises(jit):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("steps", [1, 12], ids=["one launch", "a CUDA graph"])
+def test_a_warm_function_of_arrays_on_the_gpu_is_profiled(steps):
+    def rotated(x):
+        return fusee.fori_loop(0, steps, lambda _, x: np.roll(x, 1) + 1, x) if steps > 1 else np.roll(x, 1) + 1
+
+    f, x = fusee.jit(rotated), sample(1000)
+    there = fusee.device_put(x, "cuda")
+    results = [f(there) for _ in range(3)]
+    with fusee.profile() as p:
+        results.append(f(there))
+    assert max(step.runs for step in p.steps) == steps
+    for result in [*results, f(there)]:
+        assert_same(result, np.roll(x, steps) + steps)
+
+
+@pytest.mark.gpu
 def test_a_trace_has_copies_and_kernels_on_tracks_of_their_own(tmp_path):
     host = fusee.empty((1 << 22,), dtype=np.float32, pinned=True)
     host[...] = 1
