@@ -12,12 +12,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusee.backends.text import power_of_two
+from fusee.backends.triton.accesses import are_vectors
 from fusee.ir.index import Axis
 from fusee.ir.kernel.expr import REDUCED
 from fusee.ir.kernel.kernel import Kernel, points, stride
 from fusee.ir.plan.splitting import is_single_pass, reduces_columns
 
 PROGRAMS = 512  # enough to fill a large GPU
+HEAVY = 150  # the cost of a point, past which its values crowd the registers
 
 
 class Side(NamedTuple):
@@ -37,6 +39,7 @@ class Blocks(NamedTuple):
     sides: tuple[Side, ...]
     warps: int
     outer: tuple[Axis, ...] = ()
+    vectors: bool = True  # whether a thread should take neighbouring points
 
     def programs(self, extents: Sequence[int]) -> int:
         parallel = [side for side in self.sides if not side.is_reduced]
@@ -52,16 +55,16 @@ def choose_blocks(kernel: Kernel) -> Blocks:
         length = points(axes[-count:])
         few_idle = -length % block <= length // 16 or power_of_two(length) == block < 32
         if limited.isdisjoint(axes[-count:]) and few_idle:
-            return Blocks((Side(axes[-count:], block), *others), blocks.warps, axes[:-count])
+            return blocks._replace(sides=(Side(axes[-count:], block), *others), outer=axes[:-count])
     return blocks
 
 
 def _choose_sides(kernel: Kernel) -> Blocks:
     widest = max((expr.dtype.itemsize for expr in kernel.exprs if expr.op != "index"), default=8)
-    heavy = sum(expr.cost for expr in kernel.exprs if expr.axes) > 150
+    heavy = sum(expr.cost for expr in kernel.exprs if expr.axes) > HEAVY
     each = 4 if widest == 8 or heavy else 16 if widest == 1 else 8  # points for each thread
     if kernel.reduced:
-        return _reduction(kernel, each)
+        return _columns(kernel) if reduces_columns(kernel) else _rows(kernel, each, heavy)
     if across := _transposed_axis(kernel):
         *others, last = kernel.axes
         width = min(64 if each > 4 else 32, power_of_two(last.extent))
@@ -69,8 +72,13 @@ def _choose_sides(kernel: Kernel) -> Blocks:
         return _with_warps(
             2 * each, Side(rows, min(512 * each // width, power_of_two(points(rows)))), Side((last,), width)
         )
+    vectors, varying = are_vectors(kernel), sum(bool(load.axes) for load in kernel.loads)
+    if widest == 8 and (heavy or varying > 5):
+        each = 2
+    elif not vectors:  # each access takes an instruction and a mask, and only scalar loads gain from more points
+        each = min(each, 8 if widest < 4 or len(kernel.loads) - varying >= 8 else 4)
     block = min(128 * each, max(128, power_of_two(kernel.size // PROGRAMS)), power_of_two(kernel.size))
-    return Blocks((Side(kernel.axes, block),), min(4, max(1, block // 32)))
+    return Blocks((Side(kernel.axes, block),), min(4, max(1, block // 32)), vectors=vectors)
 
 
 def _with_warps(each: int, *sides: Side) -> Blocks:
@@ -86,30 +94,53 @@ def _transposed_axis(kernel: Kernel) -> Axis | None:
     return None
 
 
-def _reduction(kernel: Kernel, each: int) -> Blocks:
-    rows, length = points(kernel.parallel), points(kernel.reduced)
+def _reduction(kernel: Kernel, tall: int, wide: int, each: int) -> Blocks:
+    rows, length = power_of_two(points(kernel.parallel)), power_of_two(points(kernel.reduced))
+    return _with_warps(each, Side(kernel.parallel, min(tall, rows)), Side(kernel.reduced, min(wide, length)))
+
+
+def _columns(kernel: Kernel) -> Blocks:
+    """For a reduction whose memory is contiguous along the last parallel axis."""
+    rows, length, width = points(kernel.parallel), points(kernel.reduced), kernel.parallel[-1].extent
     whole, one_pass = power_of_two(length), is_single_pass(kernel)
+    tall = min(power_of_two(rows), max(32, min(256, power_of_two(rows // PROGRAMS))))
+    while tall > 32 and -width % tall > width // 16 and width >= 32:
+        tall //= 2
+    if width <= 16 and length > 256:  # a few long columns: the block covers whole rows, which are contiguous
+        tall = power_of_two(width)
+        return _reduction(kernel, tall, 2048 // tall, 16 if kernel.is_ordered else 4)
+    if whole <= 512 and not one_pass:  # the columns stay in registers between the passes
+        tall = min(tall, max(64 if whole <= 128 else 32, 2048 // whole))
+        return _reduction(kernel, tall, whole, min(32, max(4, tall * whole // 64)))
+    if kernel.is_ordered and length > 64:  # a scan is quickest within one warp
+        return _reduction(kernel, 16, 32 if rows > 32 * PROGRAMS else 128, 16)
+    if length > 256 and rows <= 32 * PROGRAMS:  # few programs take more threads
+        return _reduction(kernel, 16, 512, 8)
+    if one_pass and length <= 64 and tall >= 128 and not kernel.is_ordered:
+        return _reduction(kernel, tall, 1, 4)  # each thread sums its own columns, with no exchange
+    wide = min(whole, (1024 if tall >= 128 else 2048) // tall)
+    while one_pass and wide > 1 and -length % wide > length // 8:  # too many idle lanes in the last trip
+        wide //= 2
+    return _reduction(kernel, tall, wide, min(8, max(4, tall * wide // 128)))
+
+
+def _rows(kernel: Kernel, each: int, heavy: bool) -> Blocks:
+    rows, length = points(kernel.parallel), points(kernel.reduced)
+    whole, spare = power_of_two(length), power_of_two(rows // PROGRAMS)  # rows that a program can take
     parallel = sum(axis.bit for axis in kernel.parallel)
-    if reduces_columns(kernel):
-        tall = min(power_of_two(rows), max(32, min(256, power_of_two(rows // PROGRAMS))))
-        width = kernel.parallel[-1].extent
-        while tall > 32 and -width % tall > width // 16 and width >= 32:
-            tall //= 2
-        if width <= 16 and length > 256:  # a few long columns: the block covers whole rows, which are contiguous
-            tall = power_of_two(width)
-        wide = min(whole, 2048 // tall)
-        if whole <= 512 and not one_pass:  # the columns stay in registers between the passes
-            tall, wide = min(tall, max(32, 4096 // whole)), whole
-        while one_pass and wide > 1 and -length % wide > length // 8:  # too many idle lanes in the last trip
-            wide //= 2
-        each = min(16 if one_pass else 32, max(4, tall * wide // 128))
-        if one_pass and length <= 64 and tall >= 128 and not kernel.is_ordered:
-            wide, each = 1, 4  # each thread sums its own columns, with no exchange
-    elif length > 256 and not any(a.axes & REDUCED and a.axes & parallel for a in kernel.addresses) and rows > 64:
-        tall, wide = min(16, max(1, power_of_two(rows // (2 * PROGRAMS)))), 128  # all pairs: rows share their loads
-    elif whole <= (2048 if one_pass else 32768 * each // 8):
-        tall, wide = max(1, min(1024 // whole, power_of_two(rows // PROGRAMS))), whole
-        each *= 1 if wide <= 1024 else 2
-    else:
-        tall, wide = 1, each * min(1024, max(256, power_of_two(512 * PROGRAMS // rows)))  # few rows take more threads
-    return _with_warps(each, Side(kernel.parallel, tall), Side(kernel.reduced, wide))
+    if length > 256 and rows > 64 and not any(a.axes & REDUCED and a.axes & parallel for a in kernel.addresses):
+        sums = sum(expr.op == "reduce" for expr in kernel.exprs)  # over all pairs: rows share their loads
+        return _reduction(kernel, min(8, spare), 4096 // min(8, spare), each if sums == 1 else 4)
+    if whole > (2048 if is_single_pass(kernel) else 4096 * each):
+        # A GPU has too few registers for masks to overlap many masked loads in a thread, so it takes more threads.
+        each = max(4, each // 2)
+        threads = 1024 if rows < PROGRAMS else min(1024, max(128, whole // (8 * each)))
+        return _reduction(kernel, 1, each * threads, each)
+    if whole > 1024:
+        return _reduction(kernel, 1, whole, 2 * each)
+    if whole < 64 or spare == 1:
+        return _reduction(kernel, min(1024 // whole, spare), whole, each)
+    # The fewer warps a row spans, the less they exchange.
+    if whole <= 256 and not any(a.axes & REDUCED and a.axes & parallel == parallel for a in kernel.addresses):
+        return _reduction(kernel, min(4096 // whole, spare), whole, 16 if heavy else 32)
+    return _reduction(kernel, min(max(1, 512 // whole), spare), whole, 8 if heavy else 16)

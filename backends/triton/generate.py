@@ -7,7 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fusee.backends.text import Writer, affine, pointer_names
+from fusee.backends.text import Writer, affine, pointer_names, power_of_two
+from fusee.backends.triton.accesses import interleaved_buffers
 from fusee.backends.triton.blocks import Blocks, Side, choose_blocks
 from fusee.backends.triton.buckets import choose_bucket
 from fusee.backends.triton.spelling import combiner, literal, signature_type, spell, triton_type
@@ -50,7 +51,8 @@ def generate(kernel: Kernel, name: str, fast_math: bool) -> TritonKernel:
         f"@triton.jit\ndef {helper}(a, b):\n    return {formula}\n\n" for helper, formula in printer.helpers.items()
     ]
     lines += [f"@triton.jit\ndef {name}({', '.join(signature)}):", *(f"    {line}" for line in body)]
-    aligned = tuple(pointer.number for pointer in kernel.pointers if pointer.aligned)
+    hinted = kernel.pointers if printer.blocks.vectors else printer.interleaved
+    aligned = tuple(pointer.number for pointer in hinted if pointer.aligned)
     return TritonKernel(name, "\n".join(lines) + "\n", signature, aligned, printer.blocks)
 
 
@@ -85,6 +87,8 @@ class _Printer:
         self.masks: dict[int, str] = {}  # for each side that has idle lanes, which lanes are live
         self.branch_masks: dict[str, str] = {}
         self.carries: dict[Expr, str] = {}
+        self.interleaved = interleaved_buffers(kernel) if len(self.blocks.sides) == 1 else {}
+        self._gathered: dict[object, dict[int, Store]] = {buffer: {} for buffer in self.interleaved}
         self._numbers = itertools.count()
         self._must_wait = not {load.attr for load in kernel.loads}.isdisjoint(s.buffer for s in kernel.stores)
 
@@ -239,6 +243,12 @@ class _Printer:
         if self._must_wait and any(load.attr == effect.buffer for load in self.kernel.loads):
             self.line("tl.debug_barrier()")  # several threads may load the element that one of them stores
             self._must_wait = bool(self.kernel.reduced)
+        if places := self.interleaved.get(effect.buffer):
+            group = self._gathered[effect.buffer]
+            group[places[len(group)]] = effect
+            if len(group) == len(places):
+                self._store_together([group[place] for place in sorted(group)])
+            return
         conditions = [self._text(effect.mask)] if effect.mask else []
         if effect.scatters:  # a write that doesn't vary along an axis still happens at each point of it
             axes = sum(axis.bit for axis in self.kernel.axes)
@@ -247,6 +257,18 @@ class _Printer:
             self.line(f'tl.{_ATOMICS[effect.combine]}({place}, {self._text(effect.value)}{mask}, sem="relaxed")')
         else:
             self.line(f"tl.store({place}, {self._text(effect.value)}{mask})")
+
+    def _store_together(self, group: list[Store]) -> None:
+        width, block = power_of_two(len(group)), self.blocks.sides[0].block
+        values = [f"tl.broadcast_to({self._text(store.value)}, [{block}])" for store in group]
+        values += values[-1:] * (width - len(group))
+        while half := len(values) // 2:  # a join adds the innermost axis
+            values = [f"tl.join({a}, {b})" for a, b in zip(values[:half], values[half:])]
+        parts = self._fresh("parts", f"tl.arange(0, {width})[None, :]")
+        masks = ["x_live[:, None]"] * (0 in self.masks) + [f"({parts} < {len(group)})"] * (width > len(group))
+        place = f"{self.pointers[group[0].buffer]} + {self._operand(group[0].address)}[:, None] + {parts}"
+        masking = f", mask={' & '.join(masks)}" if masks else ""
+        self.line(f"tl.store({place}, tl.reshape({values[0]}, [{block}, {width}]){masking})")
 
     def _helper(self, expr: Expr) -> str:
         name = f"{self.name}_{expr.attr}_{expr.dtype.name}"

@@ -1,0 +1,86 @@
+"""The Triton backend's ways through memory: joined stores, alignment hints, and each shape of a reduction's block."""
+
+import functools
+
+import numpy as np
+import pytest
+from oracle import check, sample
+
+import fusee
+
+EXACT = {"atol": 1e-30}  # the samples' sums are exact, but the sign of a zero depends on their order
+
+
+@pytest.fixture(params=["triton-interpreter", pytest.param("triton", marks=pytest.mark.gpu)])
+def jit(request):
+    return functools.partial(fusee.jit, backend=request.param)
+
+
+def lower(function, *args):
+    return fusee.jit(function, backend="triton").lower(*args)
+
+
+@pytest.mark.parametrize("width", [2, 3, 4])
+@pytest.mark.parametrize("dtype", ["?", "i1", "f2", "f4", "f8"])
+def test_the_parts_of_a_short_vector_are_stored_together(jit, dtype, width):
+    def f(x, y):
+        return np.stack([x * y, np.ones_like(x), x + y, np.broadcast_to(y[0, 0], x.shape)][:width], axis=-1)
+
+    args = sample(3, 131, dtype=dtype), sample(3, 131, dtype=dtype, seed=1)
+    check(jit, f, *args)
+    lowered = lower(f, *args)
+    assert lowered.source.count("tl.store") == 1
+    lowered.compile()
+
+
+@pytest.mark.parametrize("shape", [(2,), (1000,), (5, 256)], ids=str)
+def test_complex_numbers_are_stored_whole(jit, shape):
+    def f(z, w):
+        z *= w
+
+    args = sample(*shape, dtype="c8"), sample(*shape, dtype="c8", seed=1)
+    check(jit, f, *args, **EXACT)
+    lowered = lower(f, *args)
+    assert lowered.source.count("tl.store") == 1
+    lowered.compile()
+
+
+def test_joined_stores_leave_the_gaps_between_them_alone(jit):
+    def f(p, z, w):
+        p[:, 1:4] = p[:, 1:4] / np.abs(p[:, 1:4]).max(1, keepdims=True).clip(1)
+        z[::2] *= 2
+        w[::-1] += z
+
+    check(jit, f, sample(777, 5), sample(301, dtype="c16"), sample(301, dtype="c16", seed=1), **EXACT)
+
+
+@pytest.mark.parametrize(
+    ("function", "is_hinted"),
+    [
+        (lambda x, i: x[4:] + x[:-4], True),
+        (lambda x, i: x[1:] + x[:-1], False),
+        (lambda x, i: x[i] + x, False),
+    ],
+    ids=["aligned", "shifted", "gathered"],
+)
+def test_a_thread_takes_neighbouring_points_only_if_every_access_allows(function, is_hinted):
+    (kernel,) = lower(function, sample(4096), sample(4096, dtype="u1"))._program.code.triton.values()
+    assert bool(kernel.aligned) == is_hinted
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("rows", [3, 100, 5000, 70_001])
+@pytest.mark.parametrize("length", [7, 60, 200, 500, 1500, 3001, 40_001])
+def test_every_block_of_a_reduction(length, rows, axis):
+    def f(x):
+        return x.sum(axis), x.argmax(axis)
+
+    def in_passes(x):
+        return x - x.max(axis, keepdims=True)
+
+    shape = [min(rows, 20_000_000 // length)] * 2
+    shape[axis] = length
+    x = np.random.default_rng(0).integers(-9, 9, shape, np.int8).astype(np.float32)
+    for function in (f, in_passes, lambda x: x.cumsum(axis)):
+        check(functools.partial(fusee.jit, backend="triton"), function, x, **EXACT)
