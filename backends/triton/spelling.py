@@ -46,7 +46,8 @@ SPELLINGS = {
     **{name: f"libdevice.{function}({{all}})" for name, function in LIBDEVICE.items()},
 }
 _FLOAT32 = {"divide": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
-# libdevice's float32 pow can be off by more than 6 ULP.
+# libdevice's float32 pow is within 3 ULP up to this exponent, and can be off by more than 6 for large ones.
+MODEST_EXPONENT = 16
 _FLOAT32["power"] = "libdevice.pow({0}.to(tl.float64), {1}.to(tl.float64)).to(tl.float32)"
 _FAST_FLOAT32 = {"sqrt": "tl.sqrt({0})"}
 # libdevice's hypot can round the largest doubles up to infinity. A side 2**27 times the other is the answer itself.
@@ -81,7 +82,8 @@ def spell(expr: Expr, operands: Sequence[str], fast_math: bool = False) -> str:
     if expr.op == "invert" and dtype.kind == "u":
         return f"{operands[0]} ^ {literal(~dtype.type(0))}"
     special = (_FAST_FLOAT32 if fast_math else _FLOAT32) if dtype == F32 else _FLOAT64
-    template = special.get(expr.op, SPELLINGS[expr.op])
+    is_modest = expr.op == "power" and expr.args[1].op == "const" and abs(expr.args[1].value) <= MODEST_EXPONENT
+    template = SPELLINGS[expr.op] if is_modest else special.get(expr.op, SPELLINGS[expr.op])
     bits = dtypes.unsigned(dtype)
     sign = literal(bits.type(1 << (8 * bits.itemsize - 1)))
     return template.format(*operands, all=", ".join(operands), t=triton_type(dtype), u=triton_type(bits), sign=sign)

@@ -196,3 +196,11 @@ def test_float32_power_over_its_whole_range(jit):
     with np.errstate(all="ignore"):
         x, y = accuracy.samples("pow", np.float32, 2000)
         assert accuracy.ulp_errors(np.asarray(jit(np.power)(x, y)), x.astype(float) ** y).max() <= ULPS
+
+
+def test_float32_power_by_a_constant(jit):
+    exponents = np.float32([1 / 2.4, 2.2, -1.5, -7, 15.9, 200.5])
+    with np.errstate(all="ignore"):
+        x, _ = accuracy.samples("pow", np.float32, 2000)
+        for got, y in zip(jit(lambda x: [x**each for each in exponents])(x), exponents):
+            assert accuracy.ulp_errors(np.asarray(got), x.astype(float) ** y).max() <= ULPS, y
