@@ -46,9 +46,13 @@ def split(kernel: Kernel, builder: Builder, target: Target, device: str) -> tupl
     """A kernel that reduces each part into a buffer, and one that combines the parts and finishes."""
     if not kernel.reduced or kernel.size < 4 * target.piece:
         return None
-    axis = max(kernel.reduced, key=lambda each: each.extent)
     pieces, work = _pieces(kernel, target.columns)
-    wanted = min(-(-target.parallelism // pieces), work // target.piece, axis.extent // 32)
+    wanted = min(-(-target.parallelism // pieces), work // target.piece)
+    # The parts of an outer axis are the longer runs of memory.
+    axis = next((outer for outer in kernel.reduced[:-1] if outer.extent >= 2 * wanted), None)
+    if axis is None:
+        axis = max(kernel.reduced, key=lambda each: each.extent)
+        wanted = min(wanted, axis.extent // 32)
     if wanted < 4 or kernel.is_ordered or not is_single_pass(kernel):
         return None
     length = 1 << (-(-axis.extent // wanted) - 1).bit_length()

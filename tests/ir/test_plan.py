@@ -55,6 +55,10 @@ def test_fused_results(name, jit):
     check(jit, ONE_KERNEL[name], sample(6, 8, 20))
 
 
+def test_a_split_leaves_long_rows_whole(lower):
+    assert "x 7000" in lower(lambda u: (u[1:, :-1] * u[:-1, 1:]).sum(), np.zeros((5001, 7001), "f4")).explain()
+
+
 def test_a_long_reduction_is_split(lower):
     lowered = lower(lambda x: (x * x).sum(), sample(2_000_000))
     assert lowered.stats.kernels == 2 and "split" in lowered.explain()
