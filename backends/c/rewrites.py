@@ -66,7 +66,7 @@ def rewritten_for_c(kernel: Kernel) -> Kernel:
     def rewrite(expr: Expr) -> Expr:
         if expr.op == "index" and expr.args:
             return builder.index(expr.attr.substitute(hidden))
-        # Conversions are software, so a float16 that only passes from one operation to the next stays a float32.
+        # A conversion cuts the vector loop, so a float16 that only passes between operations stays a float32.
         if (expr.op, expr.dtype) == ("cast", F32):
             half = expr.args[0]
             if (half.op, half.dtype) == ("cast", F16) and half.args[0].dtype == F32:

@@ -47,9 +47,6 @@ SPELLINGS: dict[str, str | tuple[str, str]] = {
     **{f"arc{name}": f"fz_a{name}_{{s}}({{0}})" for name in "sin cos tan sinh cosh tanh".split()},
 }
 
-# These branch for huge angles, so they run over a whole block of lanes at a time.
-BLOCKWISE = ("sin", "cos", "tan")
-
 
 def c_type(dtype: DType) -> str:
     if dtype.kind == "f":
@@ -59,6 +56,15 @@ def c_type(dtype: DType) -> str:
 
 def suffix(dtype: DType) -> str:
     return f"{dtype.kind}{8 * dtype.itemsize}"
+
+
+def block_function(expr: Expr) -> str | None:
+    """The function that does this for a whole block of lanes, where the compiler can't do as well inside a loop."""
+    if expr.op in ("sin", "cos", "tan"):  # they branch for huge angles
+        return f"fz_{expr.op}_{suffix(expr.dtype)}_block"
+    if expr.op == "cast" and {expr.args[0].dtype, expr.dtype} == {F16, F32}:
+        return f"fz_{suffix(expr.args[0].dtype)}_to_{suffix(expr.dtype)}_block"
+    return None
 
 
 def stays_scalar(expr: Expr) -> bool:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fusee.backends.c.spelling import BLOCKWISE, stays_scalar
+from fusee.backends.c.spelling import block_function, stays_scalar
 from fusee.backends.c.staging import tiles_for
 from fusee.ir.index import Axis
 from fusee.ir.kernel.expr import REDUCED, Builder, Expr
@@ -50,7 +50,7 @@ class Chain:
 def needs_blocks(kernel: Kernel) -> bool:
     """Whether its vector loop will be cut in several."""
     chain = Chain()
-    return any(expr.op in BLOCKWISE or stays_scalar(expr) or chain.grows_long(expr) for expr in kernel.exprs)
+    return any(block_function(expr) or stays_scalar(expr) or chain.grows_long(expr) for expr in kernel.exprs)
 
 
 def choose_tiling(kernel: Kernel) -> Tiling:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fusee.backends.c.spelling import BLOCKWISE, c_type, stays_scalar, suffix
+from fusee.backends.c.spelling import block_function, c_type, stays_scalar
 from fusee.backends.c.statements import StatementPrinter
 from fusee.backends.c.tiling import BLOCK, Chain
 from fusee.ir.dtypes import BOOL, DType
@@ -112,7 +112,7 @@ class VectorPrinter:
             elif isinstance(statement, Pass):
                 parts += [loop, statement]
                 loop = _Loop()
-            elif isinstance(statement, Expr) and statement.op in BLOCKWISE:
+            elif isinstance(statement, Expr) and block_function(statement):
                 parts += [loop, statement]
                 loop = _Loop()
             elif isinstance(statement, Expr) and stays_scalar(statement):
@@ -198,10 +198,9 @@ class VectorPrinter:
     def _blockwise(self, expr: Expr, lanes: Lanes) -> None:
         result, operand = self.array("a", expr.dtype, lanes.room), self.printer.text(expr.args[0])
         if not operand.endswith("[lane]"):  # it was kept by an earlier pass, in an array over the whole row
-            copy = self.array("a", expr.dtype, lanes.room)
+            copy = self.array("a", expr.args[0].dtype, lanes.room)
             with self._over(lanes._replace(requests=()), ()):
                 self.printer.writer.line(f"{copy}[lane] = {operand};")
             operand = copy
-        function = f"fz_{expr.op}_{suffix(expr.dtype)}_block"
-        self.printer.writer.line(f"{function}({result}, {operand.removesuffix('[lane]')}, {lanes.used});")
+        self.printer.writer.line(f"{block_function(expr)}({result}, {operand.removesuffix('[lane]')}, {lanes.used});")
         self.printer.names[expr] = f"{result}[lane]"

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from accuracy import any_floats
+from accuracy import any_floats, neighbours
 from oracle import check, sample
 
 import fusee
@@ -153,3 +153,18 @@ def test_short_runs_are_reduced_as_columns_first(dtype):
     short, long = sample(100, 60, 7, 7, dtype=dtype), sample(100, 4, 27, 27, dtype=dtype)
     check(fusee.jit, f, short, **EXACT)
     assert [fusee.jit(f).lower(x).stats.kernels for x in (short, long)] == [2, 1]
+
+
+@pytest.mark.parametrize("width", [3, 13, 64, 1001])
+def test_float16_converts_a_block_at_a_time(width):
+    """Every float16, every tie between two, and the floats on either side of both."""
+
+    def f(halves, singles):
+        return halves[:, 1:].astype("f4"), singles[:, 1:].astype("f2"), halves * halves.max(1, keepdims=True)
+
+    halves = np.arange(1 << 16, dtype="u2").view("f2")
+    finite = np.append(halves[:0x7C00].astype("f4"), np.float32(2**16))
+    singles = neighbours(np.concatenate([finite, (finite[1:] + finite[:-1]) / 2, np.float32([np.inf])]), 1)
+    args = [np.resize(x, (len(x) // width + 1, width)) for x in (halves, singles)]
+    check(fusee.jit, f, *args, rtol=0, **EXACT)
+    assert "fz_f16_to_f32_block" in source(f, *args) and "fz_f32_to_f16_block" in source(f, *args)

@@ -101,6 +101,31 @@ FZ_INLINE uint16_t fz_f32_to_f16(float x) {
     return (uint16_t)(fz_select_u32(a < 0x1p16f, finite, other) | (fz_bits_f32(x) >> 16 & 0x8000));
 }
 
+/* Compilers don't vectorise with x86's conversion instructions, and the header of intrinsics is slow to parse. */
+#ifdef __F16C__
+#define FZ_BY_EIGHTS(instruction, From, To)                        \
+    for (; done + 8 <= n; done += 8) {                             \
+        From given __attribute__((vector_size(8 * sizeof(From)))); \
+        To made __attribute__((vector_size(8 * sizeof(To))));      \
+        __builtin_memcpy(&given, in + done, sizeof given);         \
+        __asm__(instruction " %1, %0" : "=x"(made) : "x"(given));  \
+        __builtin_memcpy(out + done, &made, sizeof made);          \
+    }
+#else
+#define FZ_BY_EIGHTS(instruction, From, To)
+#endif
+#define FZ_DEFINE_CONVERSION_BLOCK(name, instruction, From, To)                                                   \
+    __attribute__((noinline, unused)) static void name##_each(To *restrict out, const From *restrict in, int n) { \
+        for (int i = 0; i < n; i++) out[i] = name(in[i]);                                                         \
+    }                                                                                                             \
+    FZ_INLINE void name##_block(To *restrict out, const From *restrict in, int n) {                               \
+        int done = 0;                                                                                             \
+        FZ_BY_EIGHTS(instruction, From, To)                                                                       \
+        if (done < n) name##_each(out + done, in + done, n - done);                                               \
+    }
+FZ_DEFINE_CONVERSION_BLOCK(fz_f16_to_f32, "vcvtph2ps", uint16_t, float)
+FZ_DEFINE_CONVERSION_BLOCK(fz_f32_to_f16, "vcvtps2ph $0,", float, uint16_t)
+
 /* Narrowing and widening again, in under half the steps. Scaling up and back makes what is too large infinite. */
 FZ_INLINE float fz_round_to_f16(float x) {
     int32_t exponent = (int32_t)(fz_bits_f32(x) & 0xffu << 23), least = (127 - 14) << 23, most = (127 + 16) << 23;
