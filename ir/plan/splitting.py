@@ -39,7 +39,9 @@ def starves(kernel: Kernel, target: Target) -> bool:
 
 
 def is_single_pass(kernel: Kernel) -> bool:
-    return not any(expr.stage > 1 or (expr.stage and expr.axes & REDUCED) for expr in kernel.exprs)
+    """Whether nothing that runs along the reduced axes waits for a reduction."""
+    inner = [operand for effect in kernel.effects if kernel.axes_of(effect) & REDUCED for operand in effect.operands]
+    return not any(expr.stage for expr in inner) and not any(expr.stage > 1 for expr in kernel.exprs)
 
 
 def split(kernel: Kernel, builder: Builder, target: Target, device: str) -> tuple[Kernel, Kernel] | None:

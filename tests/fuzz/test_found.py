@@ -128,3 +128,10 @@ def test_an_empty_part_has_a_say_in_the_order_of_a_concatenation(jit):
         return joined, joined.reshape(-1)
 
     check(jit, f, ramp(6, 3), ramp(3, 4))
+
+
+def test_a_row_that_is_filled_from_its_own_total_is_not_split(jit):
+    def f(a):
+        return np.ascontiguousarray(a == np.mean(a, 1, keepdims=True))
+
+    check_calls(lambda: (f, [(np.broadcast_to(np.int32(6), (3, 140_000)),)]), jit)
