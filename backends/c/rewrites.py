@@ -14,10 +14,14 @@ from fusee.ir.kernel.kernel import Kernel, points, stride
 HIDDEN_ZERO = "hidden_zero"  # a variable whose value the compiler can't see
 
 
+def _opaque(builder: Builder, integer: Expr) -> Expr:
+    zero = builder.cast(builder.make("param", I64, (), HIDDEN_ZERO), integer.dtype)
+    return builder.call("bitwise_xor", integer, zero)
+
+
 def _hidden(builder: Builder, value: Expr, lo: int, hi: int) -> Index:
     held = I32 if fits((lo, hi), I32) else I64  # a gather takes twice as many narrow indices at a time
-    zero = builder.cast(builder.make("param", I64, (), HIDDEN_ZERO), held)
-    return Dynamic(builder.cast(builder.call("bitwise_xor", builder.cast(value, held), zero), I64), lo, hi).index
+    return Dynamic(builder.cast(_opaque(builder, builder.cast(value, held)), I64), lo, hi).index
 
 
 def _replacing(kernel: Kernel, chosen: set[Expr], replacement: Callable[[Builder, Expr], Expr]) -> Kernel:
@@ -56,8 +60,19 @@ def _with_narrow_sums(kernel: Kernel) -> Kernel:
     return _replacing(kernel, {e for e in sums if fits([end * terms for end in spans[e.args[0]]], I32)}, narrowed)
 
 
+def _with_true_round_trips(kernel: Kernel) -> Kernel:
+    """gcc 12 takes a float's trip through an integer for `trunc`, which would leave -0.5 as -0.0."""
+
+    def converts(expr: Expr, source: str, target: str) -> bool:
+        return expr.op == "cast" and expr.args[0].dtype.kind in source and expr.dtype.kind in target
+
+    returning = [expr.args[0] for expr in kernel.exprs if converts(expr, "iu", "f")]
+    integers = in_order(returning, lambda expr: expr.args if expr.dtype.kind in "iu" and expr.op != "load" else ())
+    return _replacing(kernel, {expr for expr in integers if converts(expr, "f", "iu")}, _opaque)
+
+
 def rewritten_for_c(kernel: Kernel) -> Kernel:
-    kernel, builder = _with_narrow_sums(kernel), Builder()
+    kernel, builder = _with_true_round_trips(_with_narrow_sums(kernel)), Builder()
 
     def hidden(atom: Atom) -> Index | None:
         """gcc gathers with -1 for an index that it can trace to a true comparison, so the trail must end here."""

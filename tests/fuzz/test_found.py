@@ -135,3 +135,11 @@ def test_a_row_that_is_filled_from_its_own_total_is_not_split(jit):
         return np.ascontiguousarray(a == np.mean(a, 1, keepdims=True))
 
     check_calls(lambda: (f, [(np.broadcast_to(np.int32(6), (3, 140_000)),)]), jit)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+def test_a_trip_through_an_integer_gives_a_positive_zero(jit, dtype):
+    def f(a):
+        return *(a.astype(whole).astype(dtype) for whole in ("i2", "i4", "i8")), a[0].astype(int) * 2.0
+
+    check(jit, f, np.full(100, -0.5, dtype))
