@@ -64,7 +64,7 @@ def _choose_sides(kernel: Kernel) -> Blocks:
     heavy = sum(expr.cost for expr in kernel.exprs if expr.axes) > HEAVY
     each = 4 if widest == 8 or heavy else 16 if widest == 1 else 8  # points for each thread
     if kernel.reduced:
-        return _columns(kernel) if reduces_columns(kernel) else _rows(kernel, each, heavy)
+        return _columns(kernel, min(each, 8)) if reduces_columns(kernel) else _rows(kernel, each, heavy)
     if across := _transposed_axis(kernel):
         *others, last = kernel.axes
         width = min(64 if each > 4 else 32, power_of_two(last.extent))
@@ -99,7 +99,7 @@ def _reduction(kernel: Kernel, tall: int, wide: int, each: int) -> Blocks:
     return _with_warps(each, Side(kernel.parallel, min(tall, rows)), Side(kernel.reduced, min(wide, length)))
 
 
-def _columns(kernel: Kernel) -> Blocks:
+def _columns(kernel: Kernel, each: int) -> Blocks:
     """For a reduction whose memory is contiguous along the last parallel axis."""
     rows, length, width = points(kernel.parallel), points(kernel.reduced), kernel.parallel[-1].extent
     whole, one_pass = power_of_two(length), is_single_pass(kernel)
@@ -112,14 +112,16 @@ def _columns(kernel: Kernel) -> Blocks:
     if whole <= 512 and not one_pass:  # the columns stay in registers between the passes
         tall = min(tall, max(64 if whole <= 128 else 32, 2048 // whole))
         return _reduction(kernel, tall, whole, min(32, max(4, tall * whole // 64)))
+    if whole <= 256 * each and not one_pass:
+        return _reduction(kernel, 16, whole, 4 * each)
     if kernel.is_ordered and length > 64:  # a scan is quickest within one warp
         return _reduction(kernel, 16, 32 if rows > 32 * PROGRAMS else 128, 16)
-    if length > 256 and rows <= 32 * PROGRAMS:  # few programs take more threads
+    if length > 256 and (rows <= 32 * PROGRAMS or not one_pass):  # few programs, or narrow ones that stay in cache
         return _reduction(kernel, 16, 512, 8)
-    if one_pass and length <= 64 and tall >= 128 and not kernel.is_ordered:
+    if length <= 64 and tall >= 128 and not kernel.is_ordered:
         return _reduction(kernel, tall, 1, 4)  # each thread sums its own columns, with no exchange
     wide = min(whole, (1024 if tall >= 128 else 2048) // tall)
-    while one_pass and wide > 1 and -length % wide > length // 8:  # too many idle lanes in the last trip
+    while wide > 1 and -length % wide > length // 8:  # too many idle lanes in the last trip
         wide //= 2
     return _reduction(kernel, tall, wide, min(8, max(4, tall * wide // 128)))
 
@@ -140,7 +142,7 @@ def _rows(kernel: Kernel, each: int, heavy: bool) -> Blocks:
         return _reduction(kernel, 1, whole, 2 * each)
     if whole < 64 or spare == 1:
         return _reduction(kernel, min(1024 // whole, spare), whole, each)
-    # The fewer warps a row spans, the less they exchange.
+    # The fewer warps a row spans, the less they exchange. But a GPU can't start very small programs fast enough.
     if whole <= 256 and not any(a.axes & REDUCED and a.axes & parallel == parallel for a in kernel.addresses):
         return _reduction(kernel, min(4096 // whole, spare), whole, 16 if heavy else 32)
-    return _reduction(kernel, min(max(1, 512 // whole), spare), whole, 8 if heavy else 16)
+    return _reduction(kernel, min(max(1, 128 * each // whole), spare), whole, 2 * each)
