@@ -292,7 +292,12 @@ class _Printer:
 
     def _scan(self, expr: Expr) -> str:
         terms = self._fresh("v", self._term(expr))
-        scanned = f"tl.associative_scan({terms}, 1, {self._helper(expr)})"
+        if 0 in self._sides(expr.args[0].axes) or self.blocks.sides[0].block == 1:
+            scanned = f"tl.associative_scan({terms}, 1, {self._helper(expr)})"
+        else:  # Triton 3.6 fails on a scan of one row that several share, so each scans it and any one is kept
+            self.helpers[f"{self.name}_either"] = "a"
+            copies = self._fresh("v", f"tl.associative_scan(tl.broadcast({terms}, x)[0], 1, {self._helper(expr)})")
+            scanned = f"tl.reduce({copies}, 0, {self.name}_either, keep_dims=True)"
         if self.in_one_trip:
             return scanned
         carry = self.carries[expr]

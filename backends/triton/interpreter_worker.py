@@ -46,8 +46,9 @@ def _combine(ops: Any, like: Any, a: Any, b: Any) -> Any:
 def _reduce_by_halves(ops: Any, inputs: Any) -> list[Any]:
     """The interpreter's own way takes a Python call for each element."""
     data = inputs[0].handle.data
-    while data.shape[1] > 1:
-        data = _combine(ops, inputs[0], data[:, 0::2], data[:, 1::2])
+    while data.shape[ops.axis] > 1:
+        halves = (data.take(range(first, data.shape[ops.axis], 2), ops.axis) for first in (0, 1))
+        data = _combine(ops, inputs[0], *halves)
     return [_tensor(data, inputs[0].dtype, data.shape)]
 
 

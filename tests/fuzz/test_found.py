@@ -143,3 +143,16 @@ def test_a_trip_through_an_integer_gives_a_positive_zero(jit, dtype):
         return *(a.astype(whole).astype(dtype) for whole in ("i2", "i4", "i8")), a[0].astype(int) * 2.0
 
     check(jit, f, np.full(100, -0.5, dtype))
+
+
+def shared_scan(row, out):
+    out[1:] = np.cumsum(np.broadcast_to(row[:, None], out.shape)[1:], 0)
+
+
+@pytest.mark.parametrize("length", [32, 1000])
+def test_a_scan_that_every_column_shares(jit, length):
+    check(jit, shared_scan, ramp(length), ramp(length, 160))
+
+
+def test_a_scan_that_every_column_shares_compiles_to_a_cubin():
+    assert callable(fusee.jit(shared_scan, backend="triton").lower(ramp(32), ramp(32, 800)).compile())
