@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusee.calling import trees
-from fusee.functions.ufuncs import common_type
 from fusee.ir import build
 from fusee.ir.control import Cond, Loop
 from fusee.ir.dtypes import BOOL, I64
 from fusee.ir.graph import Node, Type
 from fusee.regions import closed, copies, leaves_of, staged, stand_in
 from fusee.tracing import context
+from fusee.tracing.promotion import common_type
 from fusee.tracing.scalars import Scalar
 from fusee.tracing.tracer import Tracer, converted, from_node, is_weak, lift, weak
 

@@ -12,10 +12,10 @@ from fusee.functions import shapes
 from fusee.functions.grids import along
 from fusee.functions.reductions import axes_of
 from fusee.functions.shapes import axis_of, concatenate, integers
-from fusee.functions.ufuncs import common_type, operand
 from fusee.ir.dtypes import BOOL, F64
 from fusee.ir.errors import ShapeError
 from fusee.tracing.dispatch import implements
+from fusee.tracing.promotion import common_type, operand
 from fusee.tracing.tracer import Tracer, converted, lift
 
 

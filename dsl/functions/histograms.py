@@ -11,12 +11,12 @@ import numpy as np
 from fusee.functions.creation import iota
 from fusee.functions.indexing import check
 from fusee.functions.searching import entry_of, searchsorted
-from fusee.functions.ufuncs import common_type, operand
 from fusee.ir import dtypes
 from fusee.ir.dtypes import BOOL, C128, F64, I64, U8, DType
 from fusee.ir.errors import DataDependentError, ShapeError
 from fusee.tracing import dispatch
 from fusee.tracing.dispatch import implements
+from fusee.tracing.promotion import common_type, operand
 from fusee.tracing.tracer import Tracer, converted, lift
 
 

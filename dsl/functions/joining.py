@@ -61,7 +61,7 @@ def hstack(tup: Any, *, dtype: Any = None, casting: Any = "same_kind") -> Any:
 
 @makes(np.append)
 def append(arr: Any, values: Any, axis: Any = None) -> Any:
-    return concatenate([arr, values], axis)
+    return concatenate([lift(arr), lift(values)], axis)
 
 
 def _depth(nested: Any) -> int:

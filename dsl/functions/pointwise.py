@@ -11,10 +11,11 @@ import numpy as np
 from fusee.functions import shapes
 from fusee.functions.grids import as_indices, wrapped_index
 from fusee.functions.indexing import check
-from fusee.functions.ufuncs import operand, promoted, where, with_parts
+from fusee.functions.ufuncs import where, with_parts
 from fusee.ir import dtypes
 from fusee.ir.dtypes import BOOL
 from fusee.tracing.dispatch import implements, into
+from fusee.tracing.promotion import operand, promoted
 from fusee.tracing.tracer import Tracer, converted, is_weak, lift
 
 
@@ -99,7 +100,7 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
         raise ValueError("list of cases must be same length as list of conditions")
     if not len(condlist):
         raise ValueError("select with an empty condition list is not possible")
-    *choices, result = promoted(*choicelist, default)
+    *choices, result = promoted(*choicelist, default, wrap=True)
     for number, condition in reversed(list(enumerate(map(lift, condlist)))):
         if condition.dtype != BOOL:
             raise TypeError(f"invalid entry {number} in condlist: should be boolean ndarray")
@@ -111,7 +112,7 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
 def choose(a: Any, choices: Any, out: Any = None, mode: str = "raise") -> Any:
     if not len(choices):
         raise ValueError("0-length sequence.")
-    options = promoted(*choices)
+    options = promoted(*choices, wrap=True)
     index = wrapped_index(as_indices(a), len(options), mode)
     if mode == "raise":
         check((index >= 0) & (index < len(options)), "invalid entry in choice array", ValueError)

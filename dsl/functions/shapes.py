@@ -16,8 +16,19 @@ from fusee.ir.errors import ShapeError, UnsupportedError
 from fusee.ir.layout import Layout, Shape, contiguous
 from fusee.tracing import context, dispatch
 from fusee.tracing.dispatch import Function, implements, into
+from fusee.tracing.promotion import promoted
 from fusee.tracing.scalars import Scalar
-from fusee.tracing.tracer import PartCell, Tracer, broadcast_shape, contains_traced, copied, from_node, lift, order_of
+from fusee.tracing.tracer import (
+    PartCell,
+    Tracer,
+    broadcast_shape,
+    contains_traced,
+    copied,
+    from_node,
+    is_weak,
+    lift,
+    order_of,
+)
 
 MOST_AXES = 64
 
@@ -245,6 +256,8 @@ def narrow(x: Tracer, axis: int, start: int, stop: int) -> Tracer:
 def concatenate(
     arrays: Any, /, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
 ) -> Any:
+    if axis is None and dtype is None and any(map(is_weak, arrays)):  # only here may a part be a Python scalar
+        arrays = promoted(*arrays, wrap=True)
     parts = [lift(x) if axis is not None else ravel(x) for x in arrays]
     if not parts:
         raise ValueError("need at least one array to concatenate")

@@ -1,4 +1,4 @@
-"""Ufuncs and the other elementwise functions, with NumPy's type promotion."""
+"""Ufuncs and the other elementwise functions."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from fusee.ir.scalar import FUNCTIONS
 from fusee.methods import OWN_FUNCTIONS
 from fusee.tracing import context, dispatch
 from fusee.tracing.dispatch import implements
+from fusee.tracing.promotion import common_type, operand, promoted, promotion_type
 from fusee.tracing.scalars import Scalar, answer
 from fusee.tracing.tracer import (
     PartCell,
@@ -27,39 +28,14 @@ from fusee.tracing.tracer import (
     copied,
     elementwise,
     from_node,
-    is_weak,
     lift,
     order_of,
 )
 
 COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
-_WEAK_KINDS = {"i": int, "f": float, "c": complex}
 
 # Ufuncs that aren't in the IR's table, as functions of operands that have the loop's dtypes.
 COMPOSED: dict[str, Callable[..., Any]] = {}
-
-
-def operand(value: Any) -> Any:
-    """A traced array, or a Python scalar, which stays one until its dtype is known."""
-    return value if type(value) is Tracer or is_weak(value) else lift(value)
-
-
-def promotion_type(value: Any) -> Any:
-    """Of an `operand`: its dtype, or int, float or complex."""
-    if type(value) is Tracer:
-        return _WEAK_KINDS[value.dtype.kind] if value._is_weak else value.dtype
-    return value.__class__
-
-
-def common_type(*operands: Any) -> DType:
-    kinds = map(promotion_type, operands)
-    return dtypes.supported(np.result_type(*(kind(0) if isinstance(kind, type) else kind for kind in kinds)))
-
-
-def promoted(*values: Any) -> list[Tracer]:
-    operands = list(map(operand, values))
-    dtype = common_type(*operands)
-    return [converted(x, dtype) for x in operands]
 
 
 @functools.lru_cache(4096)
@@ -234,17 +210,17 @@ def _ufunc_method(ufunc: np.ufunc, method: str) -> Callable[..., Any] | None:
 dispatch.ufunc_method = _ufunc_method
 
 
+# Before 2.5, NumPy wraps a Python int that doesn't fit here. Since then it raises, as its ufuncs do.
+_WHERE_WRAPS = np.lib.NumpyVersion(np.__version__) < "2.5.0.dev0"
+
+
 @implements(np.where)
 def where(condition: Any, *choices: Any) -> Any:
     if not choices:
         return np.nonzero(lift(condition))
     if len(choices) != 2:
         raise ValueError("either both or neither of x and y should be given")
-    operands = list(map(operand, choices))
-    dtype = common_type(*operands)
-    # NumPy wraps a Python int that doesn't fit here, where its ufuncs raise.
-    fitted = [lift(x) if promotion_type(x) is int and dtype.kind in "iu" else x for x in operands]
-    result = elementwise("where", converted(lift(condition), BOOL), *(converted(x, dtype) for x in fitted))
+    result = elementwise("where", converted(lift(condition), BOOL), *promoted(*choices, wrap=_WHERE_WRAPS))
     result._is_scalar = False
     return result
 

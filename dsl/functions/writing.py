@@ -11,10 +11,10 @@ from fusee.functions.creation import array
 from fusee.functions.grids import as_indices, unravel_index, wrapped_index
 from fusee.functions.indexing import along_axis, assign, check, checked_index, fitted
 from fusee.functions.joining import resize
-from fusee.functions.ufuncs import common_type, operand
 from fusee.ir.dtypes import BOOL
 from fusee.ir.errors import ShapeError
 from fusee.tracing.dispatch import implements, writable
+from fusee.tracing.promotion import common_type, operand
 from fusee.tracing.tracer import Tracer, converted, is_weak, lift
 
 

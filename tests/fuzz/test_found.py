@@ -29,8 +29,21 @@ def test_scatter_adds_once_for_each_index_even_if_all_are_alike(jit):
     check(jit, f, ramp(5), ramp(5, 2, dtype=np.int32), np.array(1))
 
 
-def test_where_wraps_a_negative_python_int_to_uint64():
-    check(fusee.jit, lambda a: np.where(a > 1, a, -1), ramp(3, dtype=np.uint64))
+MEETING_A_SCALAR = {
+    "where": lambda a, v: np.where(a > 1, a, v),
+    "select": lambda a, v: np.select([a > 1], [a], v),
+    "choose": lambda a, v: np.choose(a > 1, [a, v]),
+    "concatenate": lambda a, v: np.concatenate([a, v], axis=None),
+    "append": np.append,
+}
+
+
+@pytest.mark.parametrize("name", MEETING_A_SCALAR)
+@pytest.mark.parametrize(("dtype", "value"), [(np.uint64, -1), (np.int8, 300), (np.float32, 0.5)])
+def test_a_python_scalar_promotes_wraps_or_raises_as_in_the_installed_numpy(name, dtype, value):
+    f = MEETING_A_SCALAR[name]
+    check_calls(lambda: (f, [(ramp(3, dtype=dtype), value)]), fusee.jit)
+    check_calls(lambda: (lambda a: f(a, value), [(ramp(3, dtype=dtype),)]), fusee.jit)
 
 
 def test_scatter_adds_a_scalar_argument(jit):
