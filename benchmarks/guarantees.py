@@ -82,6 +82,27 @@ def host_bandwidth() -> None:
     report("A copy within the host, counting reads and writes", f"{(64 << 20) / each / 1e9:.0f} GB/s")
 
 
+def raw_duplex(batches: list[fusee.Array]) -> float:
+    """Plain CUDA's time for copies in both directions at once, over the slower direction's alone."""
+    import cupy
+
+    cuda, nbytes = cupy.cuda.runtime, batches[0].nbytes
+    sources = [np.asarray(batch).ctypes.data for batch in batches]
+    targets = [cupy.cuda.PinnedMemory(nbytes) for _ in batches]
+    arriving, leaving = cupy.empty((2, nbytes), np.uint8)
+    up, down = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
+
+    def copies(*streams: Any) -> None:
+        for source, target in zip(sources, targets):
+            if up in streams:
+                cuda.memcpyAsync(arriving.data.ptr, source, nbytes, cuda.memcpyHostToDevice, up.ptr)
+            if down in streams:
+                cuda.memcpyAsync(target.ptr, leaving.data.ptr, nbytes, cuda.memcpyDeviceToHost, down.ptr)
+        cuda.deviceSynchronize()
+
+    return seconds(lambda: copies(up, down)) / max(seconds(lambda: copies(up)), seconds(lambda: copies(down)))
+
+
 def overlap() -> None:
     batches = [pinned_ones(64 << 20) for _ in range(32)]
 
@@ -101,8 +122,7 @@ def overlap() -> None:
         for f, x in [(up, batches[0]), (compute, there), (down, there)]
     ]
     whole = seconds(lambda: [down(compute(up(batch))) for batch in batches], 5)
-    both = seconds(lambda: [(up(batch), down(there)) for batch in batches], 3)
-    report("Uploads and downloads at once, with no compute", f"{both / max(stages):.2f}x the slowest stage")
+    report("The same copies by plain CUDA, with no compute", f"{raw_duplex(batches):.2f}x the slower direction")
     alone = ", ".join(f"{stage * 1e3:.0f}" for stage in stages)
     report(
         "Upload, compute, download of 32 batches of 64 MiB",
