@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from fusee.backends.c import prefetch
-from fusee.backends.c.rewrites import without_strided_masks
+from fusee.backends.c.rewrites import without_long_shuffles, without_strided_masks
 from fusee.backends.c.spelling import c_type, combiner, literal, suffix
 from fusee.backends.c.statements import StatementPrinter
 from fusee.backends.c.tiling import BLOCK, TASK_POINTS, Tiling, needs_blocks
@@ -96,7 +96,7 @@ class RegionPrinter:
         if vector is None:
             return schedule(region, I64)
         kept = points(region.reduced) * (1 if vector.reduced else self._tile(vector))
-        kernel = prefetch.with_gathered_rows(region, vector)
+        kernel = without_long_shuffles(prefetch.with_gathered_rows(region, vector), vector)
 
         def is_kept(expr: Expr) -> bool:  # it waits in an array with an element for each lane
             return kept <= KEPT_POINTS and expr.cost >= DIVISION and bool(expr.axes & vector.bit)

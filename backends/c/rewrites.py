@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from fusee.ir.kernel.expr import Builder, Dynamic, Expr, Rewriter, in_order
 from fusee.ir.kernel.kernel import Kernel, points, stride
 
 HIDDEN_ZERO = "hidden_zero"  # a variable whose value the compiler can't see
+LONGEST_SHUFFLE = 8  # elements of a stride: past it, loading each lane by itself is quicker
 
 
 def _opaque(builder: Builder, integer: Expr) -> Expr:
@@ -47,6 +49,26 @@ def without_strided_masks(kernel: Kernel, vector: Axis | None) -> Kernel:
         return builder.make("load", load.dtype, (hidden,), load.attr)
 
     return _replacing(kernel, strided, gathered)
+
+
+def without_long_shuffles(kernel: Kernel, vector: Axis) -> Kernel:
+    """Where loads share a stride that gcc can see, it reads everything between them and shuffles that.
+
+    For two columns of a wide matrix this takes a minute to compile and runs ten times slower, so it gets no constant.
+    """
+    walks = {load: (load.attr, stride(load.args[0], vector) or 0) for load in kernel.loads}
+    sharing = Counter(walks.values())
+
+    def with_hidden_stride(builder: Builder, load: Expr) -> Expr:
+        index: Index = load.args[0].attr
+        step = index.stride(vector)
+        moved = builder.call("multiply", builder.index(vector.index), _opaque(builder, builder.const(step, I64)))
+        along = vector.index * step
+        address = builder.index(index - along + Dynamic(moved, along.lo, along.hi).index)
+        return builder.make("load", load.dtype, (address,), load.attr)
+
+    far = {load for load, walk in walks.items() if abs(walk[1]) > LONGEST_SHUFFLE and sharing[walk] > 1}
+    return _replacing(kernel, far, with_hidden_stride)
 
 
 def _with_narrow_sums(kernel: Kernel) -> Kernel:

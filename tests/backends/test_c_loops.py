@@ -1,5 +1,7 @@
 """The C backend's ways through memory: transposed tiles, loops whose last step goes back, and prefetches."""
 
+import re
+
 import numpy as np
 import pytest
 from accuracy import any_floats, neighbours
@@ -35,6 +37,16 @@ def test_short_rows_go_through_a_tile(dtype, width):
     args = sample(1001, width, dtype=dtype), sample(1001, width + 3, dtype=dtype)[:, 2:-1]
     check(fusee.jit, f, *args, **EXACT)
     assert "fz_turn" in source(f, *args)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f4", "c16"])
+def test_loads_that_share_a_long_stride_hide_it_from_the_compiler(dtype):
+    def f(x, y):
+        return x[:, 0] * x[:, 1], (x[::-1, 5] * x[::-1, 1000]).sum(), y + np.pad(np.diff(x[:, :41]).T, ((1, 0), (0, 0)))
+
+    args = sample(131, 1024, dtype=dtype), sample(41, 131, dtype=dtype)
+    assert not re.search(r"(1024|2048) \* i\d", source(f, *args))  # gcc would take a minute
+    check(fusee.jit, f, *args, **EXACT)
 
 
 def test_a_tile_leaves_the_gaps_in_a_written_row_alone():
