@@ -106,6 +106,8 @@ def main() -> None:
     interpreter.ScanOps.generic_scan = _scan_by_doubling
     interpreter.InterpreterBuilder.create_atomic_rmw = _atomic
     interpreter.InterpreterBuilder.create_splat = _splat
+    # Looking for integer overflow takes half the time, and the answer is dropped outside Triton's debug mode.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
     np.seterr(all="ignore")
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
