@@ -7,13 +7,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from fusee.backends.c.ranges import fits, ranges
+from fusee.backends.text import power_of_two
 from fusee.ir.dtypes import F16, F32, I32, I64, U64
 from fusee.ir.index import Atom, Axis, Index
 from fusee.ir.kernel.expr import Builder, Dynamic, Expr, Rewriter, in_order
 from fusee.ir.kernel.kernel import Kernel, points, stride
 
 HIDDEN_ZERO = "hidden_zero"  # a variable whose value the compiler can't see
-LONGEST_SHUFFLE = 8  # elements of a stride: past it, loading each lane by itself is quicker
 
 
 def _opaque(builder: Builder, integer: Expr) -> Expr:
@@ -52,12 +52,16 @@ def without_strided_masks(kernel: Kernel, vector: Axis | None) -> Kernel:
 
 
 def without_long_shuffles(kernel: Kernel, vector: Axis) -> Kernel:
-    """Where loads share a stride that gcc can see, it reads everything between them and shuffles that.
+    """Where loads share a stride that is a power of two, gcc reads everything between them and shuffles that.
 
     For two columns of a wide matrix this takes a minute to compile and runs ten times slower, so it gets no constant.
     """
-    walks = {load: (load.attr, stride(load.args[0], vector) or 0) for load in kernel.loads}
-    sharing = Counter(walks.values())
+    steps = {load: abs(stride(load.args[0], vector) or 0) for load in kernel.loads}
+    sharing = Counter((load.attr, step) for load, step in steps.items())
+
+    def is_wasteful(load: Expr, step: int) -> bool:  # two instructions for each vector, against one for each lane
+        count = sharing[load.attr, step]
+        return count > 1 and step == power_of_two(step) and 2 * step > count * 64 // load.dtype.itemsize
 
     def with_hidden_stride(builder: Builder, load: Expr) -> Expr:
         index: Index = load.args[0].attr
@@ -67,8 +71,7 @@ def without_long_shuffles(kernel: Kernel, vector: Axis) -> Kernel:
         address = builder.index(index - along + Dynamic(moved, along.lo, along.hi).index)
         return builder.make("load", load.dtype, (address,), load.attr)
 
-    far = {load for load, walk in walks.items() if abs(walk[1]) > LONGEST_SHUFFLE and sharing[walk] > 1}
-    return _replacing(kernel, far, with_hidden_stride)
+    return _replacing(kernel, {load for load, step in steps.items() if is_wasteful(load, step)}, with_hidden_stride)
 
 
 def _with_narrow_sums(kernel: Kernel) -> Kernel:
