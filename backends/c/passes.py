@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from fusee.backends.c import prefetch
 from fusee.backends.c.rewrites import without_long_shuffles, without_strided_masks
 from fusee.backends.c.spelling import c_type, combiner, literal, suffix
+from fusee.backends.c.staging import SHUFFLED
 from fusee.backends.c.statements import StatementPrinter
 from fusee.backends.c.tiling import BLOCK, TASK_POINTS, Tiling, needs_blocks
 from fusee.backends.c.vector import Lanes, VectorPrinter
@@ -22,7 +23,7 @@ from fusee.ir import dtypes
 from fusee.ir.dtypes import BOOL, I64
 from fusee.ir.index import Atom, Axis, c_strides
 from fusee.ir.kernel.expr import REDUCED, Dynamic, Expr
-from fusee.ir.kernel.kernel import Kernel, Store, points
+from fusee.ir.kernel.kernel import Kernel, Store, points, stride
 from fusee.ir.kernel.schedule import Pass, Statement, schedule
 from fusee.ir.kernel.verifier import verify
 from fusee.ir.scalar import DIVISION, TRANSCENDENTAL
@@ -34,6 +35,7 @@ MOST_KEPT_BYTES = 1 << 19  # on the stack
 TOTALS_BYTES = 256  # of a total's columns that fit in registers
 IN_CACHE = 1 << 16  # elements
 SHORT_LOOP = 2048  # lanes: in a longer loop, the scalar end doesn't matter
+MOST_SINGLE_STORES = 256  # in one trip of a vector loop: gcc's time grows with their square
 
 
 def extent_of(kernel: Kernel, axis: Axis) -> str:
@@ -67,6 +69,9 @@ class RegionPrinter:
         self.streams = prefetch.streams(region, self.vector) if self.vector else []
         sizes = [e.dtype.itemsize for e in region.exprs if e.axes and e.dtype != BOOL and e.op != "index"]
         self.line_lanes = 64 // min([4, *sizes])  # that fill the widest vector of every type; truths wait as int32
+        apart = [s for s in region.stores if self.vector and abs(stride(s.address, self.vector) or 0) > SHUFFLED]
+        if len(apart) * self.line_lanes > MOST_SINGLE_STORES and self.line_lanes > 16:
+            self.vectors.simd += " simdlen(16)"
 
     def print(self) -> None:
         region, vector = self.region, self.vector

@@ -62,6 +62,7 @@ class VectorPrinter:
     ) -> None:
         self.printer, self.print_pass, self.written = printer, print_pass, written
         self.varying: set[Expr] = set()
+        self.simd = "#pragma omp simd"  # for the loops that run the statements
 
     def array(self, stem: str, dtype: DType, length: int) -> str:
         name = self.printer.fresh(stem)
@@ -178,7 +179,7 @@ class VectorPrinter:
         failed = printer.fresh("failed") if loop.checks else None
         if failed:
             line(f"int32_t {failed} = 0;")
-        pragma = "#pragma omp simd" + (f" reduction(| : {failed})" if failed else "")
+        pragma = self.simd + (f" reduction(| : {failed})" if failed else "")
         with self._over(lanes, inputs, own, pragma if loop.simd else ""):
             printer.print_all(loop.statements)
             for check in loop.checks:

@@ -49,6 +49,17 @@ def test_loads_that_share_a_long_stride_hide_it_from_the_compiler(dtype):
     check(fusee.jit, f, *args, **EXACT)
 
 
+@pytest.mark.parametrize("dtype", ["i1", "i2", "f4"])
+def test_many_narrow_strided_stores_take_fewer_lanes(dtype):
+    def f(x, y):
+        for i, j in np.ndindex(4, 4):
+            x[:, i, j] += y[:, j, i] * (i + j)
+
+    args = sample(257, 4, 4, dtype=dtype), sample(257, 4, 4, dtype=dtype, seed=1)
+    assert ("simdlen(16)" in source(f, *args)) == (dtype != "f4")
+    check(fusee.jit, f, *args)
+
+
 def test_a_tile_leaves_the_gaps_in_a_written_row_alone():
     def f(out, x):
         out[:, 1:7] = x - x.max(1, keepdims=True)
