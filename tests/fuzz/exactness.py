@@ -96,6 +96,9 @@ def _has_one_zero(*operands):
         elif not x.all():
             signs.add(False)
     _require(len(signs) < 2)
+    if any(np.iscomplexobj(x) for x in operands):  # equal numbers can differ in the sign of a zero part
+        values = np.concatenate([np.ravel(x) for x in operands]).astype(complex)
+        _require(len(np.unique(values)) == len(np.unique(values.view("V16"))))
 
 
 def _choosing(function, operands):
