@@ -62,16 +62,18 @@ class RegionPrinter:
     def __init__(self, kernel: Kernel, region: Kernel, tiling: Tiling, printer: StatementPrinter) -> None:
         self.kernel, self.region, self.tiling, self.printer = kernel, region, tiling, printer
         self.line = printer.writer.line
-        self.vectors = VectorPrinter(printer, self._pass, {store.buffer for store in region.stores})
         self.vector = next(
             (a for a in region.axes if tiling.vector and a.bit == tiling.vector.bit and a.extent > 1), None
         )
         self.streams = prefetch.streams(region, self.vector) if self.vector else []
         sizes = [e.dtype.itemsize for e in region.exprs if e.axes and e.dtype != BOOL and e.op != "index"]
         self.line_lanes = 64 // min([4, *sizes])  # that fill the widest vector of every type; truths wait as int32
-        apart = [s for s in region.stores if self.vector and abs(stride(s.address, self.vector) or 0) > SHUFFLED]
-        if len(apart) * self.line_lanes > MOST_SINGLE_STORES and self.line_lanes > 16:
-            self.vectors.simd += " simdlen(16)"
+        self.vectors = VectorPrinter(printer, self._pass, {store.buffer for store in region.stores}, self._simd())
+
+    def _simd(self) -> str:
+        apart = [s for s in self.region.stores if self.vector and abs(stride(s.address, self.vector) or 0) > SHUFFLED]
+        is_crowded = len(apart) * self.line_lanes > MOST_SINGLE_STORES and self.line_lanes > 16
+        return "#pragma omp simd" + " simdlen(16)" * is_crowded
 
     def print(self) -> None:
         region, vector = self.region, self.vector

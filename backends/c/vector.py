@@ -58,11 +58,11 @@ class _Loop:
 
 class VectorPrinter:
     def __init__(
-        self, printer: StatementPrinter, print_pass: Callable[[Pass, Lanes], None], written: set[object]
+        self, printer: StatementPrinter, print_pass: Callable[[Pass, Lanes], None], written: set[object], simd: str
     ) -> None:
         self.printer, self.print_pass, self.written = printer, print_pass, written
         self.varying: set[Expr] = set()
-        self.simd = "#pragma omp simd"  # for the loops that run the statements
+        self.simd = simd  # the pragma of the loops that run the statements
 
     def array(self, stem: str, dtype: DType, length: int) -> str:
         name = self.printer.fresh(stem)
