@@ -79,7 +79,8 @@ def test_the_wheel_is_whole_and_runs_the_demo_outside_the_checkout(tmp_path):
         wheel.extractall(site)
     assert packed == {"fusee/" + name.removeprefix("dsl/") for name in files}
     demo = (ROOT / "examples/demo.py").read_text() + f"assert fusee.__file__.startswith({str(site)!r})"
-    environment = os.environ | {"PYTHONPATH": str(site)}
+    path = filter(None, [str(site), os.environ.get("PYTHONPATH")])  # the dependencies may be on it
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(path)}
     output = subprocess.check_output([sys.executable, "-c", demo], env=environment, cwd=tmp_path, text=True)
     assert "The results match NumPy. Speed-up:" in output
 

@@ -171,9 +171,8 @@ def test_a_scan_that_every_column_shares_compiles_to_a_cubin():
     assert callable(fusee.jit(shared_scan, backend="triton").lower(ramp(32), ramp(32, 800)).compile())
 
 
-@pytest.mark.parametrize("backend", ["numpy", "c", "triton-interpreter"])
-def test_a_complex_minimum_keeps_the_sign_of_a_zero_that_has_no_rival(backend):
+def test_a_complex_minimum_keeps_the_sign_of_a_zero_that_has_no_rival(jit):
     below, above = complex(-9, -0.0), complex(-9, 0.0)
-    least = fusee.jit(lambda x: x.min(0), backend=backend)(np.array([[below, above, below], [1, 1, above]]))
+    least = np.asarray(jit(lambda x: x.min(0))(np.array([[below, above, below], [1, 1, above]])))
     assert (least == -9).all()
     assert list(np.signbit(least.imag[:2])) == [True, False]
