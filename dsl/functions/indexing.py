@@ -246,7 +246,7 @@ def assign(target: Tracer, value: Any) -> None:
 
 
 def _is_same_pick(a: Pick, b: Pick) -> bool:
-    return a[1:] == b[1:] and type(a.index) is type(b.index) is Scalar and a.index._number == b.index._number
+    return a[1:] == b[1:] and type(a.place) is type(b.place) is Scalar and a.place._number == b.place._number
 
 
 def scatter(found: Located, value: Any, combine: str | None = None) -> None:

@@ -59,6 +59,16 @@ def test_a_split_leaves_long_rows_whole(lower):
     assert "x 7000" in lower(lambda u: (u[1:, :-1] * u[:-1, 1:]).sum(), np.zeros((5001, 7001), "f4")).explain()
 
 
+@pytest.mark.parametrize("key", [lambda i: i, lambda i: slice(i, i + 2)], ids=["a row", "a slice"])
+def test_adding_to_what_an_argument_picks_writes_it_once(jit, key):
+    def f(x, i):
+        x[key(i)] += 1
+        x[key(i + 1)] = x[key(i)]
+
+    check(jit, f, sample(6, 4), 2)
+    assert jit(f).lower(sample(6, 4), 2).ir.count("= update") == 2
+
+
 def test_a_long_reduction_is_split(lower):
     lowered = lower(lambda x: (x * x).sum(), sample(2_000_000))
     assert lowered.stats.kernels == 2 and "split" in lowered.explain()
