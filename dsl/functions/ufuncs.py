@@ -188,6 +188,7 @@ def _outer(ufunc: np.ufunc, a: Any, b: Any, **options: Any) -> Any:
     return call(ufunc, a[(..., *[None] * b.ndim)], b, **options)
 
 
+@functools.lru_cache(1024)
 def _ufunc_method(ufunc: np.ufunc, method: str) -> Callable[..., Any] | None:
     name = ufunc.__name__
     if ufunc in dispatch.IMPLEMENTATIONS:  # matmul and the other ufuncs with core dimensions

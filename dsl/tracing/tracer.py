@@ -104,6 +104,9 @@ class Tracer(ArrayMethods):
         """What it holds now, or what another `layout` of its cell does."""
         cell, layout = self._cell, layout or self._layout
         self._require_trace()
+        if type(cell) is Cell and not self._picks and cell.trace is context.active_trace():
+            if layout == contiguous(cell.node.shape):  # no node is added, so the user's line needn't be found
+                return cell.node
         trace = context.current()
         base = trace.adopt(cell.node, cell.trace)
         if not self._picks:
@@ -148,7 +151,7 @@ class Tracer(ArrayMethods):
         return value.item() if self._is_weak else value[()] if self._is_scalar else value
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        if any(getattr(x, "_takes_over", False) for x in inputs if type(x) is not Scalar):
+        if any(getattr(x, "_takes_over", False) for x in inputs if type(x) not in (Tracer, Scalar)):
             return NotImplemented
         self._require_trace()
         return dispatch.call_ufunc(ufunc, method, inputs, options)
