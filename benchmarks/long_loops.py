@@ -1,5 +1,6 @@
 """Long Python loops under jit: the first call with an empty cache, and the steady time beside NumPy's."""
 
+import contextlib
 import os
 import statistics
 import tempfile
@@ -40,6 +41,15 @@ def triangular_solve(a: Any) -> Any:
     return x
 
 
+def refused(a: Any) -> None:
+    def endless(x: Any) -> None:
+        while True:
+            x = x * x + x
+
+    with contextlib.suppress(fusee.UnsupportedError):
+        fusee.jit(endless)(a)
+
+
 def seconds(function: Callable[[Any], Any], a: Any, repeats: int) -> float:
     times = []
     for _ in range(repeats):
@@ -60,3 +70,4 @@ if __name__ == "__main__":
             ours, numpys, stats = seconds(compiled, a, 9), seconds(function, a, 9), compiled.lower(a).stats
             counts = f"{stats.kernels} | {stats.distinct_kernels}"
             print(f"| {function.__name__} | {first:.1f} | {counts} | {ours * 1e3:.2f} | {numpys * 1e3:.2f} |")
+    print(f"An endless loop is refused after {seconds(refused, a, 1):.1f} s.")

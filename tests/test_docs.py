@@ -12,7 +12,7 @@ import fusee
 from fusee.calling import jitted, trees
 from fusee.functions import shapes
 from fusee.ir.plan import planner
-from fusee.tracing import context
+from fusee.tracing import context, length
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted(
@@ -115,7 +115,8 @@ def test_the_guide_gives_the_real_limits():
         shapes.MOST_AXES,
         trees.MOST_DEPTH,
         context.MOST_NESTING,
-        context.MOST_OPERATIONS,
+        length.MOST_OPERATIONS,
+        length.MOST_LIGHT_STEPS,
         planner.MOST_DISTINCT_KERNELS,
         jitted.MOST_PROGRAMS,
     ]

@@ -15,14 +15,16 @@ from fusee.ir.graph import Graph, Node, Op, Type
 from fusee.ir.interpreter import evaluate
 from fusee.ir.layout import NDArray
 from fusee.ir.source import Line, failing_line, user_line
+from fusee.tracing.length import Length
 from fusee.tracing.prologue import Prologue
 
-MOST_OPERATIONS = 300_000  # views, copies and constants are free
 MOST_NESTING = 32
 
 
 class _CheckedGraph(Graph):
-    operations = 0
+    def __init__(self, length: Length) -> None:
+        super().__init__()
+        self.length = length
 
     def add(self, op: Op, *inputs: Node) -> Node:
         node = Node(op, inputs, self.line)
@@ -32,12 +34,10 @@ class _CheckedGraph(Graph):
                     f"{op.name} has operands on both {node.device} and {operand.device}. "
                     "Move one with fusee.device_put, or give jit a device so that host arguments are uploaded."
                 )
-        self.operations += not isinstance(op, (ops.View, ops.Copy, ops.Constant))
-        if self.operations > MOST_OPERATIONS:
-            raise UnsupportedError(
-                f"the trace is too long: it has reached {MOST_OPERATIONS:,} operations. "
-                "Write its long Python loops with fusee.fori_loop, or jit one step and loop in Python."
-            )
+        if isinstance(op, (ops.View, ops.Copy, ops.Constant)):
+            self.length.count_light_step()
+        else:
+            self.length.count_operation()
         return self.append(node)
 
 
@@ -46,12 +46,13 @@ class Trace:
 
     def __init__(self, device: str, parent: Trace | None = None) -> None:
         self.device, self.parent = device, parent
-        self.graph: Graph = _CheckedGraph()
+        self.length: Length = parent.length if parent else Length()
+        self.graph: Graph = _CheckedGraph(self.length)
         self.is_open = True
         self.depth: int = parent.depth + 1 if parent else 0
         self.orders: int = parent.orders if parent else 0  # of the derivatives being taken around it
         self.captures: dict[Node, Node] = {}  # from the parent's nodes to this graph's inputs
-        self.prologue: Prologue = parent.prologue if parent else Prologue()
+        self.prologue: Prologue = parent.prologue if parent else Prologue(self.length)
         self.constants: dict[Any, ops.Constant] = parent.constants if parent else {}
         self._values: dict[Node, Any] = parent._values if parent else {}
         self._origins: dict[Node, Node] = parent._origins if parent else {}

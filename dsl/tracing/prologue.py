@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from fusee.ir.dtypes import F64, DType
+from fusee.tracing.length import Length
 
 _DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
 _FREE = object()  # in place of the answer of a step that isn't a guard
@@ -37,7 +38,8 @@ def to_word(value: Any, dtype: DType) -> int:
 class Prologue:
     """Values are numbered: the arguments come first."""
 
-    def __init__(self) -> None:
+    def __init__(self, length: Length) -> None:
+        self._length = length
         self.values: list[Any] = []  # as they are in the call being traced
         self.sources: list[frozenset[int]] = []  # the arguments that each value depends on
         self.arguments = 0
@@ -63,6 +65,7 @@ class Prologue:
     def apply(self, function: Callable[..., Any], *operands: int, guarded: bool = False) -> int:
         key = (function, operands, guarded)
         if key not in self._known:
+            self._length.count_light_step()
             value = function(*(self.values[operand] for operand in operands))
             self._known[key] = self._append(value, frozenset().union(*(self.sources[n] for n in operands)))
             self.steps.append((self._known[key], function, operands, value if guarded else _FREE))

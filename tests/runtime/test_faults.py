@@ -19,7 +19,7 @@ from fusee.backends import cache
 from fusee.backends.c import compiler
 from fusee.calling import jitted
 from fusee.runtime import devices, pools
-from fusee.tracing import context
+from fusee.tracing import length
 
 HEADER = """
 import os, signal, sys, threading, time, numpy as np, fusee
@@ -313,15 +313,33 @@ def test_a_function_keeps_a_bounded_number_of_programs(monkeypatch):
         assert sum(map(len, f._programs.values())) <= 5
 
 
-def test_limits_are_stated_and_stop_endless_traces(monkeypatch):
+@pytest.mark.parametrize(
+    ("step", "argument", "trips", "limit"),
+    [
+        (lambda x: x + 1, np.ones(3), 501, "500 operations"),
+        (lambda x: x[::-1].copy(), np.ones(3), 1001, "2,000 views"),
+        (lambda dt: dt + 1, 0.5, 2001, "2,000 views"),
+        (lambda x: fusee.fori_loop(0, 2, lambda _, x: sum([x] * 100), x), np.ones(3), 5, "500 operations"),
+    ],
+    ids=["operations", "copies", "scalar arithmetic", "inside control flow"],
+)
+def test_a_runaway_python_loop_is_refused(monkeypatch, step, argument, trips, limit):
+    def runaway(x):
+        for _ in range(trips):
+            x = step(x)
+        return x
+
+    monkeypatch.setattr(length, "MOST_OPERATIONS", 500)
+    monkeypatch.setattr(length, "MOST_LIGHT_STEPS", 2000)
+    with pytest.raises(fusee.UnsupportedError, match=f"reached {limit}.*fori_loop"):
+        fusee.jit(runaway)(argument)
+    assert_same(fusee.jit(step)(argument), step(argument))
+
+
+def test_limits_on_rank_and_nesting():
     def nested(x, depth=10**6):
         return fusee.cond(x > 0, lambda x: nested(x, depth - 1), lambda x: x, x) if depth else x
 
-    def endless(x):
-        while True:
-            x = x + 1
-
-    monkeypatch.setattr(context, "MOST_OPERATIONS", 5000)
     x, deep = np.ones(()), []
     for _ in range(10_000):
         deep = [deep]
@@ -330,7 +348,6 @@ def test_limits_are_stated_and_stop_endless_traces(monkeypatch):
         (lambda x: x.reshape((1,) * 64)[None], x, (ValueError, IndexError), "64"),
         (nested, x, fusee.UnsupportedError, "more than 32 deep"),
         (len, deep, fusee.UnsupportedError, "more than 200 deep"),
-        (endless, x, fusee.UnsupportedError, "5,000 operations"),
     ]:
         with pytest.raises(error, match=message):
             fusee.jit(function)(argument)
