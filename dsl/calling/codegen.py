@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from fusee.backends.text import comment
 from fusee.backends.triton import compiler as triton_compiler
 from fusee.backends.triton import generate as triton
 from fusee.backends.triton import interpreter
-from fusee.calling.display import with_progress
+from fusee.calling import progress
 from fusee.ir.errors import CompilerError
 from fusee.ir.kernel.kernel import Kernel
 from fusee.ir.plan.explain import loops_of, source_lines
@@ -109,14 +109,16 @@ def _interpret(code: triton.TritonKernel, extents: Sequence[int], arguments: lis
     interpreter.run(code, code.blocks.programs(extents), arguments)
 
 
-def _in_parallel(jobs: Iterable[Callable[[], Any]]) -> list[Any]:
-    jobs = list(jobs)
+def _in_parallel(jobs: Sequence[Callable[[], Any]]) -> list[Any]:
     if len(jobs) < 2:
-        return [job() for job in jobs]
+        with progress.shown(lambda: "compiling one file"):
+            return [job() for job in jobs]
     from concurrent.futures import ThreadPoolExecutor  # slow to import
 
     pool = ThreadPoolExecutor(support.thread_count())
     try:
-        return list(with_progress(pool.map(lambda job: job(), jobs), len(jobs)))
+        futures = [pool.submit(job) for job in jobs]
+        with progress.shown(lambda: f"compiled {sum(future.done() for future in futures)} of {len(jobs)} files"):
+            return [future.result() for future in futures]
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

@@ -10,7 +10,7 @@ from types import MethodType
 from typing import Any, NamedTuple, overload
 
 from fusee import modes
-from fusee.calling import arguments, display, pickling, shortcuts, staging, trees
+from fusee.calling import arguments, display, pickling, progress, shortcuts, staging, trees
 from fusee.calling.program import Admitted, Program
 from fusee.calling.shortcuts import MISS
 from fusee.calling.trees import Flattener, Static, Structure
@@ -143,7 +143,9 @@ class Jitted:
         found = self._find(call)
         if found is None:
             with self._lock:
-                found = self._find(call) or self._add(call, self._trace(call))
+                found = self._find(call)  # another thread may have compiled it meanwhile
+                self._hits += found is not None
+                found = found or self._add(call, self._trace(call))
             if not mode.timed:
                 return found[0].run(call.leaves, found[1], call.containers)
         else:
@@ -199,7 +201,8 @@ class Jitted:
         donated, shared = self._donated(structure), arguments.Overlaps()
         while True:  # whether arguments overlap matters only once it is known which are written
             stager = staging.Stager(leaves, device, bool(settings.device or settings.backend), shared)
-            staged = stager.stage(self._function, structure, donated, settings.fast_math)
+            with progress.shown(stager.news):
+                staged = stager.stage(self._function, structure, donated, settings.fast_math)
             program = Program(
                 staged, leaves, settings.backend or "", settings.fast_math, repeatable, donated, settings.any_shape
             )

@@ -10,7 +10,7 @@ import numpy as np
 
 from fusee import arrays
 from fusee.arrays import Array
-from fusee.calling import arguments, trees
+from fusee.calling import arguments, progress, trees
 from fusee.calling.codegen import Code
 from fusee.calling.staging import Output, Staged
 from fusee.ir import ops
@@ -62,11 +62,14 @@ class Program:
     @cached_property
     def plan(self) -> Plan:
         host = GPU if self.backend == "triton-interpreter" else CPU
-        return make_plan(self.staged.graph, Options(self.staged.device, host, self.repeatable, self.any_shape))
+        with progress.shown(lambda: "planning kernels"):
+            return make_plan(self.staged.graph, Options(self.staged.device, host, self.repeatable, self.any_shape))
 
     @cached_property
     def code(self) -> Code:
-        return Code(self.plan, self.backend, self.fast_math)
+        plan = self.plan
+        with progress.shown(lambda: "writing code"):
+            return Code(plan, self.backend, self.fast_math)
 
     def compile(self) -> None:
         if self.backend != "numpy" and not hasattr(self, "_load"):

@@ -78,6 +78,16 @@ class Stager:
         self.cells: list[Cell] = []
         self.stand_ins: list[Any] = list(leaves)
         self.scalars = [position for position, leaf in enumerate(leaves) if not is_array(leaf)]
+        self._reported = 0
+
+    def news(self) -> str:
+        """Empty while the trace hardly grows, since the user's code may be at a debugger's prompt."""
+        length = self.trace.length
+        before, self._reported = self._reported, length.operations + length.light_steps
+        if not self.trace.is_open:
+            return f"simplifying {length.operations:,} operations"
+        is_growing = self._reported - before > 100
+        return f"unrolled {length.operations:,} operations; fusee.fori_loop avoids this" * is_growing
 
     def stage(
         self, function: Callable[..., Any], structure: Structure, donated: Collection[int], fast_math: bool

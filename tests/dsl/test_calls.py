@@ -244,7 +244,7 @@ def test_threads_share_one_function(jit):
     inputs = [sample(300, 40, seed=seed) for seed in range(4)]
     threads = [threading.Thread(target=lambda n=n: results.update({n: f(inputs[n])})) for n in range(4)]
     [thread.start() for thread in threads], [thread.join() for thread in threads]
-    assert f.cache_info().misses == 1
+    assert f.cache_info() == (3, 1)
     for n, x in enumerate(inputs):
         assert_same(results[n], (np.exp(x) * 2).sum(0) + x)
 

@@ -14,7 +14,7 @@ from oracle import assert_same, sample
 
 import fusee
 from fusee import __main__ as report
-from fusee.calling import codegen, display
+from fusee.calling import codegen, program, progress, staging
 
 
 def network(x, w, scale):
@@ -113,15 +113,62 @@ def test_a_notebook_gets_text_and_with_graphviz_a_picture_in_which_names_stay_te
     assert lowered._repr_mimebundle_() == {"text/plain": lowered.explain()}
 
 
+class Screen(io.StringIO):
+    def __init__(self, monkeypatch, is_terminal=True, quiet_seconds=0):
+        super().__init__()
+        self.isatty = lambda: is_terminal
+        monkeypatch.setattr(sys, "stderr", self)
+        monkeypatch.setenv("COLUMNS", "80")
+        monkeypatch.setattr(progress, "QUIET_SECONDS", quiet_seconds)
+        monkeypatch.setattr(progress, "TICK_SECONDS", 0.05)
+
+    def line(self):
+        """What a terminal would show now."""
+        shown = ""
+        for text in self.getvalue().split("\r"):
+            shown = text + shown[len(text) :]
+        return shown.rstrip()
+
+    def wait_for(self, pattern):
+        deadline = time.monotonic() + 60
+        while not re.fullmatch(pattern, self.line()):
+            assert time.monotonic() < deadline, self.line()
+            time.sleep(0.005)
+
+
+def test_each_stage_of_a_long_compile_shows_on_a_terminal(monkeypatch):
+    def slowed(owner, name, text):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: (screen.wait_for(rf"fusee, \d+ s: {text}"), real(*args))[1])
+
+    def unrolled(x):
+        while not re.fullmatch(r"fusee, \d+ s: unrolled [\d,]+ operations.*fori_loop.*", screen.line()):
+            x * x
+        screen.wait_for("")  # as at a debugger's prompt
+        return x + 1
+
+    screen = Screen(monkeypatch)
+    slowed(staging, "simplify", r"simplifying [\d,]+ operations")
+    slowed(program, "make_plan", "planning kernels")
+    slowed(program, "Code", "writing code")
+    slowed(codegen.Code, "_build_c", r"(compiling one file|compiled \d of 2 files)")
+    assert_same(fusee.jit(unrolled)(ARGS[0]), ARGS[0] + 1)
+    assert screen.line() == "" and screen.getvalue().endswith("\r")
+
+
 @pytest.mark.parametrize(("is_terminal", "quiet_seconds"), [(True, 0), (True, 1000), (False, 0)])
 def test_only_a_long_compile_on_a_terminal_shows_progress(monkeypatch, is_terminal, quiet_seconds):
-    screen = type("Screen", (io.StringIO,), {"isatty": lambda _: is_terminal})()
-    monkeypatch.setattr(sys, "stderr", screen)
-    monkeypatch.setattr(display, "QUIET_SECONDS", quiet_seconds)
+    screen, build = Screen(monkeypatch, is_terminal, quiet_seconds), codegen.Code._build_c
+    shows = is_terminal and not quiet_seconds
+
+    def slow_build(*args):
+        screen.wait_for(r"fusee, \d+ s: compiled \d of [23] files") if shows else time.sleep(0.2)
+        return build(*args)
+
     monkeypatch.setattr(codegen, "FILE_CHARACTERS", 1)
+    monkeypatch.setattr(codegen.Code, "_build_c", slow_build)
     fusee.jit(lambda x, y: (x + 1, y * 2))(sample(3), sample(5))
-    shown = r"(\rfusee: compiled \d of \d files in \d+ s){2,3}\r +\r" if is_terminal and not quiet_seconds else ""
-    assert re.fullmatch(shown, screen.getvalue())
+    assert bool(screen.getvalue()) == shows and screen.line() == ""
 
 
 def test_the_report_and_clearing_the_cache(tmp_path, monkeypatch, capsys):
