@@ -67,7 +67,9 @@ class Pick(NamedTuple):
 
 
 class Tracer(ArrayMethods):
-    __slots__ = ("_cell", "_layout", "_picks", "dtype", "_writeable", "_is_scalar", "_is_weak", "_is_argument")
+    __slots__ = (
+        "_cell", "_layout", "_picks", "dtype", "_writeable", "_is_scalar", "_is_weak", "_is_truth", "_is_argument"
+    )  # fmt: skip
     __array_priority__ = 100
     _is_argument: bool  # set only on those that the function was called with
 
@@ -76,6 +78,7 @@ class Tracer(ArrayMethods):
         self.dtype = cell.node.dtype
         self._is_scalar = False  # it stands for a NumPy scalar, which is immutable, rather than a 0-d array
         self._is_weak = False  # it stands for a Python scalar, which takes the type of the array that it meets
+        self._is_truth = False  # it stands for a Python bool, which is an int in arithmetic with Python scalars
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -261,16 +264,25 @@ def _rebinding(name: str) -> Any:
 
 def _keeping_weakness(name: str) -> Any:
     """Python's operators give Python scalars for Python scalars, while ufuncs don't."""
-    method = getattr(ArrayMethods, name)
+    method, is_logical = getattr(ArrayMethods, name), name.endswith(("and__", "or__", "invert__"))
 
     def operate(self: Tracer, *others: Any) -> Any:
-        result = method(self, *others)
-        return weak(result) if self._is_weak and all(map(is_weak, others)) and result is not NotImplemented else result
+        if not (self._is_weak or self._is_truth) or not all(is_weak(x) or _is_truth(x) for x in others):
+            return method(self, *others)
+        operands = [self, *others]
+        if not (is_logical and all(map(_is_truth, operands))):
+            operands = [weak(converted(x, I64)) if _is_truth(x) else x for x in operands]
+        result = method(*operands)
+        return result if result is NotImplemented else weak(result)
 
     return operate
 
 
-for _name in "neg pos abs invert".split():
+def _is_truth(x: Any) -> bool:
+    return x._is_truth if type(x) is Tracer else x.__class__ is bool
+
+
+for _name in "neg pos abs invert lt le gt ge eq ne".split():
     setattr(Tracer, f"__{_name}__", _keeping_weakness(f"__{_name}__"))
 for _name in "add sub mul truediv floordiv mod pow lshift rshift and or xor".split():
     setattr(Tracer, f"__{_name}__", _keeping_weakness(f"__{_name}__"))
@@ -322,7 +334,7 @@ def weak(x: Tracer) -> Tracer:
     kind = dtypes.kind(x.dtype)
     wide = {"b": dtypes.BOOL, "f": dtypes.F64, "c": dtypes.C128}.get(kind, I64)
     result = from_node(converted(x, wide)._node(), scalar=True)
-    result._is_weak = kind != "b"
+    result._is_weak, result._is_truth = kind != "b", kind == "b"
     return result
 
 

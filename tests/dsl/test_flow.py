@@ -136,3 +136,14 @@ def test_a_changed_carry_is_named():
 def test_a_body_may_not_write_an_outer_array():
     with pytest.raises(fusee.UnsupportedError, match="in the carry"):
         fusee.jit(lambda x: fusee.fori_loop(0, 2, lambda i, c: x.__setitem__(i, 1), None))(sample(3))
+
+
+def test_comparisons_of_a_loops_counter_are_python_bools(jit):
+    def step(i, x):
+        sign, count = (i > 2) - (i < 2), (i > 0) + (i > 1) + True
+        return x * ((i != 1) * 0.5) + sign * count - (-(i >= 3)) + ((i > 0) & (i < 3)) * 2
+
+    want = x = sample(4)
+    for i in range(5):
+        want = step(i, want)
+    assert_same(jit(lambda x: fusee.fori_loop(0, 5, step, x))(x), want)
