@@ -11,7 +11,9 @@ import contextlib
 import dis
 import functools
 import math
+import os
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -29,7 +31,7 @@ from fusee.tracing.tracer import Tracer, contains_traced, converted, lift, weak
 _SCALAR_TYPES = [np.dtype(code).type for code in "?bhilBHILefdFD"]
 
 _lock = locks.new_lock()
-_tracing = 0
+_tracing: list[int] = []  # the thread of each trace in progress
 _memoised: set[CodeType] = set()  # of the user's functions under functools.cache
 _STAGER = "fusee.calling.staging"
 _swapped: list[tuple[Any, Any, Any]] = []  # a namespace and a name, or a cell and None; and what was there
@@ -255,11 +257,10 @@ def _contents(holders: Iterable[dict[str, Any] | CellType]) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def installed(*functions: Any) -> Iterator[None]:
-    global _tracing
     proxies = _proxies()
     try:
         with _lock:
-            _tracing += 1
+            _tracing.append(threading.get_ident())
             holders = list(_holders(functions))
             for holder in holders:
                 if isinstance(holder, CellType):
@@ -274,12 +275,26 @@ def installed(*functions: Any) -> Iterator[None]:
             yield
     finally:
         with _lock:
-            _tracing -= 1
+            with contextlib.suppress(ValueError):  # Ctrl-C came before it was added
+                _tracing.remove(threading.get_ident())
             if not _tracing:
-                _memoised.clear()
-            while _swapped and not _tracing:
-                holder, name, real = _swapped.pop()
-                if name is None and holder.cell_contents is proxies[id(real)]:
-                    holder.cell_contents = real
-                elif name is not None and holder.get(name) is proxies[id(real)]:
-                    holder[name] = real
+                _restore()
+
+
+def _restore() -> None:
+    _memoised.clear()
+    while _swapped:
+        holder, name, real = _swapped.pop()
+        if name is None and holder.cell_contents is _proxies()[id(real)]:
+            holder.cell_contents = real
+        elif name is not None and holder.get(name) is _proxies()[id(real)]:
+            holder[name] = real
+
+
+def _forget_other_threads() -> None:
+    _tracing[:] = [thread for thread in _tracing if thread == threading.get_ident()]
+    if not _tracing:
+        _restore()
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)
