@@ -9,9 +9,9 @@ import numpy as np
 
 from fusee import eager
 from fusee.arrays import Array
-from fusee.functions.shapes import MOST_AXES
 from fusee.ir import dtypes
 from fusee.ir.dtypes import C128, F64, I64, DType
+from fusee.ir.layout import MOST_AXES
 from fusee.namespace import NAMES
 from fusee.placement import device_put
 from fusee.runtime import devices

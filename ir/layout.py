@@ -13,6 +13,7 @@ from fusee.ir.index import Axis, Index, c_strides, linear, unflatten
 
 Shape: TypeAlias = tuple[int, ...]
 NDArray: TypeAlias = np.ndarray[Any, Any]
+MOST_AXES = 64  # as in NumPy
 
 
 class Layout(NamedTuple):

@@ -28,17 +28,17 @@ class Line(NamedTuple):
 
 
 @functools.cache
-def _package(module: object) -> str:
+def package(module: object) -> str:
     return str(module).partition(".")[0]
 
 
 def package_of(frame: FrameType) -> str:
-    return _package(frame.f_globals.get("__name__"))
+    return package(frame.f_globals.get("__name__"))
 
 
 @functools.cache
 def _is_users_module(module: object) -> bool:
-    return _package(module) not in ("fusee", "numpy", "optree", "contextlib", "functools")
+    return package(module) not in ("fusee", "numpy", "optree", "contextlib", "functools")
 
 
 @functools.cache
@@ -46,13 +46,13 @@ def is_library(module: str | None) -> bool:
     """Whether a module is installed, rather than one of the user's own files."""
     if not isinstance(module, str) or module == "__main__":
         return False
-    package = module.partition(".")[0]
-    if package in ("fusee", "numpy") or (package in sys.stdlib_module_names and package not in sys.modules):
+    top = package(module)
+    if top in ("fusee", "numpy") or (top in sys.stdlib_module_names and top not in sys.modules):
         return True
     loaded = sys.modules.get(module)
     file = loaded.__dict__.get("__file__") if type(loaded) is ModuleType else None
     if not isinstance(file, str):
-        return module in sys.modules and (package in sys.stdlib_module_names or type(loaded) is not ModuleType)
+        return module in sys.modules and (top in sys.stdlib_module_names or type(loaded) is not ModuleType)
     return file.startswith(_LIBRARY_FOLDERS) or "site-packages" in file or "dist-packages" in file
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import fusee
 from fusee.calling import jitted, trees
-from fusee.functions import shapes
+from fusee.ir import layout
 from fusee.ir.plan import planner
 from fusee.tracing import context, length
 
@@ -112,7 +112,7 @@ def test_the_guide_gives_each_errors_other_types():
 def test_the_guide_gives_the_real_limits():
     stated = re.findall(r"(?m)\| ([\d,]+) \|$", read("docs/guide.md").partition("\n## Limits")[2])
     assert [int(number.replace(",", "")) for number in stated] == [
-        shapes.MOST_AXES,
+        layout.MOST_AXES,
         trees.MOST_DEPTH,
         context.MOST_NESTING,
         length.MOST_OPERATIONS,

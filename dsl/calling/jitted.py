@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MethodType
 from typing import Any, NamedTuple, overload
 
@@ -19,7 +19,7 @@ from fusee.ir.plan.drawing import graphviz
 from fusee.ir.plan.explain import explain
 from fusee.ir.plan.steps import Stats
 from fusee.ir.printer import format_graph
-from fusee.ir.source import user_line
+from fusee.ir.source import package, user_line
 from fusee.runtime import devices, locks
 
 BACKENDS = ("c", "triton", "triton-interpreter", "numpy")
@@ -95,6 +95,7 @@ class Jitted:
         if not callable(function):
             raise TypeError(f"jit needs a function, not {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
+        self.__signature__ = staging.signature_of(function)  # or `inspect` takes it for a built-in method
         self._settings = settings
         # The object of a bound method, or a callable object, is an argument like any other.
         self._function, self._bound = function, tuple[Any, ...]()
@@ -182,6 +183,8 @@ class Jitted:
             is_static = [n in self._static_numbers or n - len(args) in self._static_numbers for n in range(len(args))]
             args = tuple(_static(value) if static else value for value, static in zip(args, is_static))
             kwargs = {name: _static(value) if name in self._static_names else value for name, value in kwargs.items()}
+        for value in (*args, *kwargs.values()):
+            trees.refuse_array_like(value)
         flattener = Flattener()
         structure = flattener.flatten((self._bound + args, kwargs))
         key = structure, arguments.describe(flattener.leaves), mode.repeatable, mode.fills
@@ -193,14 +196,16 @@ class Jitted:
                 return program, admitted
         return None
 
-    def _trace(self, call: Call) -> Program:
+    def _trace(self, call: Call, scalar_types: Mapping[int, type] | None = None) -> Program:
         settings, (structure, _, repeatable, _), leaves = self._settings, call.key, call.leaves
         requested = settings.device or ("cpu" if settings.backend not in (None, "triton") else None)
         device = arguments.call_device(leaves, requested)
         device = "cuda:0" if device == "cpu" and settings.backend == "triton" else device
         donated, shared = self._donated(structure), arguments.Overlaps()
         while True:  # whether arguments overlap matters only once it is known which are written
-            stager = staging.Stager(leaves, device, bool(settings.device or settings.backend), shared)
+            stager = staging.Stager(
+                leaves, device, bool(settings.device or settings.backend), shared, scalar_types or {}
+            )
             with progress.shown(stager.news):
                 staged = stager.stage(self._function, structure, donated, settings.fast_math)
             program = Program(
@@ -225,7 +230,7 @@ class Jitted:
         admitted = program.admit(call.leaves)
         assert admitted is not None, "a program must admit the call that it was traced from"
         self._misses += 1
-        if self._misses == WARN_AFTER + 1 and not self._function.__module__.startswith("fusee"):
+        if self._misses == WARN_AFTER + 1 and package(getattr(self._function, "__module__", None)) != "fusee":
             self._warn(call, program)
         self._programs[call.key] = (program, *self._programs.pop(call.key, ()))[:MOST_PROGRAMS]
         while sum(map(len, self._programs.values())) > MOST_PROGRAMS:
@@ -291,6 +296,10 @@ class _Method:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__func__, name)
+
+    @property
+    def __signature__(self) -> inspect.Signature | None:
+        return staging.signature_of(MethodType(self.__func__, self.__self__))
 
     def __reduce__(self) -> Any:
         return getattr, (self.__self__, self.__name__)

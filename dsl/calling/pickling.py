@@ -10,6 +10,8 @@ from contextvars import ContextVar
 from types import MethodType
 from typing import Any, ParamSpec
 
+from fusee.calling.staging import signature_of
+
 _Options = ParamSpec("_Options")
 _being_pickled: ContextVar[tuple[int, ...]] = ContextVar("fusee_pickling", default=())
 MOST_RECEIVED = 32  # unpickled functions that keep their programs for the next copy that arrives
@@ -55,6 +57,7 @@ class Transformed:
         self._made_by = transform, args, kwargs
         self._run = transform.__wrapped__(*args, **kwargs)  # type: ignore[attr-defined]
         functools.update_wrapper(self, self._run.__wrapped__, updated=())
+        self.__signature__ = signature_of(self._run)  # or `inspect` takes it for a built-in method
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._run(*args, **kwargs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import inspect
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -54,11 +54,15 @@ class Staged:
     outputs: list[Output]
 
 
-def argument_names(function: Callable[..., Any], count: int) -> list[str]:
+def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
     try:
-        parameters = list(inspect.signature(function).parameters.values())
+        return inspect.signature(function)
     except (TypeError, ValueError):
-        parameters = []
+        return None
+
+
+def argument_names(function: Callable[..., Any], count: int) -> list[str]:
+    parameters = (signature_of(function) or inspect.Signature()).parameters.values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return [*names, *(f"args[{number}]" for number in range(len(names), count))][:count]
 
@@ -71,8 +75,11 @@ def labels_of(function: Callable[..., Any], structure: Structure) -> list[str]:
 
 
 class Stager:
-    def __init__(self, leaves: Sequence[Any], device: str, uploads_all: bool, shared: Overlaps) -> None:
-        self.leaves, self.uploads_all, self.shared = leaves, uploads_all, shared
+    def __init__(
+        self, leaves: Sequence[Any], device: str, uploads_all: bool, shared: Overlaps, scalar_types: Mapping[int, type]
+    ) -> None:
+        """`scalar_types` has the positions of 0-d arrays that the function must see as scalars of those types."""
+        self.leaves, self.uploads_all, self.shared, self.scalar_types = leaves, uploads_all, shared, scalar_types
         self.trace = Trace(device)
         self.groups = groups_of(leaves, shared, device != "cpu")
         self.cells: list[Cell] = []
@@ -129,6 +136,8 @@ class Stager:
             for position, layout in group.members:
                 self.stand_ins[position] = Tracer(self.cells[-1], layout)
                 self.stand_ins[position]._is_argument = True
+        for position, kind in self.scalar_types.items():
+            self.stand_ins[position]._is_scalar, self.stand_ins[position]._is_weak = True, kind in (int, float)
 
     def _record_writes(self, initial: Sequence[Node]) -> None:
         graph = self.trace.graph

@@ -20,7 +20,7 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 
 from fusee.ir.errors import UnsupportedError
-from fusee.ir.source import is_library
+from fusee.ir.source import is_library, package
 from fusee.tracing.proxies import for_tracing, real_of
 
 # A structure is LEAF, or a kind, what distinguishes it, and its children's structures.
@@ -110,7 +110,21 @@ def _classify(value: Any) -> str:
     is_plain = cls.__new__ is object.__new__ and cls is not object and not issubclass(cls, enum.Enum)
     if is_plain and is_library(cls.__module__):  # an installed model, but not a logger or a figure
         is_plain = any(_kinds.get(type(x)) == "leaf" and hasattr(x, "shape") for x in attributes(value).values())
-    return "object" if is_plain and not cls.__module__.startswith("fusee") else "static"
+    return "object" if is_plain and package(cls.__module__) != "fusee" else "static"
+
+
+def refuse_array_like(value: Any) -> None:
+    """A pandas Series or a Dask array would be static: its own library would do the work, once, while tracing."""
+    cls = type(value)
+    if hasattr(cls, "__array__") and not issubclass(cls, np.generic):
+        kind = _kinds.get(cls) or _classify(value)
+        if hasattr(cls, "__dask_graph__") and value.__dask_graph__() is not None:
+            raise UnsupportedError("a Dask collection can't be an argument. Give the function to its map_blocks.")
+        if kind == "static":
+            raise UnsupportedError(
+                f"{package(cls.__module__)}'s {cls.__name__} is not supported, since its operations differ from "
+                "ndarray's. Pass np.asarray of it."
+            )
 
 
 @functools.cache
@@ -169,7 +183,7 @@ class Flattener:
             return "closure", (value, tuple(cells)), tuple(("again", number, ()) for number in cells.values())
         if kind in ("static", "wrapped"):
             return "static", value if kind == "wrapped" else Static(value), ()
-        if depth > MOST_DEPTH:
+        if depth > MOST_DEPTH + 1:  # a call wraps each argument twice
             raise UnsupportedError(f"containers nest more than {MOST_DEPTH} deep. Flatten them.")
         if self._identity and kind in _MUTABLE:
             if id(value) in self._numbers:

@@ -11,7 +11,7 @@ from fusee.backends.c.spelling import c_type, suffix
 from fusee.backends.text import Writer, affine, comment
 from fusee.calling.program import Program
 from fusee.calling.staging import Output
-from fusee.exporting.interface import Parameter, refusal, scalar_arithmetic
+from fusee.exporting.interface import Parameter, scalar_arithmetic
 from fusee.ir import dtypes
 from fusee.ir.dtypes import DType
 from fusee.ir.layout import Layout, NDArray, contiguous
@@ -30,7 +30,7 @@ class Driver:
         self.constants: list[NDArray] = []
         self.multiplies = False
         self.writer = Writer(braces=True)
-        self._addresses = {b: f"(char *)fz_a{position}" for b, position in zip(self.plan.arguments, program.firsts)}
+        self._addresses = {b: self._argument(position) for b, position in zip(self.plan.arguments, program.firsts)}
         self._scratch = self.plan.arenas.get("cpu", 0)
 
     def write(self, header: str) -> str:
@@ -62,6 +62,9 @@ class Driver:
         self.messages += [site.op.message.format("...") if site.shape is None else site.op.message for site in sites]
         return self.writer.text
 
+    def _argument(self, position: int) -> str:
+        return f"(char *){'&' * (self.parameters[position].shape is None)}fz_a{position}"
+
     def _place_results(self) -> list[tuple[int, Output]]:
         """Kernels write straight into the caller's memory where they can. Returns the outputs that need a copy."""
         staged, copied = self.program.staged, []
@@ -91,8 +94,6 @@ class Driver:
             type(staged.prologue.values[value]),
         )
         given, is_python = np.dtype(kind), kind is int
-        if dtypes.is_half(dtype) or (given.kind == "f" and dtype.kind in "iu"):
-            raise refusal(f"using scalar argument {label} as {dtype}", f"Pass it as a 0-d array of {dtype}.")
         if is_python and dtype.kind in "iu" and dtype != given:
             limits = np.iinfo(dtype)
             outside = f"{text} < {limits.min}" + f" || {text} > {limits.max}" * (dtype.itemsize < 8)
@@ -173,7 +174,7 @@ class Driver:
         elif output.source == "constant":
             source = self._constant(output.number)
         else:
-            source = f"(char *)fz_a{self.program.firsts[output.number] if output.source == 'group' else output.number}"
+            source = self._argument(self.program.firsts[output.number] if output.source == "group" else output.number)
         size, axes = target.dtype.itemsize, [f"i{axis}" for axis in range(len(layout.shape))]
         loops = "".join(f"for (int64_t {i} = 0; {i} < {extent}; {i}++) " for i, extent in zip(axes, layout.shape))
         to, at = (affine([*zip(axes, x.strides)], x.offset) for x in (contiguous(layout.shape), layout))

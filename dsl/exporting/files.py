@@ -15,15 +15,17 @@ from fusee import modes
 from fusee.backends.c import compiler, generate
 from fusee.backends.text import comment
 from fusee.calling import arguments
-from fusee.calling.jitted import Jitted, _Method, jit
+from fusee.calling.jitted import Call, Jitted, _Method, jit
 from fusee.calling.program import Program
 from fusee.exporting import interface, names
 from fusee.exporting.driver import Driver
 from fusee.exporting.interface import Parameter
 from fusee.ir import dtypes
+from fusee.ir.errors import FuseeError
 from fusee.ir.layout import NDArray
 from fusee.runtime import support
 
+_NATIVE = Path(__file__).parent / "native"
 _PREAMBLE = """\
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
@@ -87,7 +89,22 @@ def _traced(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Program, lis
         call.leaves[:] = [
             np.empty(x.shape, dtypes.supported(x.dtype)) if arguments.is_array(x) else x for x in call.leaves
         ]
-        return jitted._trace(call), call.leaves
+        return _with_scalars_in_c(jitted, call), call.leaves
+
+
+def _with_scalars_in_c(jitted: Jitted, call: Call) -> Program:
+    """A scalar argument whose Python arithmetic C can't replay is traced again as an input of the kernels."""
+    program, inputs = jitted._trace(call), dict[int, type]()
+    while refused := interface.scalar_arithmetic(staged := program.staged).refused:
+        inputs |= {staged.scalars[n]: type(call.leaves[staged.scalars[n]]) for n in refused}
+        leaves = [np.zeros((), inputs[n]) if n in inputs else x for n, x in enumerate(call.leaves)]
+        try:
+            program = jitted._trace(call._replace(leaves=leaves), inputs)
+        except FuseeError as error:  # the first trace passed, so it comes from those scalars
+            raise interface.value_needed([staged.labels[n] for n in sorted(inputs)], error.line) from None
+        if pinned := staged.prologue.pinned_to_a_value():  # as in a message, where tracing raises nothing
+            raise interface.value_needed([staged.labels[staged.scalars[n]] for n in pinned])
+    return program
 
 
 def _header(name: str, parameters: Sequence[Parameter]) -> str:
@@ -108,7 +125,7 @@ def _source(name: str, program: Program, parameters: Sequence[Parameter]) -> str
     driver = Driver(program, parameters)
     steps = driver.write(f"static int fz_steps({declared})")
     parts = [_with_includes(generate.HEADER, set()), (Path(support.__file__).parent / "native/pool.c").read_text()]
-    parts += [(Path(__file__).parent / "native/matmul.c").read_text()] * driver.multiplies
+    parts += [(_NATIVE / "unload.c").read_text(), *[(_NATIVE / "matmul.c").read_text()] * driver.multiplies]
     parts += [program.code.source().removeprefix(generate.HEADER), _START_THREADS]
     parts += [*(_constant(number, value) for number, value in enumerate(driver.constants)), steps]
     messages = "".join(f"        {names.string_literal(message)},\n" for message in driver.messages)

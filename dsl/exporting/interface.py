@@ -43,15 +43,16 @@ def scalar_arithmetic(staged: Staged) -> scalars.Arithmetic:
     return scalars.translate(staged.prologue, {n: f"fz_a{position}" for n, position in enumerate(staged.scalars)})
 
 
+def value_needed(labels: list[str], line: Line | None = None) -> Exception:
+    return refusal(
+        f"Python needs the value of scalar argument {' or '.join(labels)}, for a branch, a size or text, and that",
+        "Use np.where, fusee.cond or fusee.fori_loop, or fix its value with fusee.jit(fn, static_argnums=...).",
+        line,
+    )
+
+
 def check_exportable(program: Program) -> None:
-    staged = program.staged
-    if refused := scalar_arithmetic(staged).refused:
-        labels = ", ".join(staged.labels[staged.scalars[number]] for number in refused)
-        raise refusal(
-            f"Python tests, returns or does more than float arithmetic with scalar argument {labels}, and that",
-            "Pass it as a 0-d array, or fix its value with fusee.jit(fn, static_argnums=...).",
-        )
-    for _, key in staged.rebinds:
+    for _, key in program.staged.rebinds:
         raise refusal(f"rebinding {key!r} of an argument", "Write it in place with [...] =, or return the new value.")
     for step in walk(program.plan.steps):
         if isinstance(step, Call) and not isinstance(step.op, ops.Matmul):

@@ -16,6 +16,7 @@ _RESERVED = frozenset(
     stdin stdout struct switch template this thread_local throw true try typedef typeid typename typeof union unix
     unsigned using virtual void volatile while xor xor_eq EOF I INFINITY NAN NULL""".split()
 )
+_NOT_IN_SHARED_LIBRARY = ("alloca", "at_quick_exit", "atexit", "pthread_atfork")  # C's, but dlsym can't find them
 
 
 def _is_reserved(name: str) -> bool:
@@ -27,7 +28,7 @@ def check_function_name(name: object) -> None:
         raise TypeError(f"name must be a str, not {type(name).__name__}")
     if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name):
         raise ValueError(f"name {name!r} isn't a C identifier. Use an ASCII letter, then letters, digits and _.")
-    if _is_reserved(name) or hasattr(ctypes.CDLL(None), name):
+    if _is_reserved(name) or name in _NOT_IN_SHARED_LIBRARY or hasattr(ctypes.CDLL(None), name):
         raise ValueError(f"name {name!r} is taken by C, its library or the exported file itself. Choose another.")
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusee.backends.c.spelling import literal
+from fusee.ir import dtypes
 from fusee.tracing import tracer
 from fusee.tracing.prologue import Prologue
 
@@ -51,5 +52,8 @@ def translate(prologue: Prologue, arguments: Mapping[int, str]) -> Arithmetic:
             raises = _raises(function, name, known) if function in _PARTIAL and type(value) is float else None
             lines.append((f"const double {name} = {template.format(*known)};", raises))
         elif not (function is type and value in (float, np.float64)):  # a power that would be complex is a NaN here
+            refused |= prologue.sources[number]
+    for number, dtype in prologue.parameters:
+        if dtypes.is_half(dtype) or (np.dtype(type(prologue.values[number])).kind == "f" and dtype.kind in "iu"):
             refused |= prologue.sources[number]
     return Arithmetic(texts, lines, sorted(refused))

@@ -13,7 +13,7 @@ from fusee.ir import build, dtypes, ops
 from fusee.ir.dtypes import BOOL, I64, DType
 from fusee.ir.errors import ShapeError, TracedValueError, UnsupportedError
 from fusee.ir.graph import Node
-from fusee.ir.layout import Layout, Shape, inverse
+from fusee.ir.layout import MOST_AXES, Layout, Shape, inverse
 from fusee.ir.scalar import REDUCTIONS
 from fusee.methods import OWN_FUNCTIONS
 from fusee.tracing import context, dispatch
@@ -162,6 +162,10 @@ def locate(x: Tracer, key: Any) -> Located:
         else:
             picks.append(Pick(entry if type(entry) is Scalar else copied(entry), extent, stride))
     kept = [(extent, stride) for _, extent, stride in arrays] + kept + [sizes for _, sizes in source]
+    if len(kept) > MOST_AXES:
+        raise IndexError(
+            f"number of dimensions must be within [0, {MOST_AXES}], indexing result would have {len(kept)}"
+        )
     layout = Layout(tuple([extent for extent, _ in kept]), tuple([stride for _, stride in kept]), offset)
     view = Tracer(x._cell, layout, tuple(picks), x._writeable)
     if not arrays:

@@ -13,7 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fusee.ir import dtypes, ops
 from fusee.ir.errors import ShapeError, UnsupportedError
-from fusee.ir.layout import Layout, Shape, contiguous
+from fusee.ir.layout import MOST_AXES, Layout, Shape, contiguous
 from fusee.tracing import context, dispatch
 from fusee.tracing.dispatch import Function, implements, into
 from fusee.tracing.promotion import promoted
@@ -29,8 +29,6 @@ from fusee.tracing.tracer import (
     lift,
     order_of,
 )
-
-MOST_AXES = 64
 
 
 def makes(real: Callable[..., Any]) -> Callable[[Function], Function]:

@@ -99,5 +99,9 @@ class Prologue:
         except (ArithmeticError, ValueError, TypeError):  # tracing again raises it, from the user's line
             return None
 
+    def pinned_to_a_value(self) -> list[int]:
+        """The arguments that Python has seen a whole value from, rather than the answer to a question."""
+        return sorted({source for n, function, *_ in self.steps if function is _identity for source in self.sources[n]})
+
     def pinned_arguments(self) -> set[int]:
         return {source for number, _, _, answer in self.steps if answer is not _FREE for source in self.sources[number]}

@@ -27,6 +27,7 @@ from fusee.ir.plan.steps import Buffer, Call, Choose, Launch, Place, Plan, Repea
 from fusee.ir.plan.storage import Storage, flat_view
 from fusee.ir.plan.target import Options, Target
 
+MOST_BYTES = 2**60  # so that every address fits in an int64
 MOST_DISTINCT_KERNELS = 1000
 SMALL_BODY = 1024  # points
 
@@ -46,6 +47,8 @@ def make_plan(graph: Graph, options: Options) -> Plan:
     overwrite_dying_inputs(steps, program.builder)
     steps = program.tune(steps)
     plan = Plan(steps, arguments, results, program.sites, pack_temporaries(steps), program.fills)
+    if (nbytes := max([*plan.arenas.values(), *(buffer.nbytes for buffer, _ in results)], default=0)) > MOST_BYTES:
+        raise MemoryError(f"the function needs {nbytes:,} bytes at once, which no machine has")
     for device in {launch.device for launch in plan.launches}:
         launches = [launch for launch in plan.launches if launch.device == device]
         for launch, binding in zip(launches, share([launch.kernel for launch in launches], options.any_shape)):

@@ -26,11 +26,12 @@ static struct {
     int started, busy;
     pthread_mutex_t lock;
     pthread_cond_t wake;
-    OWN_LINE uint64_t job; /* a serial number above the count of threads that the job wants */
+    OWN_LINE uint64_t job; /* a serial number above the count of threads that the job wants. None ends the workers. */
     int sleepers;
     OWN_LINE int64_t unfinished;
     /* The next chunk above the end. A worker reads the job only once it has claimed a chunk, which keeps it alive. */
     struct { OWN_LINE uint64_t chunks; } ranges[MOST_THREADS];
+    pthread_t workers[MOST_THREADS];
 } pool = {.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
 
 static int thread_limit = 1;
@@ -81,9 +82,9 @@ static void *worker(void *number) {
             pthread_mutex_unlock(&pool.lock);
         }
         job = LOAD(pool.job);
+        if (!(uint16_t)job) return 0;
         work((int)(intptr_t)number, (uint16_t)job);
     }
-    return 0;
 }
 
 static void start_workers(int wanted) {
@@ -93,10 +94,8 @@ static void start_workers(int wanted) {
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, 8 << 20);
-    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
-    pthread_t thread;
-    while (pool.started < wanted && !pthread_create(&thread, &attributes, worker, (void *)(intptr_t)(pool.started + 1)))
-        pool.started++;
+    for (intptr_t n = pool.started; n < wanted; pool.started = ++n)
+        if (pthread_create(&pool.workers[n], &attributes, worker, (void *)(n + 1))) break;
     pthread_attr_destroy(&attributes);
     pthread_sigmask(SIG_SETMASK, &before, 0);
 }

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import inspect
 import math
 import pickle
 import threading
@@ -257,3 +258,35 @@ def test_disable_jit_runs_plain_python():
 def test_jitted_functions_pickle():
     assert_same(pickle.loads(pickle.dumps(doubled))(sample(2)), sample(2) * 2)
     assert_same(pickle.loads(pickle.dumps(fusee.jit(np.negative)))(sample(2)), -sample(2))
+
+
+def test_a_function_of_no_module_is_warned_of_its_ninth_compile():
+    f = fusee.jit(eval("lambda x: x + 1", {}), backend="numpy")  # as sympy.lambdify makes them
+    with pytest.warns(match="compiled"):
+        assert [len(f(sample(n))) for n in range(1, 11)] == list(range(1, 11))
+
+
+def test_an_object_from_a_module_whose_name_starts_like_ours_is_taken_apart():
+    state = type("State", (), {"__module__": "fusee_model"})()
+    f, state.u = fusee.jit(lambda state: state.u * 2), np.ones(3)
+    f(state)
+    state.u[:] = 4
+    assert_same(f(state), state.u * 2)
+
+
+def test_wrappers_have_the_signatures_of_their_functions():
+    class Model:
+        @fusee.jit
+        def apply(self, x, scale=2):
+            return x * scale
+
+    for wrapper in (Model.apply, fusee.grad(Model.apply), fusee.jit(fusee.checkpoint(Model.apply))):
+        assert inspect.getfullargspec(wrapper).args == ["self", "x", "scale"]
+    assert str(inspect.signature(Model().apply)) == "(x, scale=2)"
+
+
+def test_an_array_like_that_would_be_static_is_refused():
+    table = type("Table", (), {"__module__": "numpy.frames", "__array__": lambda self, *_, **__: np.ones(3)})()
+    with pytest.raises(fusee.UnsupportedError, match="Table is not supported.*np.asarray"):
+        fusee.jit(lambda x: np.asarray(x) * 2)(table)
+    assert fusee.jit(lambda settings: settings["rate"] * 2)({"rate": 2, "unused": table}) == 4

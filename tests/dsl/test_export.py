@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 import platform
 import re
 import runpy
@@ -83,6 +84,67 @@ def test_float_arithmetic_on_scalar_arguments(tmp_path):
         assert "divides by zero, overflows or has no real result" in built(x, rate, count, 1.0, np.empty(9))
 
 
+def narrow_step(x, dt):
+    return x * (0.5 * dt) + np.exp(-dt * x), x.astype("f2") * dt, dt
+
+
+def real_uses(x, a):
+    return x**a, x * np.sqrt(a), x * np.float32(a), np.linspace(0, a, 4), x * (a // 2), x.astype("f2") * a, a / 2, a
+
+
+def whole_uses(x, n):
+    x[n] += 1
+    looped = fusee.fori_loop(0, n, lambda _, y: y * 2, x)
+    return x[n - 1], np.arange(6) == n, looped, fusee.random.uniform(fusee.random.key(n), (3,)), x * (n + 1), n
+
+
+@pytest.mark.parametrize(
+    ("function", "example", "value", "declared"),
+    [
+        (narrow_step, np.float32(0.5), np.float32(0.3), "float dt"),
+        (real_uses, 2.0, 4.75, "double a"),
+        (whole_uses, 1, 4, "int64_t n"),
+        (whole_uses, np.int32(1), np.int32(3), "int32_t n"),
+    ],
+)
+def test_other_uses_of_a_scalar_argument_move_into_the_kernels(tmp_path, function, example, value, declared):
+    x = np.abs(sample(6))
+    built = Built(tmp_path, function, x, example)
+    assert f", {declared}," in built.header
+    built.check(function, x, value)
+
+
+def test_a_scalar_index_is_checked_and_a_branch_is_refused_at_its_line(tmp_path):
+    def branches(x, i):
+        if i > 0:
+            return x[i]
+
+    x, out = sample(5), np.empty((), np.float32)
+    built = Built(tmp_path, lambda x, i: x[i], x, 1)
+    assert built(x, -2, out) == "success" and out == x[-2] and "out of bounds" in built(x, 5, out)
+    with pytest.raises(fusee.UnsupportedError, match="(?s)scalar argument i.*if i > 0"):
+        fusee.export(branches, x, 1, path=tmp_path)
+
+
+def test_a_shared_library_ends_its_threads_when_it_is_unloaded(tmp_path):
+    fusee.export(np.sin, np.ones(1 << 20), path=tmp_path)
+    (tmp_path / "host.c").write_text("""
+        #include <dlfcn.h>
+        #include <unistd.h>
+        static double x[1 << 20], y[1 << 20];
+        int main(void) {
+            for (int round = 0; round < 10; round++) {
+                void *library = dlopen("./model.so", RTLD_NOW);
+                if (((int (*)(double *, double *))dlsym(library, "model"))(x, y)) return 1;
+                usleep(round % 2 * 5000); /* the workers are spinning, or asleep */
+                dlclose(library);
+                usleep(5000);
+            }
+        }""")
+    for command in ("cc -O2 -shared -fPIC model.c -o model.so -lm -lpthread", "cc host.c -o host -ldl", "./host"):
+        subprocess.run(command.split(), cwd=tmp_path, check=True, env=os.environ | {"FUSEE_NUM_THREADS": "4"})
+
+
 def test_results_that_are_views_arguments_or_constants_and_every_kind_of_dtype(tmp_path):
     def f(x, half, flags, z, empty, scale):
         y = x * scale
@@ -139,7 +201,9 @@ def test_names_stay_text_and_only_two_symbols_are_external(tmp_path):
     assert [line.split()[-1].lstrip("_") for line in symbols.splitlines()] == ["relax", "relax_error"]
 
 
-@pytest.mark.parametrize("name", ["", "../up", "a b", "f(){}", "model\n", "é", "9", "int", "main", "free", "fz_steps"])
+@pytest.mark.parametrize(
+    "name", ["", "../up", "a b", "f(){}", "model\n", "é", "9", "int", "main", "free", "atexit", "fz_steps"]
+)
 def test_a_name_that_c_cannot_take_is_refused(tmp_path, name):
     with pytest.raises(ValueError, match=re.escape(repr(name))):
         fusee.export(np.negative, sample(3), path=tmp_path / "out", name=name)
@@ -155,11 +219,10 @@ def rebinds(state, dt):
     [
         (lambda s, dt: np.linalg.inv(s["u"]), "np.linalg.inv"),
         (lambda s, dt: np.sort(s["u"]), "sort"),
-        (lambda s, dt: s["u"] * (dt // 2), "scalar argument dt"),
-        (lambda s, dt: dt / 2, "scalar argument dt"),
+        (lambda s, dt: s["u"][: int(dt * 8)], "scalar argument dt"),
+        (lambda s, dt: fusee.device_assert(s["u"] > dt, f"below {dt}"), "scalar argument dt"),
         (lambda s, dt: fusee.debug_print("{}", s["u"]), "debug_print"),
         (lambda s, dt: s["u"] + 1 if dt > 0 else s["u"], "scalar argument dt"),
-        (lambda s, dt: s["u"].astype("f2") * dt, "scalar argument dt"),
         (lambda s, dt: fusee.device_assert(s["u"] > 0, "a\0b"), "NUL"),
         (rebinds, "rebinding 'u'"),
     ],

@@ -132,3 +132,9 @@ def test_the_dask_example_matches_numpy_with_one_thread_in_each_worker(tmp_path)
     command = [sys.executable, Path(__file__).parents[2] / "examples/cluster/blocks.py"]
     output = subprocess.check_output(command, env=environment, cwd=tmp_path, text=True, timeout=180)
     assert output == "fusee's threads in each worker: [1, 1]\nBoth results match NumPy.\n"
+
+
+def test_a_dask_array_as_an_argument_is_sent_to_map_blocks():
+    blocks = pytest.importorskip("dask.array").ones(4, chunks=2)
+    with pytest.raises(fusee.UnsupportedError, match="map_blocks"):
+        fusee.jit(lambda x: x * 2)(blocks)

@@ -1,6 +1,7 @@
 """Each fault gives the right result or a clear error, and leaves the process usable."""
 
 import errno
+import functools
 import gc
 import os
 import shlex
@@ -160,6 +161,20 @@ print(os.wait()[1], total(x) == len(x))
     assert output(start(program)) == "0 True"
 
 
+def test_a_fork_while_another_thread_traces_gets_the_real_numpy_back(start):
+    program = """
+inside, leave = threading.Event(), threading.Event()
+thread = threading.Thread(target=fusee.jit(lambda x: (inside.set(), leave.wait(), x + 1)[2]), args=[x])
+thread.start()
+inside.wait()
+if not os.fork():
+    os._exit(int(np is not sys.modules["numpy"] or total(x) != len(x) or np is not sys.modules["numpy"]))
+leave.set()
+print(os.wait()[1])
+"""
+    assert output(start(program)) == "0"
+
+
 def test_ctrl_c_during_a_compile(start, tmp_path):
     slow, wrapper = tmp_path / "slow", tmp_path / "cc"
     wrapper.write_text(
@@ -205,6 +220,11 @@ def test_a_result_or_a_temporary_too_large_for_memory(jit):
         with pytest.raises(MemoryError):
             np.asarray(compiled(x))
         assert_same(compiled(x[:4]), function(x[:4]))
+
+
+def test_a_temporary_beyond_any_address_is_a_memory_error(lower):
+    with pytest.raises(MemoryError):
+        lower(lambda x: (x[:, None, None] * x[:, None] * x).cumsum(0).sum(), np.ones(2**20)).compile()
 
 
 LARGE = 2**31 + 2**16
@@ -345,10 +365,14 @@ def test_limits_on_rank_and_nesting():
         deep = [deep]
     for function, argument, error, message in [
         (lambda x: x.reshape((1,) * 65), x, ValueError, "64"),
-        (lambda x: x.reshape((1,) * 64)[None], x, (ValueError, IndexError), "64"),
+        (lambda x: x.reshape((1,) * 64)[None], x, IndexError, "(?s)64.*test_faults.py"),
         (nested, x, fusee.UnsupportedError, "more than 32 deep"),
         (len, deep, fusee.UnsupportedError, "more than 200 deep"),
     ]:
         with pytest.raises(error, match=message):
             fusee.jit(function)(argument)
     assert fusee.jit(lambda x: (x.reshape((1,) * 64) + 1).sum())(x) == 2
+    deepest = functools.reduce(lambda inner, _: [inner], range(200), x)
+    assert fusee.jit(len)(deepest) == 1
+    with pytest.raises(fusee.UnsupportedError, match="more than 200 deep"):
+        fusee.jit(len)([deepest])
