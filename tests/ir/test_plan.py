@@ -66,7 +66,7 @@ def test_adding_to_what_an_argument_picks_writes_it_once(jit, key):
         x[key(i + 1)] = x[key(i)]
 
     check(jit, f, sample(6, 4), 2)
-    assert jit(f).lower(sample(6, 4), 2).ir.count("= update") == 2
+    assert fusee.jit(f).lower(sample(6, 4), 2).ir.count("= update") == 2
 
 
 def test_a_long_reduction_is_split(lower):
