@@ -23,6 +23,12 @@ MOST_CUBINS = 1024  # kept in memory, where an eager operation on a new shape fi
 _modules = itertools.count()
 _recent: dict[str, Cubin] = {}  # the least recently used first
 _lock = threading.Lock()
+# ptxas 12.8 and 12.9 drop the constant of a packed 16-bit addition if half of its result is unused.
+_PACKED_ADD = re.compile(r"add\.[su]16x2\s+(\S+), (\S+), (\S+);")
+_TWO_ADDS = (
+    r"{ .reg .b16 half<4>; mov.b32 {half0, half1}, \2; mov.b32 {half2, half3}, \3; "
+    r"add.s16 half0, half0, half2; add.s16 half1, half1, half3; mov.b32 \1, {half0, half1}; }"
+)
 
 
 class Cubin(NamedTuple):
@@ -58,7 +64,8 @@ def build_cubin(kernel: TritonKernel, capability: int, fast_math: bool) -> Cubin
         "enable_reflect_ftz": False,
         "sanitize_overflow": False,
     }
-    key = cache.key_of(kernel.text, repr((kernel.signature, kernel.aligned, options, capability)), triton_version())
+    settings = kernel.signature, kernel.aligned, options, capability, _TWO_ADDS
+    key = cache.key_of(kernel.text, repr(settings), triton_version())
     with _lock:
         cubin = _recent.pop(key, None)
     if cubin is None:
@@ -80,7 +87,12 @@ def _compile(kernel: TritonKernel, capability: int, options: dict[str, Any], tri
     try:
         hints = {(position,): [["tt.divisibility", 16]] for position in kernel.aligned}
         source = triton.compiler.ASTSource(namespace[kernel.name], kernel.signature, {}, hints)
-        compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+        target = GPUTarget("cuda", capability, 32)
+        compiled = triton.compile(source, target=target, options=options)
+        code, (ptx, packed_adds) = compiled.asm["cubin"], _PACKED_ADD.subn(_TWO_ADDS, compiled.asm["ptx"])
+        if packed_adds:
+            backend = triton.compiler.make_backend(target)
+            code = backend.make_cubin(ptx, {}, backend.parse_options(options), capability)
     except Exception as error:
         # Python 3.11's `ast.parse` fails if a garbage collection lets another thread parse in the middle of it.
         if tries > 1 and "AST constructor recursion depth mismatch" in "".join(traceback.format_exception(error)):
@@ -92,4 +104,4 @@ def _compile(kernel: TritonKernel, capability: int, options: dict[str, Any], tri
         del linecache.cache[namespace["__file__"]]
     metadata = compiled.metadata
     assert not metadata.global_scratch_size, "kernels are launched without scratch memory"
-    return json.dumps([32 * metadata.num_warps, metadata.shared]).encode() + b"\n" + compiled.asm["cubin"]
+    return json.dumps([32 * metadata.num_warps, metadata.shared]).encode() + b"\n" + code

@@ -1,10 +1,14 @@
 """The smallest input for each kind of fault that the fuzzer, or a close reading, has found."""
 
+import subprocess
+
 import numpy as np
 import pytest
+import triton
 from oracle import check, check_calls, ramp, sample
 
 import fusee
+from fusee.backends.triton import compiler
 
 
 def test_gcc_keeps_a_kernel_whose_loads_run_backwards_at_two_speeds(jit):
@@ -176,3 +180,23 @@ def test_a_complex_minimum_keeps_the_sign_of_a_zero_that_has_no_rival(jit):
     least = np.asarray(jit(lambda x: x.min(0))(np.array([[below, above, below], [1, 1, above]])))
     assert (least == -9).all()
     assert list(np.signbit(least.imag[:2])) == [True, False]
+
+
+def short_index_arithmetic(a):
+    a[:, None, :6] -= np.ravel(a)[12:].reshape((3, 1, 6, 4))
+
+
+def test_ptxas_keeps_the_constant_of_a_short_addition(jit):
+    check_calls(lambda: (short_index_arithmetic, [(sample(4, 7, 3, dtype="i2").T,)]), jit)
+    check(jit, lambda x: ((x + 3) * x, np.maximum(x - 700, 5)), sample(20_001, dtype="i2"))
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [(short_index_arithmetic, sample(4, 7, 3, dtype="i2").T), (lambda x: x + 3, np.ones(2**20, "i2"))],
+)
+def test_no_packed_addition_reaches_a_cubin(tmp_path, function, x):
+    for kernel in fusee.jit(function, backend="triton").lower(x)._program.code.triton.values():
+        (tmp_path / "kernel").write_bytes(compiler.build_cubin(kernel, 90, False).code)
+        listing = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, tmp_path / "kernel"], text=True)
+        assert "STG" in listing and "ADD.16x2" not in listing
