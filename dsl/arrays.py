@@ -13,7 +13,7 @@ from fusee.ir import dtypes
 from fusee.ir.dtypes import DType
 from fusee.ir.errors import FuseeError, UnsupportedError, located
 from fusee.ir.layout import Layout, NDArray, contiguous, inverse
-from fusee.ir.source import user_line
+from fusee.ir.source import package, user_line
 from fusee.methods import ArrayMethods
 from fusee.runtime import devices, storage, streams, transfers
 from fusee.runtime.storage import Storage
@@ -215,7 +215,7 @@ def from_numpy(x: NDArray) -> Array:
 
 def adopted(value: Any) -> Array | NDArray:
     """Someone else's array, without a copy: as an Array if it is on a GPU, and otherwise as NumPy's."""
-    is_cupy = type(value).__module__.partition(".")[0] == "cupy"
+    is_cupy = package(type(value).__module__) == "cupy"
     if not is_cupy and hasattr(value, "__dlpack__") and value.__dlpack_device__()[0] not in (_DL_CUDA, _DL_MANAGED):
         if value.__dlpack_device__()[0] not in (_DL_CPU, _DL_PINNED):
             raise UnsupportedError(

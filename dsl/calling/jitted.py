@@ -103,7 +103,7 @@ class Jitted:
             self._function, self._bound = function.__func__, (function.__self__,)
         elif Flattener().flatten(function)[0] == "object":
             self._function, self._bound = type(function).__call__, (function,)
-        names = staging.argument_names(function, 256)
+        names = staging.argument_names(self.__signature__, 256)
         self._static_numbers = {
             *settings.static_argnums,
             *(n for n, name in enumerate(names) if name in settings.static_argnames),
@@ -245,7 +245,7 @@ class Jitted:
 
 def _what_changes(function: Callable[..., Any], call: Call, program: Program, last: Any) -> str:
     (structure, described, *_), staged = call.key, program.staged
-    names = [*staging.argument_names(function, len(structure[2][0][2])), *structure[2][1][1][1]]
+    names = [*staging.argument_names(staging.signature_of(function), len(structure[2][0][2])), *structure[2][1][1][1]]
     for name, now, before in zip(names, structure[2][0][2] + structure[2][1][2], last[0][2][0][2] + last[0][2][1][2]):
         if place := trees.difference(now, before, name):
             return f"argument {place} is static or a container, and keeps changing. Pass arrays or numbers."

@@ -61,8 +61,8 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
         return None
 
 
-def argument_names(function: Callable[..., Any], count: int) -> list[str]:
-    parameters = (signature_of(function) or inspect.Signature()).parameters.values()
+def argument_names(signature: inspect.Signature | None, count: int) -> list[str]:
+    parameters = signature.parameters.values() if signature else ()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return [*names, *(f"args[{number}]" for number in range(len(names), count))][:count]
 
@@ -70,7 +70,7 @@ def argument_names(function: Callable[..., Any], count: int) -> list[str]:
 def labels_of(function: Callable[..., Any], structure: Structure) -> list[str]:
     """`structure` is that of (args, kwargs)."""
     positional, named = structure[2]
-    names = [*argument_names(function, len(positional[2])), *named[1][1]]
+    names = [*argument_names(signature_of(function), len(positional[2])), *named[1][1]]
     return [path for name, child in zip(names, positional[2] + named[2]) for path in trees.paths(child, name)]
 
 

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusee.ir.dtypes import F64
-from fusee.ir.source import is_library
+from fusee.ir.source import is_library, package
 from fusee.runtime import locks
 from fusee.tracing import dispatch, draws
 from fusee.tracing.context import active_trace
@@ -213,11 +213,11 @@ def real_of(value: Any) -> Any:
 def _holders(functions: Iterable[Any]) -> Iterator[dict[str, Any] | CellType]:
     """The namespaces and closure cells of the user's modules, of `functions`, and of what those can reach."""
     roots = list(functions)
-    packages = {str(getattr(root, "__module__", "")).partition(".")[0] for root in roots} - {"fusee", "numpy"}
+    packages = {package(getattr(root, "__module__", "")) for root in roots} - {"fusee", "numpy"}
     packages -= sys.stdlib_module_names
 
     def is_users(module: Any) -> bool:
-        return not is_library(module) or module.partition(".")[0] in packages
+        return not is_library(module) or package(module) in packages
 
     pending = roots + [module for name, module in list(sys.modules.items()) if is_users(name)]
     seen: dict[int, Any] = {}

@@ -26,7 +26,7 @@ static struct {
     int started, busy;
     pthread_mutex_t lock;
     pthread_cond_t wake;
-    OWN_LINE uint64_t job; /* a serial number above the count of threads that the job wants. None ends the workers. */
+    OWN_LINE uint64_t job; /* a serial number above the count of threads wanted. A count of 0 ends the workers. */
     int sleepers;
     OWN_LINE int64_t unfinished;
     /* The next chunk above the end. A worker reads the job only once it has claimed a chunk, which keeps it alive. */
