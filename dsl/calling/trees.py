@@ -77,7 +77,7 @@ def _static_key(value: Any) -> Any:
         return value.dtype, value.shape, value.tobytes()
     try:
         hash(value)
-    except TypeError:
+    except (TypeError, ValueError):  # a writable memoryview raises ValueError
         return id(value)
     return type(value), value
 

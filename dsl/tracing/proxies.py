@@ -26,6 +26,7 @@ from fusee.runtime import locks
 from fusee.tracing import dispatch, draws
 from fusee.tracing.context import active_trace
 from fusee.tracing.scalars import Scalar, replayed
+from fusee.tracing.sealed import Sealed, must_seal
 from fusee.tracing.tracer import Tracer, contains_traced, converted, lift, weak
 
 _SCALAR_TYPES = [np.dtype(code).type for code in "?bhilBHILefdFD"]
@@ -199,20 +200,24 @@ def _proxies() -> dict[int, Any]:
 
 
 def for_tracing(value: Any) -> Any:
-    """A module that is an argument, as `self.xp` may be, is proxied like one that is a global."""
-    return _proxies().get(id(value), value) if type(value) is ModuleType and active_trace() else value
+    """What the function sees of a static argument. A module, as `self.xp` may be, is proxied like a global."""
+    if not active_trace():
+        return value
+    if type(value) is ModuleType:
+        return _proxies().get(id(value), value)
+    return Sealed(value) if must_seal(value) else value
 
 
 def real_of(value: Any) -> Any:
     """What a proxy stands for, so that none outlives a trace."""
     if type(value) is _ClassProxy:
         return value.__base__
-    return value.__wrapped__ if type(value) is _ModuleProxy else value
+    return value.__wrapped__ if type(value) in (_ModuleProxy, Sealed) else value
 
 
 def _holders(functions: Iterable[Any]) -> Iterator[dict[str, Any] | CellType]:
     """The namespaces and closure cells of the user's modules, of `functions`, and of what those can reach."""
-    roots = list(functions)
+    roots = [root for root in functions if not must_seal(root)]
     packages = {package(getattr(root, "__module__", "")) for root in roots} - {"fusee", "numpy"}
     packages -= sys.stdlib_module_names
 

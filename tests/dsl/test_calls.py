@@ -1,6 +1,8 @@
 """Calling a jitted function: pytrees, the cache, Python scalars and objects."""
 
+import array
 import collections
+import ctypes
 import dataclasses
 import functools
 import inspect
@@ -290,3 +292,41 @@ def test_an_array_like_that_would_be_static_is_refused():
     with pytest.raises(fusee.UnsupportedError, match="Table is not supported.*np.asarray"):
         fusee.jit(lambda x: np.asarray(x) * 2)(table)
     assert fusee.jit(lambda settings: settings["rate"] * 2)({"rate": 2, "unused": table}) == 4
+
+
+class InstalledTable:
+    """Like a pandas Series: mutable, unhashable, and an installed library's."""
+
+    __module__, __hash__ = "numpy.frames", None
+
+    def __array__(self, *args, **kwargs):
+        return np.ones(2)
+
+
+MUTABLE_DATA = [InstalledTable(), array.array("d", [1, 2]), memoryview(bytearray(2)), (ctypes.c_double * 2)()]
+USES = {
+    "converted": lambda x, held: x * np.asarray(held["data"]),
+    "operand": lambda x, held: held["data"] * x,
+    "indexed": lambda x, held: x * held["data"][0],
+    "method": lambda x, held: x * held["data"].tolist(),
+    "under_grad": lambda x, held: fusee.grad(lambda x, held: (x + held["data"]).sum())(x, held),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("data", MUTABLE_DATA, ids=lambda data: type(data).__name__)
+def test_mutable_data_that_would_go_stale_cannot_be_used(data, use):
+    with pytest.raises(fusee.UnsupportedError, match=f"{type(data).__name__} can't be used.*np.asarray"):
+        fusee.jit(USES[use])(np.ones(2), {"data": data})
+
+
+@pytest.mark.parametrize("data", MUTABLE_DATA, ids=lambda data: type(data).__name__)
+def test_mutable_data_can_be_held_moved_and_returned(jit, data):
+    def f(held):
+        held["spare"] = held["data"]
+        return held["x"] * 2, held["data"], isinstance(held["data"], type(data))
+
+    held = {"x": np.ones(2), "data": data, "spare": None}
+    doubled, returned, is_of_its_class = jit(f)(held)
+    assert_same(doubled, [2.0, 2.0])
+    assert returned is data and held["spare"] is data and is_of_its_class
