@@ -177,13 +177,17 @@ class VectorPrinter:
             return
         arrays = {value: self.array("a", value.dtype, lanes.room) + "[lane]" for value in waiting}
         failed = printer.fresh("failed") if loop.checks else None
-        if failed:
+        flag, pragma = failed, self.simd
+        if failed and lanes.step:  # a flag for each lane, or every step would end by folding a vector
+            line(f"int32_t {failed}[{lanes.step}] FZ_ALIGNED = {{0}};")
+            flag, failed = f"{failed}[lane - done]", f"fz_any({failed}, {lanes.step})"
+        elif failed:
             line(f"int32_t {failed} = 0;")
-        pragma = self.simd + (f" reduction(| : {failed})" if failed else "")
+            pragma += f" reduction(| : {failed})"
         with self._over(lanes, inputs, own, pragma if loop.simd else ""):
             printer.print_all(loop.statements)
             for check in loop.checks:
-                line(f"{failed} |= !{printer.text(check.condition)};")
+                line(f"{flag} |= !{printer.text(check.condition)};")
             for template, value in [*((f"{place} = {{}};", value) for value, place in arrays.items()), *finish]:
                 line(template.replace("{}", printer.operand(value)))
         printer.names.update({v: f"(_Bool){place}" if v.dtype == BOOL else place for v, place in arrays.items()})

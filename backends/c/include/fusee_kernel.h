@@ -36,6 +36,12 @@ typedef union {
 FZ_INLINE int64_t fz_min(int64_t a, int64_t b) { return a < b ? a : b; }
 FZ_INLINE int64_t fz_max(int64_t a, int64_t b) { return a > b ? a : b; }
 
+FZ_INLINE int32_t fz_any(const int32_t *flags, int count) {
+    int32_t any = 0;
+    for (int lane = 0; lane < count; lane++) any |= flags[lane];
+    return any;
+}
+
 /* The library's fmod finds the quotient bit by bit. One division finds it, or one more, if it is small enough to be
  * whole, and a fused multiply-add then leaves the remainder exactly. */
 #define FZ_FMOD(suffix, type, f, whole)                                                   \
