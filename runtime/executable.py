@@ -26,7 +26,7 @@ from fusee.runtime.transfers import Span
 Arguments = Sequence[tuple[Storage, int]]  # each with the offset of its lowest element, in bytes
 SMALL_RESULTS = 1 << 14  # bytes
 _PAUSED = -1
-_SLOTS = ffi.typeof("int64_t[]")
+_SLOTS, _ADDRESS = ffi.typeof("int64_t[]"), ffi.typeof("intptr_t")
 _new = ffi.new
 
 
@@ -95,23 +95,26 @@ class HostExecutable(Executable):
         self.fresh: list[Any] = [
             (np.empty, *size[:2]) if size[2] < pools.POOLED_FROM else (pools.pooled_empty, *size) for size in sizes
         ]
-        self.head = [0] * FIRST_BLOCK
+        self.head, self._clean_record = [0] * FIRST_BLOCK, bytes(8 * (1 + len(self.sites)))
 
     def run(self, arguments: list[NDArray], parameters: Sequence[int]) -> list[NDArray]:
         """The result buffers, and then any arena. Each argument's buffer lies at its `offset` from its data."""
         fresh = [recipe[0](*recipe[1:]) for recipe in self.fresh]
-        slots = _new(_SLOTS, [*self.head, *map(id, arguments), *map(id, fresh), *parameters, *self.counters])
+        self.run_slots([*self.head, *map(id, arguments), *map(id, fresh), *parameters])
+        return fresh
+
+    def run_slots(self, words: list[int]) -> None:
+        slots = _new(_SLOTS, words + self.counters)
         if self.sites:
-            record = np.zeros(1 + len(self.sites), np.int64)
-            slots[ERRORS_SLOT] = pools.address_of(record)
+            record = _new(_SLOTS, 1 + len(self.sites))
+            slots[ERRORS_SLOT] = int(ffi.cast(_ADDRESS, record))
         try:
             while status := self.run_table(self.code, slots):
                 if status != _PAUSED:
                     self._on_host(self.table.host_steps[status - 1], slots)
         finally:  # a failed check comes before whatever its garbage went on to cause
-            if self.sites and np.count_nonzero(record):
-                raise checks.first_failure(record, self.sites) or AssertionError from None
-        return fresh
+            if self.sites and (found := ffi.buffer(record)) != self._clean_record:
+                raise checks.first_failure(np.frombuffer(found, np.int64), self.sites) or AssertionError from None
 
 
 class GpuExecutable(Executable):

@@ -122,7 +122,7 @@ class _Writer:
         is_plain = all(o.source == "result" and o.layout is None for o in staged.outputs) and program.is_direct
         if type(executable) is GpuExecutable and executable.is_plain and is_flat and program.is_direct_on_gpu:
             self._run_on_gpu(program, f"{admitted}[1]", result == trees.LEAF)
-        if not (type(executable) is HostExecutable and executable.is_one_call and is_flat and is_plain):
+        if not (type(executable) is HostExecutable and is_flat and is_plain):
             self.lines.append(f"return {self.constant(program.run)}({leaves}, {admitted}, {containers})")
             return
         # The commonest call, NumPy arrays in and out, is HostExecutable.run in a straight line.
@@ -131,9 +131,11 @@ class _Writer:
             self.lines.append(f"{name} = {self.constant(allocate)}({', '.join(map(self.constant, options))})")
         addresses = [f"id({name})" for name in [*(self.leaves[position] for position in program.firsts), *fresh]]
         words = [*map(str, executable.head), *addresses, *["*admitted[1]"] * bool(staged.scalars)]
-        self.lines.append(
-            f"{self.constant(executable.run_table)}({self.constant(executable.code)}, [{', '.join(words)}])"
-        )
+        slots = f"[{', '.join(words)}]"
+        if executable.is_one_call:
+            self.lines.append(f"{self.constant(executable.run_table)}({self.constant(executable.code)}, {slots})")
+        else:
+            self.lines.append(f"{self.constant(executable.run_slots)}({slots})")
         values = [
             f"{self.constant(o.scalar)}(out{o.number}[()])" if o.scalar else f"out{o.number}" for o in staged.outputs
         ]
