@@ -59,6 +59,10 @@ class Library(Op):
     options: tuple[tuple[str, Any], ...]
     types: tuple[Type, ...]
 
+    @property
+    def may_raise(self) -> bool:
+        return self.path.startswith("linalg.")
+
     def infer(self, *inputs: Node) -> Type:
         return NOTHING
 

@@ -13,6 +13,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from fusee.ir import ops
 from fusee.ir.index import Axis, Index, disjoint, flatten, unflatten
 from fusee.ir.kernel.expr import Builder, Expr, Rewriter
 from fusee.ir.kernel.kernel import Kernel, Store, points
@@ -83,7 +84,9 @@ class Fuser:
             self._add_check(step)
             return
         is_region = not isinstance(step, (Launch, Call))
-        self._place_checks([c for c in self._checks if is_region or not set(c.reads).isdisjoint(step.writes)])
+        may_raise = isinstance(step, Call) and isinstance(step.op, ops.Library) and step.op.may_raise
+        overwritten = [check for check in self._checks if not set(check.reads).isdisjoint(step.writes)]
+        self._place_checks(self._checks if is_region or may_raise else overwritten)
         position = self._fuse(step) if isinstance(step, Launch) else self._append(step)
         self._checks = [check for check in self._checks if not self._attach(check, position, sharing=True)]
         if is_region:

@@ -149,6 +149,46 @@ def test_an_assertion_adds_no_launch(function, lower, monkeypatch):
     assert with_check.stats == without.stats
 
 
+STEPPED = {
+    "ragged": ((40, 37), lambda x: x * x[0]),
+    "streamed": ((600, 1001), lambda x: x * 2),
+    "column_sums": ((600, 1001), lambda x: x.sum(0)),
+}
+
+
+@pytest.mark.parametrize("name", STEPPED)
+def test_a_loop_in_steps_folds_its_flags_once_and_misses_no_lane(name):
+    (rows, columns), compute = STEPPED[name]
+
+    @fusee.jit(backend="c")
+    def f(x):
+        device_assert(x > 0, "negative")
+        return compute(x)
+
+    source = f.lower(sample(rows, columns)).source
+    assert "fz_any(" in source and "reduction(" not in source
+    for column in [*range(17), *range(columns - 17, columns)]:
+        with pytest.raises(DeviceAssertionError, match=rf"\({rows - 1}, {column}\)"):
+            f(one_negative(rows, columns, at=(rows - 1, column)))
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [np.log, np.linalg.cholesky, lambda x: fusee.fori_loop(0, 3, lambda _, y: y + x, x)],
+    ids=["kernel", "library_call", "loop"],
+)
+def test_repeated_calls_pass_and_fail_on_their_own(compute, jit):
+    def f(x):
+        device_assert(x > 0, "negative")
+        return compute(x)
+
+    good, compiled = np.eye(3, dtype=np.float32) + 1, jit(f)
+    for row in range(3):  # later calls take the program's shortcut
+        assert_same(compiled(good), f(good))
+        with pytest.raises(DeviceAssertionError, match=rf"\({row}, 1\)"):
+            finish(compiled(one_negative(3, 3, at=(row, 1))))
+
+
 def test_masked_regions_and_untaken_branches_never_fire(jit):
     def f(x, index):
         device_assert(x[1:-1] > 0, "interior")
@@ -169,6 +209,18 @@ def test_the_first_failure_in_program_order_is_reported(jit):
 
     with pytest.raises(DeviceAssertionError, match="first"):
         finish(jit(f)(sample(3, 9), sample(5)))
+
+
+@pytest.mark.parametrize("solver", [np.linalg.cholesky, np.linalg.inv], ids=["cholesky", "inv"])
+def test_a_solver_does_not_hide_an_earlier_failure(solver, jit):
+    def guarded(x):
+        device_assert(x > 0, "negative")
+        return solver(x) * x
+
+    with pytest.raises(DeviceAssertionError, match="negative"):
+        finish(jit(guarded)(-np.ones((3, 3))))
+    with pytest.raises(IndexError, match="index 5 is out of bounds"):
+        finish(jit(lambda x, rows: x[rows] * solver(x))(-np.ones((3, 3)), np.array([0, 5, 1])))
 
 
 def test_a_loop_stops_at_its_first_failure(jit):
