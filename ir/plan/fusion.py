@@ -76,6 +76,7 @@ class Fuser:
         self._written: dict[Buffer, int] = {}  # the last step to write each buffer
         self._used: dict[Buffer, int] = {}  # the last step to read or write it
         self._floor = 0  # nothing moves above a loop or a branch
+        self._may_raise = -1  # the last call that may raise, which later checks stay behind
         self._trips = collections.Counter[tuple[Line, ...]]()  # the single-element kernels made from each set of lines
         self._checks: list[Launch] = []  # waiting for a kernel to ride along with
 
@@ -89,6 +90,8 @@ class Fuser:
         self._place_checks(self._checks if is_region or may_raise else overwritten)
         position = self._fuse(step) if isinstance(step, Launch) else self._append(step)
         self._checks = [check for check in self._checks if not self._attach(check, position, sharing=True)]
+        if may_raise:
+            self._may_raise = position
         if is_region:
             self._floor = len(self.steps)
 
@@ -109,7 +112,7 @@ class Fuser:
 
     def _dependency(self, step: Step) -> int:
         after = [self._written.get(b, -1) for b in step.reads] + [self._used.get(b, -1) for b in step.writes]
-        return max(after, default=-1)
+        return max(after + [self._may_raise] * (not step.writes), default=-1)
 
     def _recent(self, after: int) -> range:
         return range(len(self.steps) - 1, max(after, self._floor - 1, len(self.steps) - LOOK_BACK - 1), -1)

@@ -223,6 +223,21 @@ def test_a_solver_does_not_hide_an_earlier_failure(solver, jit):
         finish(jit(lambda x, rows: x[rows] * solver(x))(-np.ones((3, 3)), np.array([0, 5, 1])))
 
 
+def test_a_later_failure_does_not_hide_that_of_a_solver(jit):
+    def asserted(x):
+        doubled, factor = x * 2, np.linalg.cholesky(x)
+        device_assert(x > 0, "negative")
+        return doubled, factor
+
+    def indexed(x, rows):
+        return rows + 1, np.linalg.cholesky(x), x[rows]
+
+    with pytest.raises(np.linalg.LinAlgError):
+        finish(jit(asserted)(-np.ones((3, 3))))
+    with pytest.raises(np.linalg.LinAlgError):
+        finish(jit(indexed)(-np.ones((3, 3)), np.array([0, 5, 1])))
+
+
 def test_a_loop_stops_at_its_first_failure(jit):
     def body(count):
         device_assert(count != 3, "a later trip")
