@@ -73,6 +73,7 @@ def export(fn: Callable[..., Any], /, *example_args: Any, path: str | os.PathLik
     interface.check_exportable(program)
     parameters = interface.parameters_of(program, leaves)
     texts = {".c": _source(name, program, parameters), ".h": _header(name, parameters)}
+    names.check_against_headers(name, texts[".h"] + texts[".c"])
     Path(path).mkdir(parents=True, exist_ok=True)
     for extension, text in texts.items():
         Path(path, name + extension).write_text(text, encoding="utf-8")

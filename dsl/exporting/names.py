@@ -4,7 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import re
+import subprocess
+import tempfile
 from collections.abc import Iterable
+from pathlib import Path
+
+from fusee.backends.c import compiler
+from fusee.ir.errors import CompilerError
 
 # C's and C++'s keywords, and the macros and types that standard headers or compilers define.
 _RESERVED = frozenset(
@@ -29,7 +35,31 @@ def check_function_name(name: object) -> None:
     if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name):
         raise ValueError(f"name {name!r} isn't a C identifier. Use an ASCII letter, then letters, digits and _.")
     if _is_reserved(name) or name in _NOT_IN_SHARED_LIBRARY or hasattr(ctypes.CDLL(None), name):
-        raise ValueError(f"name {name!r} is taken by C, its library or the exported file itself. Choose another.")
+        raise _taken(name)
+
+
+def check_against_headers(name: str, source: str) -> None:
+    """Refuses a macro, a type or a header that `source` includes. Only a compiler knows them, if there is one."""
+    includes = re.findall(r"(?m)^#include <.+>", source)
+    if not _can_declare(name, includes) and _can_declare("fz_free_name", includes):
+        raise _taken(name)
+
+
+def _can_declare(name: str, includes: list[str]) -> bool:
+    lines = ["#define _GNU_SOURCE 1", *includes, "struct fz_unique;"]
+    for each in (name, f"{name}_error"):
+        lines += [f"#ifdef {each}", "#error", "#endif", f"void {each}(struct fz_unique *);"]
+    with tempfile.TemporaryDirectory(prefix="fusee-") as folder:
+        Path(folder, f"{name}.h").write_text("#error\n")  # it would hide a system header of the same name
+        try:
+            words = [*compiler.command(), "-fsyntax-only", f"-I{folder}", "-x", "c", "-"]
+            return not subprocess.run(words, input="\n".join(lines).encode(), capture_output=True).returncode
+        except (CompilerError, OSError):
+            return False
+
+
+def _taken(name: str) -> ValueError:
+    return ValueError(f"name {name!r} is taken by C, its library or the exported file itself. Choose another.")
 
 
 def parameter_names(labels: Iterable[str]) -> list[str]:
@@ -38,6 +68,7 @@ def parameter_names(labels: Iterable[str]) -> list[str]:
     for label in labels:
         name = re.sub("[^A-Za-z0-9]+", "_", label).strip("_")
         name = name if name[:1].isalpha() and not name.lower().startswith("fz_") else f"argument_{name}"
+        name += "_" * (len(name) > 1 and name.isupper())  # or it might be a macro
         while name in names or _is_reserved(name):
             name += "_"
         names[name] = None

@@ -201,8 +201,29 @@ def test_names_stay_text_and_only_two_symbols_are_external(tmp_path):
     assert [line.split()[-1].lstrip("_") for line in symbols.splitlines()] == ["relax", "relax_error"]
 
 
+def test_arguments_may_be_named_like_macros(tmp_path):
+    def f(M_E, R_OK, WNOHANG):
+        return M_E * R_OK + WNOHANG
+
+    args = sample(3), sample(3), 2.0
+    Built(tmp_path, f, *args).check(f, *args)
+    (tmp_path / "user.c").write_text('#include <math.h>\n#include "model.h"\n')
+    subprocess.run(["cc", "-fsyntax-only", "user.c"], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("command", ["no-such-compiler", "false"])
+def test_exporting_needs_no_working_compiler(tmp_path, monkeypatch, command):
+    monkeypatch.setenv("CC", command)
+    fusee.export(np.negative, sample(3), path=tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.c", "model.h"]
+
+
 @pytest.mark.parametrize(
-    "name", ["", "../up", "a b", "f(){}", "model\n", "é", "9", "int", "main", "free", "atexit", "fz_steps"]
+    "name",
+    [
+        *["", "../up", "a b", "f(){}", "model\n", "é", "9", "int", "main", "free", "atexit", "fz_steps"],
+        *["SIGINT", "WIFEXITED", "uint", "fd_set", "sched", "stdint"],  # macros, types and headers
+    ],
 )
 def test_a_name_that_c_cannot_take_is_refused(tmp_path, name):
     with pytest.raises(ValueError, match=re.escape(repr(name))):
