@@ -11,7 +11,7 @@ import os
 import pwd
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 MOST_BYTES = 1 << 30
@@ -39,6 +39,13 @@ def fetch(name: str, make: Callable[[], bytes]) -> tuple[Path, bytes]:
         with contextlib.suppress(OSError):  # read-only or full
             return _write(folder() / name, contents), contents
     return _write(_spare_folder() / name, contents), contents
+
+
+def answer(command: Sequence[str], ask: Callable[[], str]) -> str:
+    """What a tool says about itself, kept for as long as the programs in `command` stay the same files."""
+    programs = [os.path.realpath(path) for word in command if (path := shutil.which(word))]
+    stamps = [f"{path} {os.stat(path).st_size} {os.stat(path).st_mtime_ns}" for path in programs]
+    return fetch(f"fusee-{key_of(*command, *stamps)}.txt", lambda: ask().encode())[1].decode()
 
 
 def clear() -> None:

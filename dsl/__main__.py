@@ -30,8 +30,7 @@ _VECTORS = {
 
 
 def _ask_compiler(*words: str) -> str:
-    program, *extra = compiler.command()
-    return subprocess.run([program, *words, *extra], input="", capture_output=True, text=True, errors="replace").stdout
+    return subprocess.run(compiler.with_flags(words), input="", capture_output=True, text=True, errors="replace").stdout
 
 
 def _compiler() -> str:
@@ -51,7 +50,7 @@ def _blas() -> str:
     name = f"{found.get('name', 'unknown')} {found.get('version', '')}".strip()
     if matmul.blas_functions(F32):
         return f"NumPy's {name}, called directly"
-    return f"{name}, through np.matmul. NumPy's wheel from PyPI has one that compiled code calls directly."
+    return f"{name}, through np.matmul. Compiled code can call OpenBLAS, MKL or Accelerate directly."
 
 
 def _threads() -> str:

@@ -10,6 +10,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from fusee.backends import cache
@@ -29,7 +30,7 @@ _SUSPECT_SHUFFLE = re.compile(rb"\x62[%s]\xfd[\x40-\x5f\xc0-\xdf]\x05" % re.esca
 
 
 def command() -> list[str]:
-    """The compiler, with any flags that came with it in CC."""
+    """The compiler, with any launcher and flags that came with it in CC."""
     chosen = shlex.split(os.environ.get("CC", ""))
     for words in [chosen] if chosen else (["cc"], ["gcc"], ["clang"]):
         if path := shutil.which(words[0]):
@@ -39,6 +40,21 @@ def command() -> list[str]:
         f"{missing}. Install a C compiler (`apt install gcc`, or `xcode-select --install` on macOS), "
         'or set CC to one. backend="numpy" runs without one, uncompiled.'
     )
+
+
+def with_flags(flags: Sequence[str]) -> list[str]:
+    """The command, with `flags` after any launcher and the compiler, and before the user's own flags, which win."""
+    words = command()
+    compiler = max(number for number, word in enumerate(words) if shutil.which(word))
+    first_flag = next((n for n in range(compiler, len(words)) if words[n].startswith("-")), len(words))
+    return [*words[:first_flag], *flags, *words[first_flag:]]
+
+
+def macros() -> str:
+    """The compiler's predefined macros. They tell its make and version, which a wrapper's name doesn't."""
+    words = [*command(), "-dM", "-E", "-x", "c", "-"]
+    behind_wrappers = ["cc", "gcc", "clang"]
+    return cache.answer([*words, *behind_wrappers], lambda: _run(words, ""))
 
 
 @functools.cache
@@ -69,12 +85,10 @@ def _headers() -> str:
 
 def build_library(source: str, fast_math: bool = False) -> Path:
     """The shared library made from `source`."""
-    program, *extra = command()
-    real = os.path.realpath(program)
-    status = os.stat(real)
-    flags = flags_for(fast_math, "clang" in os.path.basename(real) or platform.system() == "Darwin") + extra
-    key = cache.key_of(source, _headers(), real, f"{status.st_size} {status.st_mtime_ns}", *flags, cpu_features())
-    return cache.fetch(f"fusee-{key}.so", lambda: _compile_soundly([program, *flags], source))[0]
+    identity = macros()
+    words = with_flags(flags_for(fast_math, "#define __clang__ " in identity))
+    key = cache.key_of(source, _headers(), identity, *words, cpu_features())
+    return cache.fetch(f"fusee-{key}.so", lambda: _compile_soundly(words, source))[0]
 
 
 def _compile_soundly(words: list[str], source: str) -> bytes:
@@ -86,14 +100,19 @@ def _compile_soundly(words: list[str], source: str) -> bytes:
 def _compile(words: list[str], source: str) -> bytes:
     with tempfile.TemporaryDirectory(prefix="fusee-") as folder:
         output = Path(folder) / "kernels.so"
-        words = [*words, f"-I{INCLUDE}", "-x", "c", "-", "-o", str(output), "-lm", "-pthread"]
-        try:
-            finished = subprocess.run(words, input=source, capture_output=True, text=True, errors="replace")
-        except OSError as error:
-            raise CompilerError(f"the C compiler {words[0]} can't be run ({error}). Set CC to gcc or clang.") from None
-        if finished.returncode or not output.exists():
-            raise CompilerError(
-                "the C compiler failed. Set CC to a working gcc or clang.\n"
-                f"$ {shlex.join(words)}\n{finished.stderr[:4000]}"
-            )
+        _run([*words, f"-I{INCLUDE}", "-x", "c", "-", "-o", str(output), "-lm", "-pthread"], source)
+        if not output.exists():
+            raise CompilerError(f"the C compiler {words[0]} failed to make a library. Set CC to gcc or clang.")
         return output.read_bytes()
+
+
+def _run(words: list[str], source: str) -> str:
+    try:
+        finished = subprocess.run(words, input=source, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise CompilerError(f"the C compiler {words[0]} can't be run ({error}). Set CC to gcc or clang.") from None
+    if finished.returncode:
+        raise CompilerError(
+            f"the C compiler failed. Set CC to a working gcc or clang.\n$ {shlex.join(words)}\n{finished.stderr[:4000]}"
+        )
+    return finished.stdout

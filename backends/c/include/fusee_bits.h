@@ -12,6 +12,13 @@
 
 #define FZ_INLINE static inline __attribute__((always_inline, unused))
 
+/* Unrolls a short loop whole. Given gcc's pragma, clang does so too late to vectorise the loop around it. */
+#ifdef __clang__
+#define FZ_UNROLL _Pragma("clang loop unroll(full)")
+#else
+#define FZ_UNROLL _Pragma("GCC unroll 32")
+#endif
+
 #if defined(__FP_FAST_FMA) || defined(__FMA__) || defined(__aarch64__)
 #define FZ_FAST_FMA 1
 #else
@@ -69,14 +76,14 @@ FZ_INLINE double fz_mad_exact_f64(double a, double b, double c) {
 
 FZ_INLINE float fz_poly_f32(float x, const float *c, int n) {
     float sum = c[n - 1];
-#pragma GCC unroll 32
+    FZ_UNROLL
     for (int i = n - 2; i >= 0; i--) sum = fz_mad_f32(sum, x, c[i]);
     return sum;
 }
 
 FZ_INLINE double fz_poly_f64(double x, const double *c, int n) {
     double sum = c[n - 1];
-#pragma GCC unroll 32
+    FZ_UNROLL
     for (int i = n - 2; i >= 0; i--) sum = fz_mad_f64(sum, x, c[i]);
     return sum;
 }

@@ -43,13 +43,17 @@ FZ_INLINE int32_t fz_any(const int32_t *flags, int count) {
 }
 
 /* The library's fmod finds the quotient bit by bit. One division finds it, or one more, if it is small enough to be
- * whole, and a fused multiply-add then leaves the remainder exactly. */
-#define FZ_FMOD(suffix, type, f, whole)                                                   \
-    FZ_INLINE type fz_fmod_##suffix(type x, type y) {                                     \
-        type a = __builtin_fabs##f(x), b = __builtin_fabs##f(y), quotient = a / b;        \
-        if (!(FZ_FAST_FMA && quotient < whole && b < __builtin_inf##f())) return __builtin_fmod##f(x, y); \
-        type rest = __builtin_fma##f(-__builtin_trunc##f(quotient), b, a);                \
-        return __builtin_copysign##f(rest < 0 ? rest + b : rest, x);                      \
+ * whole, and a fused multiply-add then leaves the remainder exactly. The library's is behind a call of our own,
+ * or clang would take it for one cheap instruction and run it for every element. */
+#define FZ_FMOD(suffix, type, f, whole)                                                                    \
+    __attribute__((noinline, unused)) static type fz_slow_fmod_##suffix(type x, type y) {                  \
+        return __builtin_fmod##f(x, y);                                                                    \
+    }                                                                                                      \
+    FZ_INLINE type fz_fmod_##suffix(type x, type y) {                                                      \
+        type a = __builtin_fabs##f(x), b = __builtin_fabs##f(y), quotient = a / b;                         \
+        if (!(FZ_FAST_FMA && quotient < whole && b < __builtin_inf##f())) return fz_slow_fmod_##suffix(x, y); \
+        type rest = __builtin_fma##f(-__builtin_trunc##f(quotient), b, a);                                 \
+        return __builtin_copysign##f(rest < 0 ? rest + b : rest, x);                                       \
     }
 FZ_FMOD(f32, float, f, 0x1p23f)
 FZ_FMOD(f64, double, , 0x1p52)
