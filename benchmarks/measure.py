@@ -20,13 +20,14 @@ Record = dict[str, Any]
 
 CACHE_VARIABLES = ("FUSEE_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUPY_CACHE_DIR")
 MIN_SAMPLE_SECONDS = 1e-3
+QUEUED = 10  # calls before each wait on a GPU, so that dispatch overlaps kernels as it does in a real program
 
 
 class Trial:
     """One workload under one contestant. Making it is the first call."""
 
     def __init__(self, contestant: Contestant, case: Case) -> None:
-        self.contestant, self.case, self.samples = contestant, case, list[float]()
+        self.contestant, self.case, self.samples, self.latencies = contestant, case, list[float](), list[float]()
         f, host_args = case.build(contestant.xp)
         if contestant.device == "cpu":
             # Pages mapped from a file are not what a user's arrays live in.
@@ -44,18 +45,30 @@ class Trial:
         self.contestant.wait(result)
         return result
 
+    def call_queued(self) -> None:
+        for _ in range(QUEUED - 1):
+            self.compiled(*self.args)
+        self.call()  # every contestant runs its calls in order
+
     def mismatch(self, result: Any) -> str | None:
         return self.case.mismatch([self.contestant.to_numpy(x) for x in leaves(result)])
 
     def time(self, seconds: float) -> None:
         """The warm-up refills the caches, and outlasts the spinning of the last contestant's threads."""
         warm_up = _sample(self.call, 1, seconds / 2)
-        self.samples += _sample(self.call, max(1, int(MIN_SAMPLE_SECONDS / min(warm_up))), seconds)
+        waited = _sample(self.call, max(1, int(MIN_SAMPLE_SECONDS / min(warm_up))), seconds)
+        if self.contestant.device == "cpu":
+            self.samples += waited
+        else:
+            self.latencies += waited
+            self.samples += [total / QUEUED for total in _sample(self.call_queued, 1, seconds)]
 
     def finish(self) -> Record:
         record: Record = {"status": "ok", "first_call_ms": 1e3 * self.first_call}
         if ms := [1e3 * seconds for seconds in self.samples]:
             record.update(ms=statistics.median(ms), min_ms=min(ms), max_ms=max(ms), samples=len(ms))
+            if self.latencies:
+                record.update(latency_ms=1e3 * statistics.median(self.latencies))
             # Later calls take other paths than the first: cached launches, reused buffers.
             self.problem = self.problem or self.mismatch(self.call())
             record.update(self.contestant.stats(self.compiled, self.args))

@@ -19,7 +19,8 @@ OVERHEAD_WORKLOAD = "tiny_call"
 def summarise(results: Results) -> dict[str, Any]:
     peers = [name for name in results if name not in ("fusee", FUSEE_WARM)]
     rivals = {LABELS[name]: [name] for name in peers if name in ("numpy", "cupy")} | {"fastest peer": peers}
-    speedups = {label: _speedups(results, names) for label, names in rivals.items()}
+    speedups = {label: _speedups(results, names, "ms") for label, names in rivals.items()}
+    speedups["fastest peer, in latency"] = _speedups(results, peers, "latency_ms")
     first_calls = {
         name: [record["first_call_ms"] for record in records.values() if "first_call_ms" in record]
         for name, records in results.items()
@@ -47,13 +48,13 @@ def markdown(run: dict[str, Any]) -> str:
     return "\n\n".join(filter(None, sections))
 
 
-def _speedups(results: Results, peers: Sequence[str]) -> dict[str, Any]:
+def _speedups(results: Results, peers: Sequence[str], measure: str) -> dict[str, Any]:
     ratios = {}
     for workload, record in results.get("fusee", {}).items():
         # A peer with a wrong result still counts, so that our tolerance can never flatter fusee.
-        times = [results[peer][workload]["ms"] for peer in peers if "ms" in results[peer][workload]]
+        times = [results[peer][workload][measure] for peer in peers if measure in results[peer][workload]]
         if times and record["status"] == "ok":
-            ratios[workload] = min(times) / record["ms"]
+            ratios[workload] = min(times) / record[measure]
     counted = {workload: ratio for workload, ratio in ratios.items() if workload != OVERHEAD_WORKLOAD}
     return {
         "workloads": ratios,
