@@ -11,17 +11,15 @@ import numpy as np
 from fusee.calling import trees
 from fusee.ir import dtypes
 from fusee.ir.dtypes import DType
-from fusee.ir.errors import FuseeError, UnsupportedError, located
+from fusee.ir.errors import FuseeError, located
 from fusee.ir.layout import Layout, NDArray, contiguous, inverse
-from fusee.ir.source import package, user_line
+from fusee.ir.source import user_line
 from fusee.methods import ArrayMethods
-from fusee.runtime import devices, storage, streams, transfers
+from fusee.runtime import devices, dlpack, foreign, storage, streams, transfers
 from fusee.runtime.storage import Storage
 from fusee.runtime.transfers import Span
 from fusee.tracing.scalars import Scalar
 from fusee.tracing.tracer import Tracer, check_plain
-
-_DL_CPU, _DL_CUDA, _DL_PINNED, _DL_MANAGED = 1, 2, 3, 13
 
 run_eagerly: Callable[[Any, Any, Any], Any] = NotImplemented  # set by `eager.py`, which needs jit
 
@@ -82,12 +80,6 @@ class Array(ArrayMethods):
         if not self._writeable:
             view.flags.writeable = False
         return view
-
-    def _cupy(self, queue: streams.Queue | None) -> Any:
-        """Its GPU memory, safe to use on `queue`."""
-        if queue:
-            self._storage.lend(queue)
-        return self._storage.cupy(self._layout, self.dtype)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
         if copy is False and self.device != "cpu":
@@ -154,26 +146,41 @@ class Array(ArrayMethods):
         return _unpickle, (np.array(self._numpy()), self.device)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (_DL_CPU, 0) if self.device == "cpu" else (_DL_CUDA, devices.number(self.device))
+        return (dlpack.CPU, 0) if self.device == "cpu" else (dlpack.CUDA, devices.number(self.device))
 
     def __dlpack__(
         self, *, stream: int | None = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
     ) -> Any:
-        options = {"max_version": max_version, "dl_device": dl_device, "copy": copy}
+        wanted = self.__dlpack_device__() if dl_device is None else tuple(dl_device)
+        if wanted not in (self.__dlpack_device__(), (dlpack.CPU, 0)):
+            raise BufferError(f"an array on {self.device} can't be exported to DLPack's device {wanted}")
+        is_moved = wanted != self.__dlpack_device__()
+        # A consumer from before version 1 has no flag to tell it that an array is read-only.
+        is_exposed = not self._writeable and (max_version is None or tuple(max_version) < dlpack.VERSION)
+        if copy is False and (is_moved or is_exposed):
+            reason = f"on {self.device}" if is_moved else "read-only"
+            raise BufferError(f"this array is {reason}, so it can't be exported like that without a copy")
+        exported = self
+        if is_moved:
+            exported, stream = moved(self, "cpu", False).block_until_ready(), None
+        elif copy or is_exposed:
+            exported = np.copy(self)
+        flags = 0 if exported._writeable else dlpack.READ_ONLY
+        flags |= 0 if exported is self else dlpack.IS_COPIED
+        return dlpack.labelled(exported._capsule(stream, max_version), self.dtype, wanted, flags)
+
+    def _capsule(self, stream: int | None, max_version: Any) -> Any:
+        memory, dtype = self._storage, dlpack.carrier(self.dtype)
         if self.device == "cpu":  # the protocol has no streams here, so it must have arrived
-            for fence in self._storage.fences:
+            for fence in memory.fences:
                 fence.wait()
-            return self._storage.numpy(self._layout, self.dtype).__dlpack__(stream=stream, **options)
-        if dl_device is not None and dl_device[0] == _DL_CPU:
-            if copy is False:
-                raise BufferError(f"an array on {self.device} can't be read without a copy")
-            return self._numpy().__dlpack__(max_version=max_version)
+            return memory.numpy(self._layout, dtype).__dlpack__(stream=stream, max_version=max_version)
         if stream == 0 or (stream is not None and stream < -1):
             raise ValueError(f"DLPack has no CUDA stream {stream}")
         with devices.using(self.device):
-            consumer = None if stream == -1 else streams.foreign_queue(self.device, stream or 1)
-            exported = np.copy(self) if copy else self
-            return exported._cupy(consumer).__dlpack__(stream=-1, max_version=max_version, dl_device=dl_device)
+            if stream != -1:
+                memory.lend(streams.foreign_queue(self.device, stream or streams.LEGACY))
+            return memory.cupy(self._layout, dtype).__dlpack__(stream=-1, max_version=max_version)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -189,7 +196,7 @@ class Array(ArrayMethods):
             "descr": self.dtype.descr,
             "data": (first if self.size else 0, not self._writeable),
             "strides": None if self._layout.is_contiguous else self.strides,
-            "stream": queue.handle or 1,
+            "stream": queue.handle or streams.LEGACY,
             "version": 3,
         }
 
@@ -215,36 +222,11 @@ def from_numpy(x: NDArray) -> Array:
 
 def adopted(value: Any) -> Array | NDArray:
     """Someone else's array, without a copy: as an Array if it is on a GPU, and otherwise as NumPy's."""
-    is_cupy = package(type(value).__module__) == "cupy"
-    if not is_cupy and hasattr(value, "__dlpack__") and value.__dlpack_device__()[0] not in (_DL_CUDA, _DL_MANAGED):
-        if value.__dlpack_device__()[0] not in (_DL_CPU, _DL_PINNED):
-            raise UnsupportedError(
-                f"{type(value).__name__} is on a device that fusee doesn't support. Copy it to the CPU."
-            )
-        return np.from_dlpack(value)
-    cupy = devices.require()
-    if is_cupy or hasattr(value, "__dlpack__"):  # DLPack makes CuPy's current stream wait for the producer
-        array = value if is_cupy else cupy.from_dlpack(value)
-        device, first, shape, strides, dtype = (
-            f"cuda:{array.device.id}",
-            array.data.ptr,
-            array.shape,
-            array.strides,
-            array.dtype,
-        )
-        home, writeable = streams.cupy_queue(device), True
-    else:
-        array, interface = value, value.__cuda_array_interface__
-        (first, read_only), shape, dtype = interface["data"], tuple(interface["shape"]), np.dtype(interface["typestr"])
-        strides = interface.get("strides") or tuple(s * dtype.itemsize for s in contiguous(shape).strides)
-        device = f"cuda:{devices.cuda().pointerGetAttributes(first).device if first else 0}"
-        home = streams.foreign_queue(device, interface["stream"]) if interface.get("stream") else None  # type: ignore[assignment]
-        writeable = not read_only
-    dtype = dtypes.supported(dtype)
-    layout, span = storage.layout_of(shape, strides, dtype.itemsize)
-    memory = storage.borrow(device, first, layout, span, dtype.itemsize, array)
-    memory.home, memory.is_foreign, memory.writeable = home, True, writeable
-    return Array(memory, layout, dtype, writeable)
+    found = foreign.adopt(value)
+    if isinstance(found, np.ndarray):
+        return found
+    memory, layout, dtype = found
+    return Array(memory, layout, dtype, memory.writeable)
 
 
 def is_sparse(layout: Layout) -> bool:

@@ -12,11 +12,11 @@ from fusee.calling import trees
 from fusee.functions import creation
 from fusee.functions.shapes import shape_of
 from fusee.ir import dtypes, ops
-from fusee.ir.errors import UnsupportedError
+from fusee.ir.graph import Type
 from fusee.ir.layout import contiguous
 from fusee.runtime import checks, devices, storage, streams
 from fusee.tracing import context
-from fusee.tracing.tracer import Tracer, from_node, lift, order_of
+from fusee.tracing.tracer import Cell, Tracer, from_node, lift, order_of
 
 
 def device_put(x: Any, device: str, *, non_blocking: bool = False) -> Any:
@@ -53,11 +53,13 @@ def empty(shape: Any, *, dtype: Any = None, device: str | None = None, pinned: b
     device = None if device is None else devices.parse(device)
     if pinned and device not in (None, "cpu"):
         raise ValueError(f"pinned memory is host memory, so it can't be on {device}")
-    if context.active_trace():
-        if pinned:
-            raise UnsupportedError("pinned memory can't be made under jit. Make it outside, and pass it in.")
+    if context.active_trace() and not pinned:
         return creation.empty(shape, dtype, device=device)
     layout, dtype = contiguous(shape_of(shape)), dtypes.supported(dtypes.F64 if dtype is None else dtype)
+    if context.active_trace():
+        trace = context.current()
+        node = trace.graph.add(ops.Empty(Type(layout.shape, dtype), modes.current.get().fills, pinned=True))
+        return Tracer(Cell(trace, node, is_pinned=True), layout)
     nbytes = layout.size * dtype.itemsize
     result = Array(
         storage.on_host(nbytes, pinned=True) if pinned else storage.allocate(device or "cpu", nbytes), layout, dtype

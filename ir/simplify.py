@@ -73,7 +73,7 @@ class SimplifyingGraph(Graph):
         op, inputs = node.op, node.inputs
         if not inputs or node.dtype == NOTHING.dtype or isinstance(op, ops.Transfer):
             return None
-        if node.size == 0:
+        if node.size == 0 and not isinstance(op, ops.Update):  # an update keeps its memory, which may be pinned
             return self.add(ops.Constant(np.empty(node.shape, node.dtype)))
         if isinstance(op, (ops.Elementwise, ops.Cast, ops.Copy)):
             values = [uniform_value(x) for x in inputs]

@@ -11,9 +11,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from fusee.ir.errors import DeviceError
+from fusee.ir.plan.target import ABSENT_CARD, Card
 from fusee.runtime.support import Library, ffi
 
 _WAY_OUT = 'Use device="cpu". To try the GPU code without a GPU, use backend="triton-interpreter" or .lower().'
+_SHARED_BYTES_ATTRIBUTE = 97  # cudaDevAttrMaxSharedMemoryPerBlockOptin
 _threads = threading.local()
 
 
@@ -89,8 +91,13 @@ def using(device: str) -> Iterator[None]:
         yield
 
 
-def capability(device: str) -> int:
-    return int(require(device).cuda.Device(number(device)).compute_capability)
+@functools.cache
+def card(device: str) -> Card:
+    if number(device) >= gpu_count():
+        return ABSENT_CARD
+    gpu = require(device).cuda.Device(number(device))
+    shared_bytes = cuda().deviceGetAttribute(_SHARED_BYTES_ATTRIBUTE, gpu.id)
+    return Card(int(gpu.compute_capability), shared_bytes, cuda().driverGetVersion() // 1000)
 
 
 class GpuFunction:

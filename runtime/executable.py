@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,21 +9,20 @@ import numpy as np
 
 from fusee.ir import ops
 from fusee.ir.dtypes import U8
-from fusee.ir.errors import DeviceError, located
+from fusee.ir.errors import DeviceError
 from fusee.ir.kernel.legalise import parameter_type
 from fusee.ir.layout import NDArray
-from fusee.ir.plan.steps import Buffer, Call, Launch, Place, Plan, walk
-from fusee.runtime import checks, devices, graphs, matmul, pools, storage, streams, transfers
+from fusee.ir.plan.steps import Buffer, Call, Launch, Place, Plan, Repeat, Step, walk
+from fusee.runtime import checks, devices, graphs, library, matmul, pools, storage, streams, transfers
 from fusee.runtime import table as tables
 from fusee.runtime.storage import Storage
 from fusee.runtime.streams import Fence, Queue
 from fusee.runtime.support import ffi
-from fusee.runtime.table import ERRORS_SLOT, FIRST_BLOCK, HostKernel, HostStep, Machine, ReadFlag, Table
+from fusee.runtime.table import ERRORS_SLOT, FIRST_BLOCK, HostKernel, HostStep, Machine, ReadFlag, Replay, Table
 from fusee.runtime.transfers import Span
 
 Arguments = Sequence[tuple[Storage, int]]  # each with the offset of its lowest element, in bytes
 SMALL_RESULTS = 1 << 14  # bytes
-_PAUSED = -1
 _SLOTS, _ADDRESS = ffi.typeof("int64_t[]"), ffi.typeof("intptr_t")
 _new = ffi.new
 
@@ -35,7 +32,9 @@ def gpu_of(plan: Plan) -> str | None:
     used |= {place.buffer.device for place in plan.results} | {step.device for step in plan.launches}
     if len(gpus := sorted(used - {"cpu"})) > 1:
         raise DeviceError(f"one function uses both {gpus[0]} and {gpus[1]}. Call fusee.device_put outside jit.")
-    return gpus[0] if gpus else None
+    touched = [buffer for step in walk(plan.steps) for buffer in (*step.reads, *step.writes)]
+    pins = any(buffer.is_pinned for buffer in [*touched, *(place.buffer for place in plan.results)])
+    return gpus[0] if gpus else "cuda:0" if pins else None
 
 
 class Executable:
@@ -67,19 +66,14 @@ class Executable:
             [layout.of(self._memory(slots, buffer).view(buffer.dtype)) for buffer, layout in places]
             for places in (step.inputs, step.outputs)
         )
-        with np.errstate(all="ignore"):
-            if isinstance(step.op, ops.Library):
-                _call_library(step, np, inputs, outputs)
-            else:
+        if isinstance(step.op, ops.Library):
+            _assign(outputs, library.on_host(step.op, inputs, step.line))
+        else:
+            with np.errstate(all="ignore"):
                 np.matmul(*inputs, out=outputs[0])
 
 
-def _call_library(step: Call, namespace: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-    assert isinstance(step.op, ops.Library)
-    try:
-        results = step.op.call(namespace, *inputs)
-    except np.linalg.LinAlgError as error:
-        raise located(type(error), str(error), step.lines[0] if step.lines else None) from None
+def _assign(outputs: Sequence[Any], results: Sequence[Any]) -> None:
     for output, result in zip(outputs, results):
         output[...] = result
 
@@ -110,7 +104,7 @@ class HostExecutable(Executable):
             slots[ERRORS_SLOT] = int(ffi.cast(_ADDRESS, record))
         try:
             while status := self.run_table(self.code, slots):
-                if status != _PAUSED:
+                if status != tables.PAUSED:
                     self._on_host(self.table.host_steps[status - 1], slots)
         finally:  # a failed check comes before whatever its garbage went on to cause
             if self.sites and (found := ffi.buffer(record)) != self._clean_record:
@@ -134,20 +128,19 @@ class GpuExecutable(Executable):
         self.fresh = [
             (slot, block, plan.arenas[block]) if isinstance(block, str) else (slot, block.device, block.nbytes)
             for block, slot in self.table.blocks.items()
-            if isinstance(block, str) or (block.role == "result" and not block.is_transferred)
+            if isinstance(block, str) or block.is_pinned or (block.role == "result" and not block.is_transferred)
         ]
+        self.pinned = {slot for b, slot in self.table.blocks.items() if isinstance(b, Buffer) and b.is_pinned}
+        self.awaited = _awaited_copies(plan.steps, set())
         # They may be dropped, with the function, while its kernels still run.
         self.constants = [memory for memory in self.table.constants.values() if memory.device != "cpu"]
         self.later = [0] * (len(self.table.blocks) - len(plan.arguments))
         self.result_slots = [self.table.blocks[buffer] for buffer in self.results]
         self._queue, self._must_choose = streams.cupy_queue(device), streams.chosen.get
         self._current_stream = devices.require().cuda.get_current_stream
-        is_long = graphs.FEWEST_LAUNCHES <= graphs.launch_count(plan.steps) <= graphs.MOST_LAUNCHES
-        can_capture = not self.table.host_steps and all(step.device != "cpu" for step in plan.launches)
-        self.replayer = (
-            graphs.Replayer(functools.partial(_launch_all, self.table, self.code)) if is_long and can_capture else None
-        )
-        self.is_plain = self.is_one_call and not self.replayer
+        replays = [step for step in self.table.host_steps if isinstance(step, Replay)]
+        self.replayers = {step: graphs.Replayer(self.code, step.start) for step in replays}
+        self.is_plain = self.is_one_call
         self.is_plain &= all(on_gpu and not written for on_gpu, written, _ in self.arguments)
         self.is_plain &= bool(self.results) and all(place != "cpu" for _, place, _ in self.fresh)
         self._is_small = sum(nbytes for _, _, nbytes in self.fresh) <= SMALL_RESULTS
@@ -170,8 +163,8 @@ class GpuExecutable(Executable):
     def _usual_queue(self) -> Queue | None:
         """The queue of the last call, if it is still the current one and needs no entering."""
         queue = self._queue
-        is_same = self._current_stream(self.index) is queue.stream and queue.handle != 2 and not self._must_choose()
-        return queue if is_same and devices.is_current(self.index) else None
+        is_same = self._current_stream(self.index) is queue.stream and queue.handle != streams.PER_THREAD
+        return queue if is_same and not self._must_choose() and devices.is_current(self.index) else None
 
     def run_plain(self, memories: Sequence[Storage], addresses: list[int], parameters: Sequence[int]) -> list[Storage]:
         """What `run` comes to with nothing to check, write, wait for or do on the host. Otherwise it gives nothing.
@@ -189,7 +182,7 @@ class GpuExecutable(Executable):
         ready = self._ready.pop(queue, None)
         fresh, places = ready or self._allocate(queue)
         cublas = matmul.cublas_handle(self.device) if self.table.uses_cublas else 0
-        status = self.run_table(self.code, [0, 0, 0, 0, queue.handle, cublas, 0, *addresses, *places, *parameters])
+        status = self.run_table(self.code, [0, 0, 0, 0, 0, queue.handle, cublas, 0, *addresses, *places, *parameters])
         fence = Fence(queue)
         for memory in memories:
             memory.release(fence, False)
@@ -211,15 +204,32 @@ class GpuExecutable(Executable):
         return fresh, places
 
 
-def _launch_all(table: Table, code: Any, words: list[int]) -> None:
-    slots = _new(_SLOTS, words)
-    while (status := table.native.run(code, slots)) == _PAUSED:
-        pass
-    devices.check(status and -1 - status)
-
-
 def _is_transfer(step: object) -> bool:
     return isinstance(step, Call) and isinstance(step.op, ops.Transfer)
+
+
+def _awaited_copies(steps: Sequence[Step], later: set[Buffer], changed: set[Buffer] | None = None) -> set[Step]:
+    """The transfers that the host must wait for, since it goes on to use their host memory.
+
+    `later` has the buffers that the host computes with after `steps`, and `changed` those of them that it writes.
+    """
+    awaited, changed = set[Step](), set() if changed is None else changed
+    for step in reversed(steps):
+        for inner in walk([step]) if isinstance(step, Repeat) else [step]:  # a loop's next trip comes later too
+            if not _is_transfer(inner):
+                later.update(inner.reads, inner.writes)
+                changed.update(inner.writes)
+        for block in step.blocks:
+            awaited |= _awaited_copies(block, later, changed)
+        if _is_transfer(step):
+            (source,), (target,) = step.reads, step.writes
+            if target.device == "cpu":
+                must_wait = target in later or not (target.is_transferred or target.is_pinned)
+            else:
+                must_wait = source.device == "cpu" and source in changed
+            if must_wait:
+                awaited.add(step)
+    return awaited
 
 
 class _GpuCall:
@@ -227,7 +237,7 @@ class _GpuCall:
 
     def __init__(self, plan: GpuExecutable, queue: Queue, arguments: Arguments, parameters: Sequence[int]) -> None:
         self.plan, self.queue, self.arguments, self.earlier = plan, queue, arguments, list[checks.Outcome]()
-        words = [0, 0, 0, 0, queue.handle, matmul.cublas_handle(plan.device) if plan.table.uses_cublas else 0, 0]
+        words = [0, 0, 0, 0, 0, queue.handle, matmul.cublas_handle(plan.device) if plan.table.uses_cublas else 0, 0]
         blocks: dict[int, Storage] = {}
         self.blocks = blocks
         for (memory, offset), (on_gpu, written, computed) in zip(arguments, plan.arguments):
@@ -241,7 +251,8 @@ class _GpuCall:
             words.append(memory.address + offset)
         words += plan.later
         for slot, device, nbytes in plan.fresh:
-            blocks[slot] = memory = storage.on_host(nbytes) if device == "cpu" else storage.on_gpu(queue, nbytes)
+            memory = storage.on_host(nbytes, slot in plan.pinned) if device == "cpu" else storage.on_gpu(queue, nbytes)
+            blocks[slot] = memory
             words[slot] = memory.address
         self.record = checks.take_record(len(plan.sites)) if plan.sites else None
         words[ERRORS_SLOT] = self.record[1] if self.record else 0
@@ -250,12 +261,10 @@ class _GpuCall:
     def run(self) -> tuple[list[Storage], checks.Outcome | None]:
         plan = self.plan
         try:
-            if plan.replayer:
-                plan.replayer.run(list(self.slots), self.queue)
-            while not plan.replayer and (status := plan.run_table(plan.code, self.slots)):
+            while status := plan.run_table(plan.code, self.slots):
                 if status > 0:
                     self._host_step(plan.table.host_steps[status - 1])
-                elif status != _PAUSED:
+                elif status != tables.PAUSED:
                     devices.check(-1 - status)
         except Exception:
             if outcome := self._finish():
@@ -304,12 +313,14 @@ class _GpuCall:
     def _host_step(self, step: HostStep) -> None:
         if isinstance(step, ReadFlag):
             self._read_flag(step.place)
+        elif isinstance(step, Replay):
+            self.plan.replayers[step].run(list(self.slots))
+            self.slots[tables.RESUME_SLOT] = step.end
         elif isinstance(step, Call) and isinstance(step.op, ops.Transfer):
             self._transfer(step, step.op)
-        elif isinstance(step, Call) and step.inputs[0].buffer.device != "cpu":
+        elif isinstance(step, Call) and isinstance(step.op, ops.Library) and step.inputs[0].buffer.device != "cpu":
             inputs, outputs = ([self._cupy(place) for place in places] for places in (step.inputs, step.outputs))
-            with _cupy_raises_like_numpy():
-                _call_library(step, devices.require(), inputs, outputs)
+            _assign(outputs, library.on_gpu(step.op, inputs, step.line, self.queue))
         else:
             self.plan._on_host(step, self.slots)
 
@@ -335,7 +346,7 @@ class _GpuCall:
             if span.storage.device != "cpu" and plan.computes:  # the copy stream must see this call's work so far
                 span.storage.acquire(queue, writing=True)
                 span.storage.release(Fence(queue), wrote=True)
-        blocking = not op.non_blocking or (op.device == "cpu" and (buffer in plan.computed or into is not None))
+        blocking = not op.non_blocking or (op.device == "cpu" and step in plan.awaited)
         nbytes = target.layout.size * buffer.dtype.itemsize
         arrived = transfers.transfer(origin, nbytes, op.device, not blocking, into)
         if buffer.is_transferred:
@@ -349,13 +360,5 @@ class _GpuCall:
         )
         if in_argument or (step is not plan.last_step and plan.computes):
             queue.wait_for(arrived.written)
-        if source.buffer.device == "cpu" and source.buffer in plan.written and arrived.written:
+        if step in plan.awaited and arrived.written:
             arrived.written.wait()
-
-
-@contextlib.contextmanager
-def _cupy_raises_like_numpy() -> Any:
-    import cupyx
-
-    with cupyx.errstate(linalg="raise"):
-        yield

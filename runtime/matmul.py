@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import functools
+import platform
+import sys
 import threading
+import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,20 +21,37 @@ from fusee.runtime import devices, support
 from fusee.runtime.support import Library, ffi
 
 _LETTERS = {"f": "s", "d": "d", "F": "c", "D": "z"}
+LARGEST_INT = 2**31 - 1
+# A BLAS's thread count, to get and to set.
+_THREAD_CONTROLS = [
+    ("scipy_openblas_get_num_threads64_", "scipy_openblas_set_num_threads64_"),
+    ("openblas_get_num_threads64_", "openblas_set_num_threads64_"),
+    ("openblas_get_num_threads", "openblas_set_num_threads"),
+    ("MKL_Get_Max_Threads", "MKL_Set_Num_Threads"),
+]
 _threads = threading.local()
+_idle_handles: defaultdict[str, list[int]] = defaultdict(list)
+
+
+def blas_functions(dtype: DType, largest: int = 0) -> list[int] | None:
+    """gemm, gemv and any thread controls of the BLAS that NumPy has loaded, if it takes sizes up to `largest`."""
+    patterns = ["scipy_{}64_", "{}64_", "{}$NEWLAPACK$ILP64", "{}_64"]
+    # An int argument takes a whole word, and so can be passed as 64 bits, everywhere but on Apple's Arm.
+    if largest <= LARGEST_INT and (sys.platform, platform.machine()) != ("darwin", "arm64"):
+        patterns.append("{}")
+    letter = _LETTERS[dtype.char]
+    products = _first_found([(p.format(f"cblas_{letter}gemm"), p.format(f"cblas_{letter}gemv")) for p in patterns])
+    return products and products + (_first_found(_THREAD_CONTROLS) or [0, 0])
+
+
+def _first_found(choices: Sequence[Sequence[str]]) -> list[int] | None:
+    return next(filter(all, (list(map(_in_numpy, names)) for names in choices)), None)
 
 
 @functools.cache
-def blas_functions(dtype: DType) -> list[int] | None:
-    """The BLAS that NumPy has loaded, if it takes 64-bit sizes as the one in NumPy's wheels does."""
+def _in_numpy(name: str) -> int:
     core: Any = np._core
-    library, letter = Library(core._multiarray_umath.__file__), _LETTERS[dtype.char]
-    names = [f"cblas_{letter}gemm", f"cblas_{letter}gemv", "openblas_get_num_threads", "openblas_set_num_threads"]
-    for pattern in ("scipy_{}64_", "{}64_", "{}$NEWLAPACK$ILP64"):
-        addresses = [library.address(pattern.format(name)) for name in names]
-        if all(addresses[:2]):
-            return addresses if all(addresses) else [*addresses[:2], 0, 0]
-    return None
+    return Library(core._multiarray_umath.__file__).address(name)
 
 
 def own_gemm(dtype: DType, dimensions: Sequence[int]) -> int:
@@ -61,27 +82,30 @@ def _cublas() -> Library:
 
 
 def cublas_functions(dtype: DType) -> list[int]:
-    names = (f"cublas{_LETTERS[dtype.char].upper()}gemmStridedBatched", "cublasSetStream_v2")
+    names = (f"cublas{_LETTERS[dtype.char].upper()}gemmStridedBatched_64", "cublasSetStream_v2")
     return [_cublas().address(name) for name in names]
 
 
 class _Handle:
-    def __init__(self) -> None:
-        handle = ffi.new("intptr_t *")
-        status = _cublas().function("cublasCreate_v2", "int (*)(intptr_t *)")(handle)
-        devices.check(status and 10000 + status)
-        self.address, self._destroy = int(handle[0]), _cublas().function("cublasDestroy_v2", "int (*)(intptr_t)")
+    """Goes to the next thread when its own ends. Destroying it would wait for the whole GPU."""
 
-    def __del__(self) -> None:
-        if hasattr(self, "_destroy") and threading.main_thread().is_alive():
-            self._destroy(self.address)
+    def __init__(self, device: str) -> None:
+        idle = _idle_handles[device]
+        try:
+            self.address = idle.pop()
+        except IndexError:
+            handle = ffi.new("intptr_t *")
+            status = _cublas().function("cublasCreate_v2", "int (*)(intptr_t *)")(handle)
+            devices.check(status and 10000 + status)
+            self.address = int(handle[0])
+        weakref.finalize(self, idle.append, self.address)
 
 
 def cublas_handle(device: str) -> int:
     """This thread's own, so that nobody else's settings, such as TF32, apply to it."""
     handles = _threads.__dict__
     if device not in handles:
-        handles[device] = _Handle()
+        handles[device] = _Handle(device)
     return int(handles[device].address)
 
 
@@ -99,7 +123,7 @@ def dimensions(a: Layout, b: Layout) -> list[int]:
             batch.append((extent, a_step, b_step))
     if batch and batch[-1][2] == 0 and not a_transposed:  # one matrix against a stack is one taller product
         extent, step, _ = batch[-1]
-        if (step == m * lda or (m == 1 and k <= step)) and m * extent < 2**31 and step < 2**31:
+        if step == m * lda or (m == 1 and k <= step):
             lda, m, batch = lda if m > 1 else step, m * extent, batch[:-1]
     batch = batch or [(1, 0, 0)]
     return [m, n, k, a_transposed, lda, b_transposed, ldb, len(batch), *(n for axis in batch for n in axis)]

@@ -20,7 +20,7 @@ _parked = Parking()
 
 def _fence_on(queue: Queue) -> Fence:
     with devices.using(queue.device):
-        return Fence(queue)
+        return Fence(queue.reachable())
 
 
 class Storage:
@@ -37,12 +37,14 @@ class Storage:
         self.reads: dict[object, Fence] = {}  # the latest on each stream
 
     def __del__(self) -> None:
-        if self.is_pinned or self.reads or self.guests or (self.written and self.written.queue is not self.home):
+        is_writing = self.written and (self.is_foreign or self.written.queue is not self.home)
+        if self.is_pinned or self.reads or self.guests or is_writing:
             with contextlib.suppress(Exception):  # the interpreter may be shutting down
                 self._retire()
 
     def _retire(self) -> None:
-        home, owner = self.home and self.home.key, self.owner
+        # Our memory is reused only on its home stream. Another library may reuse its own on any.
+        home, owner = None if self.is_foreign else self.home and self.home.key, self.owner
         fences = [fence for fence in self.fences if not fence.passed and fence.queue.key != home]
         fences += [_fence_on(guest) for guest in self.guests if guest.key != home]
         if isinstance(owner, pools.Block):
@@ -75,7 +77,7 @@ class Storage:
                     self.reads.pop(key, None)
             self.reads[fence.queue.key] = fence
         if self.is_foreign and self.home:  # its owner knows nothing of fences
-            self.home.wait_for(fence)
+            self.home.reachable().wait_for(fence)
 
     def lend(self, queue: Queue) -> None:
         """Lets another library use it on `queue` from now on."""
@@ -91,6 +93,7 @@ class Storage:
         heir = Storage(self.device, self.address, self.nbytes, self, self.home)
         heir.written, heir.reads, heir.outcome = self.written, dict(self.reads), self.outcome
         heir.is_pinned, heir.is_foreign, heir.guests = self.is_pinned, self.is_foreign, self.guests
+        heir.writeable = self.writeable
         if isinstance(self.owner, Storage):  # so that a loop of donations builds no chain
             heir.owner = self.owner
         return heir
@@ -104,6 +107,8 @@ class Storage:
             self.written.wait()
         for fence in list(self.reads.values()) if writing else ():
             fence.wait()
+        if _parked.entries:
+            _parked.sweep()
         while self.outcome and self.outcome.matters:
             self.outcome.raise_failure()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -12,14 +13,23 @@ from typing import Any
 
 from fusee.runtime import devices
 
+LEGACY, PER_THREAD = 1, 2  # the handles of the default streams
+
 chosen: ContextVar[tuple[Queue, ...]] = ContextVar("fusee_streams", default=())  # innermost last
 _spare_events: defaultdict[str, list[int]] = defaultdict(list)
+_serials = itertools.count(1)
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.serial = next(_serials)  # unlike a thread's identifier, it is never used again
+
+
+_thread = _Thread()
 
 
 class Queue:
     """A CuPy stream on a device."""
-
-    __slots__ = ("device", "stream", "handle", "key", "allocate", "cuda", "spare_events", "copies")
 
     def __init__(self, device: str, stream: Any) -> None:
         self.device, self.stream, self.handle = device, stream, int(stream.ptr)
@@ -29,8 +39,14 @@ class Queue:
             _spare_events[device],
         )
         self.copies: dict[bool, Fence] = {}  # the last in each direction that was asked for under it
-        # Handle 2 is a different stream in each thread.
-        self.key = (device, self.handle, threading.get_ident() if self.handle == 2 else 0)
+        self.key = (device, self.handle, _thread.serial if self.handle == PER_THREAD else 0)
+        self.fft_plans: list[tuple[Any, Any]] = []
+        self.fft_lock = threading.Lock()
+
+    def reachable(self) -> Queue:
+        """Another thread's default stream has no handle here. The legacy stream is ordered with all of those."""
+        is_anothers = self.handle == PER_THREAD and self.key[2] != _thread.serial
+        return foreign_queue(self.device, LEGACY) if is_anothers else self
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -83,9 +99,8 @@ def copy_queue(device: str, upward: bool) -> Queue:
 
 
 def cupy_queue(device: str) -> Queue:
-    return _queue_of(
-        device, devices.require(device).cuda.get_current_stream(devices.number(device)), threading.get_ident()
-    )
+    stream = devices.require(device).cuda.get_current_stream(devices.number(device))
+    return _queue_of(device, stream, _thread.serial if stream.ptr == PER_THREAD else 0)
 
 
 @functools.lru_cache(64)
@@ -112,9 +127,9 @@ class _Foreign:
 
 
 def foreign_queue(device: str, handle: int) -> Queue:
-    """The stream that DLPack or the CUDA array interface calls `handle`. 1 is the legacy default stream."""
+    """The stream that DLPack or the CUDA array interface calls `handle`."""
     streams = devices.require(device).cuda.Stream
-    return Queue(device, streams.null if handle in (0, 1) else streams.from_external(_Foreign(handle)))
+    return Queue(device, streams.null if handle in (0, LEGACY) else streams.from_external(_Foreign(handle)))
 
 
 class Parking:

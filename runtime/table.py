@@ -15,6 +15,7 @@ is a slot and a number to add to it.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -26,7 +27,10 @@ from fusee.runtime import devices, matmul, pools, storage, support, transfers
 from fusee.runtime.storage import Storage
 
 STOP, CALL, HOST, DEREFERENCE, CLEAR, JUMP, JUMP_UNLESS, LOOP, NEXT = range(9)
-ZERO_SLOT, RESUME_SLOT, TICK_SLOT, ERRORS_SLOT, STREAM_SLOT, CUBLAS_SLOT, FLAG_SLOT, FIRST_BLOCK = range(8)
+ZERO_SLOT, RESUME_SLOT, TICK_SLOT, ERRORS_SLOT, RECORDER_SLOT, STREAM_SLOT, CUBLAS_SLOT, FLAG_SLOT = range(8)
+FIRST_BLOCK = 8
+PAUSED = -1
+FEWEST_REPLAYED, MOST_REPLAYED = 8, 100_000  # launches in one CUDA graph
 
 Operand: TypeAlias = tuple[int, int]
 
@@ -58,7 +62,25 @@ class ReadFlag(NamedTuple):
     place: Place
 
 
-HostStep: TypeAlias = Launch | Call | ReadFlag
+class Replay(NamedTuple):
+    """A host step that queues the kernels from `start` on as a CUDA graph. The table goes on at `end`."""
+
+    start: int
+    end: int
+
+
+HostStep: TypeAlias = Launch | Call | ReadFlag | Replay
+
+
+def _is_gpu_kernels(step: Step) -> bool:
+    """Whether it comes to a fixed list of launches."""
+    if isinstance(step, Repeat):
+        return step.trips is not None and all(map(_is_gpu_kernels, step.body))
+    return isinstance(step, Launch) and step.device != "cpu"
+
+
+def _launch_count(steps: Sequence[Step]) -> int:
+    return sum((step.trips or 0) * _launch_count(step.body) if isinstance(step, Repeat) else 1 for step in steps)
 
 
 def as_word(value: np.generic) -> int:
@@ -69,18 +91,18 @@ def as_word(value: np.generic) -> int:
 class Table:
     """The slots after the fixed ones are `blocks`, then the call's parameters, then loop counters.
 
-    A block is an argument, a result, the target of a transfer, or a device's arena (named by the device).
+    A block is an argument, a result, a transfer's target, pinned memory, or a device's arena (named by the device).
     """
 
     def __init__(self, plan: Plan, machines: Mapping[Any, Machine], parameters: int) -> None:
         self.machines, self.native = machines, support.load()
         steps = list(walk(plan.steps))
-        arrivals = [buffer for step in steps for buffer in step.writes if buffer.is_transferred]
+        apart = [b for step in steps for b in (*step.reads, *step.writes) if b.is_transferred or b.is_pinned]
         blocks: list[Buffer | str] = [
             *plan.arguments,
             *(place.buffer for place in plan.results),
             *plan.arenas,
-            *arrivals,
+            *apart,
         ]
         self.blocks: dict[Buffer | str, int] = {b: FIRST_BLOCK + n for n, b in enumerate(dict.fromkeys(blocks))}
         self.first_parameter = FIRST_BLOCK + len(self.blocks)
@@ -92,11 +114,16 @@ class Table:
         self.uses_cublas = False
         self.words: list[int] = []
 
-    def write(self, steps: Sequence[Step], data_offset: int | None) -> Any:
+    def write(self, steps: Sequence[Step], data_offset: int | None, replays: bool = True) -> Any:
         """With `data_offset`, blocks arrive as the addresses of NumPy array objects."""
         for slot in self.blocks.values() if data_offset else ():
             self.words += [DEREFERENCE, slot, data_offset or 0]
-        self._steps(steps)
+        for is_kernels, group in itertools.groupby(steps, _is_gpu_kernels):
+            run = list(group)
+            if replays and is_kernels and FEWEST_REPLAYED <= _launch_count(run) <= MOST_REPLAYED:
+                self._replay(run)
+            else:
+                self._steps(run)
         return support.ffi.new("int64_t[]", [*self.words, STOP])
 
     def locate(self, buffer: Buffer) -> Operand:
@@ -133,6 +160,13 @@ class Table:
     def _host(self, step: HostStep) -> None:
         self.host_steps.append(step)
         self.words += [HOST, len(self.host_steps)]
+
+    def _replay(self, steps: Sequence[Step]) -> None:
+        self._host(Replay(0, 0))
+        start = len(self.words)
+        self._steps(steps)
+        self.words.append(STOP)
+        self.host_steps[-1] = Replay(start, len(self.words))
 
     def _jump(self, instruction: int, *rest: int) -> int:
         """Writes a jump, and returns the position of its target, to be filled in."""
@@ -183,7 +217,8 @@ class Table:
             operands += [0, 0]  # Triton's scratch pointers
             launch = devices.driver().address("cuLaunchKernel")
             shape = machine.programs(extents), machine.threads, machine.shared_bytes
-            self._call("fz_launch", launch, machine.function.handle, *shape, (STREAM_SLOT, 0), len(operands), *operands)
+            queue = (STREAM_SLOT, 0), (RECORDER_SLOT, 0)
+            self._call("fz_launch", launch, machine.function.handle, *shape, *queue, len(operands), *operands)
         else:
             self._host(step)
 
@@ -194,7 +229,7 @@ class Table:
         if c.buffer.device != "cpu":
             self.uses_cublas = True
             library += [*matmul.cublas_functions(dtype), (CUBLAS_SLOT, 0), (STREAM_SLOT, 0), 0]
-        elif functions := matmul.blas_functions(dtype):
+        elif functions := matmul.blas_functions(dtype, max(dimensions)):
             library += [*functions, matmul.own_gemm(dtype, dimensions)]
         else:
             self._host(step)

@@ -58,8 +58,8 @@ def timed(
         else:
             timeline.add(step.activity, queue, started.at, timeline.stamp(queue))
 
-    twin.table, twin.code = table, table.write(plan.steps, None if on_gpu else numpy_data_offset())
+    twin.table, twin.code = table, table.write(plan.steps, None if on_gpu else numpy_data_offset(), replays=False)
     twin._on_host, twin.is_one_call = on_host, False  # type: ignore[method-assign]
     if isinstance(twin, GpuExecutable):
-        twin.is_plain, twin.replayer = False, None  # those ways to run never return to Python
+        twin.is_plain = False  # that way to run never returns to Python
     return twin

@@ -46,3 +46,27 @@ def jit(backend):
 def lower(request):
     """Lowers a call for each code generator, which needs no GPU."""
     return lambda function, *args: fusee.jit(function, backend=request.param).lower(*args)
+
+
+@pytest.fixture
+def cupy():
+    return pytest.importorskip("cupy")
+
+
+@pytest.fixture
+def stall(cupy):
+    """Keeps a stream busy for a while, so that anything not ordered after it runs first."""
+    spin = cupy.RawKernel(
+        'extern "C" __global__ void spin() { long long t = clock64(); while (clock64() - t < 400000000LL) {} }', "spin"
+    )
+    spin.compile()
+
+    def start(stream=None):
+        with (
+            cupy.cuda.Stream.from_external(stream)
+            if isinstance(stream, fusee.Stream)
+            else stream or cupy.cuda.Stream.null
+        ):
+            spin((1,), (1,), ())
+
+    return start

@@ -19,6 +19,7 @@ from fusee.ir.kernel.kernel import Kernel, points, stride
 from fusee.ir.plan.splitting import is_single_pass, reduces_columns
 
 PROGRAMS = 512  # enough to fill a large GPU
+NARROWEST_SIDE = 8  # points: fewer neighbouring floats would not fill a 32-byte sector
 HEAVY = 150  # the cost of a point, past which its values crowd the registers
 
 
@@ -45,6 +46,15 @@ class Blocks(NamedTuple):
         parallel = [side for side in self.sides if not side.is_reduced]
         tiles = [-(-math.prod(extents[axis.number] for axis in side.axes) // side.block) for side in parallel]
         return math.prod(tiles) * math.prod(extents[axis.number] for axis in self.outer)
+
+    def halved(self) -> Blocks:
+        """With half the points. The first side gives way first: a reduced side that is cut takes several trips."""
+        first, *others = self.sides
+        if first.block > NARROWEST_SIDE or not others:
+            sides = (first._replace(block=first.block // 2), *others)
+        else:
+            sides = (first, others[0]._replace(block=others[0].block // 2))
+        return self._replace(sides=sides, warps=max(1, self.warps // 2))
 
 
 def choose_blocks(kernel: Kernel) -> Blocks:

@@ -39,9 +39,10 @@ class _Mask(NamedTuple):
     axes: int
 
 
-def generate(kernel: Kernel, name: str, fast_math: bool) -> TritonKernel:
+def generate(kernel: Kernel, name: str, fast_math: bool, blocks: Blocks | None = None) -> TritonKernel:
     kernel = legalise(kernel)
-    printer = _Printer(kernel, name, fast_math)
+    blocks = blocks or (choose_bucket(kernel) if kernel.any_shape else choose_blocks(kernel))
+    printer = _Printer(kernel, name, fast_math, blocks)
     signature = {label: f"*{signature_type(storage_type(p.dtype))}" for p, label in printer.pointers.items()}
     signature |= {f"p{number}": signature_type(parameter_type(dtype)) for number, dtype in enumerate(kernel.scalars)}
     signature |= {"errors": "*i64"} if kernel.has_checks else {}
@@ -73,9 +74,9 @@ def _digits(number: str, bases: Sequence[str]) -> list[str]:
 
 
 class _Printer:
-    def __init__(self, kernel: Kernel, name: str, fast_math: bool) -> None:
+    def __init__(self, kernel: Kernel, name: str, fast_math: bool, blocks: Blocks) -> None:
         self.kernel, self.name, self.fast_math = kernel, name, fast_math
-        self.blocks = choose_bucket(kernel) if kernel.any_shape else choose_blocks(kernel)
+        self.blocks = blocks
         self.pointers = pointer_names(kernel)
         self.index_type = I32 if _fits_32_bits(kernel) else I64
         self.limits = {axis: f"p{limit.attr}" for axis, limit in kernel.limits}

@@ -10,13 +10,13 @@ import atexit
 import os
 import pickle
 import subprocess
-import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
 
 from fusee.backends.triton.compiler import triton_version
 from fusee.backends.triton.generate import TritonKernel
+from fusee.backends.triton.stages import child_process
 from fusee.ir.errors import CompilerError
 
 _lock = threading.Lock()
@@ -47,9 +47,7 @@ def run(kernel: TritonKernel, programs: int, arguments: Sequence[Any]) -> None:
 
 def _start() -> subprocess.Popen[bytes]:
     triton_version()
-    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    words = [sys.executable, "-P", "-m", "fusee.backends.triton.interpreter_worker"]
-    return subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+    return child_process("fusee.backends.triton.interpreter_worker", interprets=True)
 
 
 @atexit.register

@@ -62,6 +62,10 @@ def is_array(leaf: Any) -> bool:
     return type(leaf) is np.ndarray or type(leaf) is Array
 
 
+def is_read_only(leaf: Any) -> bool:
+    return not leaf._writeable if type(leaf) is Array else type(leaf) is np.ndarray and not leaf.flags.writeable
+
+
 def device_of(leaf: Any) -> str:
     return leaf.device if type(leaf) is Array else "cpu"
 

@@ -77,10 +77,9 @@ class Code:
         return c_compiler.build_library(c.HEADER + "".join(self.c[kernel].text for kernel in kernels), self.fast_math)
 
     def _build_cubin(self, kernel: Kernel) -> triton_compiler.Cubin:
-        device = self.launches[kernel][0].device
-        is_there = devices.number(device) < devices.gpu_count()
-        capability = devices.capability(device) if is_there else triton_compiler.DEFAULT_CAPABILITY
-        return triton_compiler.build_cubin(self.triton[kernel], capability, self.fast_math)
+        card = devices.card(self.launches[kernel][0].device)
+        self.triton[kernel], cubin = triton_compiler.build_to_fit(kernel, self.triton[kernel], card, self.fast_math)
+        return cubin
 
     def _load(self, libraries: dict[tuple[Kernel, ...], Path], cubins: Sequence[Any]) -> dict[Kernel, Machine]:
         machines: dict[Kernel, Machine] = {}

@@ -201,7 +201,8 @@ class Jitted:
         requested = settings.device or ("cpu" if settings.backend not in (None, "triton") else None)
         device = arguments.call_device(leaves, requested)
         device = "cuda:0" if device == "cpu" and settings.backend == "triton" else device
-        donated, shared = self._donated(structure), arguments.Overlaps()
+        donated = {position for position in self._donated(structure) if not arguments.is_read_only(leaves[position])}
+        shared = arguments.Overlaps()
         while True:  # whether arguments overlap matters only once it is known which are written
             stager = staging.Stager(
                 leaves, device, bool(settings.device or settings.backend), shared, scalar_types or {}

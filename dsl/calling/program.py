@@ -50,6 +50,7 @@ class Program:
         # Whose overlaps the program depends on. Sharing can make a write idle, as in `a[:] = b` where a is b.
         self.watched = self.written | {position for found in staged.overlaps for position, _ in found}
         self.donated = [position for position in donated if type(leaves[position]) is Array]
+        self._donors = self.written.intersection(donated)
         self.gives_numpy = staged.device == "cpu" and not any(type(leaf) is Array for leaf in leaves)
         self.firsts = [group.first.position for group in groups]
         self._takes_arrays = all(type(leaves[position]) is Array for position in self.firsts)
@@ -79,6 +80,8 @@ class Program:
         """What the call's scalars come to, or None if the program doesn't apply to it."""
         staged = self.staged
         if self.watched and arguments.overlaps(leaves, self.positions, self.watched) != staged.overlaps:
+            return None
+        if self._donors and any(arguments.is_read_only(leaves[position]) for position in self._donors):
             return None
         return staged.prologue.replay([leaves[p] for p in staged.scalars]) if staged.scalars else _NO_SCALARS
 
@@ -122,8 +125,7 @@ class Program:
             self._prepare()
         staged, executable, (values, parameters) = self.staged, self.executable, admitted
         for position in self.written:
-            x = leaves[position]
-            if not (x._writeable if type(x) is Array else x.flags.writeable):
+            if arguments.is_read_only(leaves[position]):
                 self._check_read_only(leaves, position)
         inputs, outcome = [leaves[position] for position in self.firsts], None
         for number in self._packed:
@@ -156,7 +158,7 @@ class Program:
     def _check_read_only(self, leaves: Sequence[Any], position: int) -> None:
         """A read-only view may share memory with a written array."""
         group = next(group for group in self.staged.groups if any(p == position for p, _ in group.members))
-        if not any(x._writeable if type(x := leaves[p]) is Array else x.flags.writeable for p, _ in group.members):
+        if all(arguments.is_read_only(leaves[p]) for p, _ in group.members):
             message = (
                 f"assignment destination is read-only: the function writes {self.staged.labels[position]}. Pass a copy."
             )
@@ -228,6 +230,8 @@ class _Reference:
         for node in staged.graph.nodes:
             if isinstance(node.op, ops.Transfer) and node.op.device != "cpu":
                 raise located(ValueError, 'backend="numpy" has no GPU to transfer to. Leave backend out.', node.line)
+            if isinstance(node.op, ops.Empty) and node.op.pinned:
+                raise located(ValueError, 'backend="numpy" has no pinned memory. Leave backend out.', node.line)
 
     def run(self, inputs: list[NDArray], parameters: Sequence[int]) -> list[NDArray]:
         graph, types = self.staged.graph, [dtype for _, dtype in self.staged.prologue.parameters]

@@ -132,7 +132,7 @@ class Stager:
             node = trace.input(Type(group.shape, group.dtype), device, labels[group.first.position], aligned)
             if device != trace.device and (is_numpy or first.is_pinned or self.uploads_all):
                 node = trace.graph.add(ops.Transfer(trace.device), node)
-            self.cells.append(Cell(trace, node, is_argument=True))
+            self.cells.append(Cell(trace, node, is_argument=True, is_pinned=not is_numpy and first.is_pinned))
             for position, layout in group.members:
                 self.stand_ins[position] = Tracer(self.cells[-1], layout)
                 self.stand_ins[position]._is_argument = True
@@ -173,6 +173,7 @@ class Stager:
             cell, writeable = x._cell, x._writeable and not _is_part_of_argument(x._cell)
             trace.adopt(cell.node, cell.trace)
             is_part = x._layout.size < cell.node.size and not isinstance(cell.node.op, (ops.Matmul, ops.Result))
+            is_part &= cell.is_argument or not cell.is_pinned  # a copy wouldn't be pinned
             if any(type(pick.place) is Tracer for pick in x._picks) or (
                 is_part and sharers[cell] == 1 and cell not in aliases
             ):

@@ -51,10 +51,18 @@ def value_needed(labels: list[str], line: Line | None = None) -> Exception:
     )
 
 
+def _pinned_memory(line: Line | None = None) -> Exception:
+    return refusal("pinned memory, which needs CUDA,", "Leave out pinned=True.", line)
+
+
 def check_exportable(program: Program) -> None:
     for _, key in program.staged.rebinds:
         raise refusal(f"rebinding {key!r} of an argument", "Write it in place with [...] =, or return the new value.")
+    if any(place.buffer.is_pinned for place in program.plan.results):
+        raise _pinned_memory()
     for step in walk(program.plan.steps):
+        if any(buffer.is_pinned for buffer in (*step.reads, *step.writes)):
+            raise _pinned_memory(step.line)
         if isinstance(step, Call) and not isinstance(step.op, ops.Matmul):
             line = next(iter(step.lines), None)
             if isinstance(step.op, ops.Print):

@@ -27,10 +27,10 @@ from fusee.tracing.scalars import Scalar, replayed
 
 
 class Cell:
-    __slots__ = ("trace", "node", "is_argument")
+    __slots__ = ("trace", "node", "is_argument", "is_pinned")
 
-    def __init__(self, trace: Trace, node: Node, is_argument: bool = False) -> None:
-        self.trace, self.node, self.is_argument = trace, node, is_argument
+    def __init__(self, trace: Trace, node: Node, is_argument: bool = False, is_pinned: bool = False) -> None:
+        self.trace, self.node, self.is_argument, self.is_pinned = trace, node, is_argument, is_pinned
 
 
 class PartCell(Cell):
@@ -40,6 +40,7 @@ class PartCell(Cell):
 
     def __init__(self, whole: Cell, part: str) -> None:
         self.trace, self.is_argument, self.whole, self.part = whole.trace, False, whole, part
+        self.is_pinned = False
         self._seen = whole.node, self._of(part)
 
     def _of(self, part: str) -> Node:
@@ -131,7 +132,9 @@ class Tracer(ArrayMethods):
                 "Pass the array in, as an operand or in the carry, and return it."
             )
         graph = trace.graph
-        if not (cell.is_argument or indices or self._picks) and layout.is_whole(cell.node.shape):
+        if cell.is_pinned and cell.node.device and value.device not in (None, cell.node.device):
+            value = graph.add(ops.Transfer(cell.node.device), value)
+        if not (cell.is_argument or cell.is_pinned or indices or self._picks) and layout.is_whole(cell.node.shape):
             cell.node = graph.add(ops.Copy(), build.reshape(graph, value, cell.node.shape))
             return
         window, picked = self._window(layout)
@@ -232,6 +235,10 @@ class Tracer(ArrayMethods):
     @property
     def device(self) -> str:
         return self._cell.node.device or self._cell.trace.device
+
+    @property
+    def is_pinned(self) -> bool:
+        return self._cell.is_pinned
 
     @property
     def flags(self) -> Any:

@@ -77,14 +77,19 @@ class Empty(Source):
 
     type: Type
     filled: bool = False
+    pinned: bool = False  # it is page-locked host memory
     pure = False
+
+    def place(self, *inputs: Node) -> str | None:
+        return "cpu" if self.pinned else None
 
     def evaluate(self, *inputs: Any) -> Any:
         shape, dtype = self.type
         return np.full(shape, dtypes.poison(dtype) if self.filled else 0, dtype)
 
     def describe(self) -> str:
-        return "empty filled" if self.filled else "empty"
+        name = "empty filled" if self.filled else "empty"
+        return f"{name} pinned=True" if self.pinned else name
 
 
 @dataclass(frozen=True)

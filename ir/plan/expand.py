@@ -48,6 +48,9 @@ def expand(graph: Graph, options: Options) -> Graph:
                 8 * SCAN_BLOCK, node.size // 256
             ):
                 return _scan_in_blocks(new, inputs[0], combine, axis)
+            case ops.Update() if len(inputs) == 2 and _is_download(inputs[1]) and uses[node.inputs[1]] == 1:
+                # Right before its update, a download can go straight into place.
+                return new.reuse(node, [inputs[0], new.add(inputs[1].op, *inputs[1].inputs)])
             case ops.Update() as op if len(inputs) > 2 and inputs[2].size > 1 and not op.unique:
                 if op.combine is None and unordered:
                     return _scatter_last_wins(new, op, *inputs)
@@ -58,6 +61,10 @@ def expand(graph: Graph, options: Options) -> Graph:
     graph.rebuild(new, visit)
     new.writes = {position: final for position, final in new.writes.items() if final.size}  # no kernel is empty
     return new.remove_dead_nodes()
+
+
+def _is_download(x: Node) -> bool:
+    return isinstance(x.op, ops.Transfer) and x.op.device == "cpu"
 
 
 def _is_transposed_product(x: Node, layout: Layout, target: Target) -> bool:

@@ -49,7 +49,7 @@ class _Explainer:
 
     def _buffers(self, buffers: Sequence[Buffer]) -> str:
         names = [b.label or self.names.setdefault(b, f"{b.role}{len(self.names)}") for b in buffers]
-        return ", ".join(f"{name} ({buffer.nbytes:,} bytes)" for name, buffer in zip(names, buffers))
+        return ", ".join(f"{name} ({b.nbytes:,} {'pinned ' * b.is_pinned}bytes)" for name, b in zip(names, buffers))
 
     def lines(self, steps: Sequence[Step]) -> Iterator[str]:
         for number, step in enumerate(steps, 1):

@@ -68,7 +68,7 @@ def overwrite_dying_inputs(steps: list[Step], builder: Builder) -> None:
 
 
 def _is_large_temporary(buffer: Buffer) -> bool:
-    return buffer.role == "temporary" and not buffer.is_transferred and buffer.nbytes >= LARGE
+    return buffer.is_in_arena and buffer.nbytes >= LARGE
 
 
 def _rename(step: Step, renamed: dict[Buffer, Buffer], builder: Builder) -> None:
@@ -114,9 +114,7 @@ def _lifetimes(steps: list[Step], clock: Iterator[int]) -> dict[Buffer, tuple[in
     for step in steps:
         start = next(clock)
         used = (*step.reads, *step.writes)
-        touched = {
-            buffer: (start, start) for buffer in used if buffer.role == "temporary" and not buffer.is_transferred
-        }
+        touched = {buffer: (start, start) for buffer in used if buffer.is_in_arena}
         for block in step.blocks:
             for buffer, (first, last) in _lifetimes(block, clock).items():
                 touched[buffer] = touched.get(buffer, (first,))[0], last

@@ -21,7 +21,7 @@ from fusee.ir.plan.expand import expand
 from fusee.ir.plan.fusion import Fuser, reads_other_elements
 from fusee.ir.plan.lowering import Lowering
 from fusee.ir.plan.memory import overwrite_dying_inputs, pack_temporaries, remove_dead_stores
-from fusee.ir.plan.ownership import assign_ownership
+from fusee.ir.plan.ownership import assign_ownership, origin
 from fusee.ir.plan.splitting import split
 from fusee.ir.plan.steps import Buffer, Call, Choose, Launch, Place, Plan, Repeat, Site, Step, walk
 from fusee.ir.plan.storage import Storage, flat_view
@@ -43,6 +43,8 @@ def make_plan(graph: Graph, options: Options) -> Plan:
     results = [region.place(node) for node in region.graph.outputs]
     for number, (buffer, _) in enumerate(results):
         buffer.role, buffer.label = "result", f"out{number}" if len(results) > 1 else "out"
+    for node, (buffer, _) in zip(graph.outputs, results):  # even if an update had to copy it
+        buffer.is_pinned = _is_pinned(origin(node)[0])
     steps = remove_dead_stores(region.steps, set())
     overwrite_dying_inputs(steps, program.builder)
     steps = program.tune(steps)
@@ -62,6 +64,10 @@ def make_plan(graph: Graph, options: Options) -> Plan:
             "Write its long Python loops with fusee.fori_loop, or jit one step and loop in Python."
         )
     return plan
+
+
+def _is_pinned(node: Node) -> bool:
+    return isinstance(node.op, ops.Empty) and node.op.pinned
 
 
 def _batch_trips(loop: Repeat, options: Options) -> None:
@@ -186,6 +192,7 @@ class _Region:
                 self._loop(node, op, device)
             case _:
                 buffer = self._fresh(node.type, device, self.storage.stored[node])
+                buffer.is_pinned = _is_pinned(node)
                 self.program.fills += isinstance(op, ops.Empty) and op.filled
                 if node.size and (not isinstance(op, ops.Empty) or op.filled):
                     self._launch(lowering, lowering.store(node, buffer), device)
@@ -207,14 +214,23 @@ class _Region:
 
     def _transfer(self, node: Node, op: ops.Transfer, following: Node | None) -> None:
         label = getattr(node.inputs[0].op, "label", "")
-        target = Buffer(node.dtype, node.size, op.device, label=label, is_transferred=True)
-        if following and self.storage.users[node] == [following] and node not in self.graph.outputs:
-            update = following.op
-            if isinstance(update, ops.Update) and update == ops.Update(contiguous(following.shape)):
-                if node is following.inputs[1] and following.inputs[0] in self.buffers:
-                    target = self.buffers[following] = self.buffers[following.inputs[0]]  # a write-back
-        self._call(node, op, [self.place(node.inputs[0])], [target], [node.type])
-        self.buffers[node] = target
+        target = following and self._destination(node, following)
+        if following and target:
+            self.buffers[following] = target.buffer
+        else:
+            buffer = Buffer(node.dtype, node.size, op.device, label=label, is_transferred=True)
+            target = Place(buffer, contiguous(node.shape))
+        self._fuser.add(Call(op, [self.place(node.inputs[0])], [target], lines=[node.line] if node.line else []))
+        self.buffers[node] = target.buffer
+
+    def _destination(self, transfer: Node, update: Node) -> Place | None:
+        """Where `update` puts what `transfer` brings, if the copy can go straight there."""
+        op, buffer = update.op, self.buffers.get(update.inputs[0]) if update.inputs else None
+        is_only_use = self.storage.users[transfer] == [update] and transfer not in self.graph.outputs
+        if not (is_only_use and buffer and isinstance(op, ops.Update) and update.inputs[1:] == (transfer,)):
+            return None
+        is_run = op.layout.is_whole(update.shape) or (buffer.is_pinned and op.layout.is_contiguous)
+        return Place(buffer, op.layout) if is_run else None
 
     def _update(self, node: Node, lowering: Lowering, device: str) -> None:
         buffer, builder = self.place(node.inputs[0], device).buffer, self.program.builder

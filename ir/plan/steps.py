@@ -25,11 +25,16 @@ class Buffer:
     note: str = ""  # why the value is in memory
     aligned: bool = True  # to 16 bytes
     is_transferred: bool = False  # a transfer allocates it, apart from the arena, to overlap with other work
+    is_pinned: bool = False  # page-locked host memory, also apart from the arena
     offset: int = 0  # bytes into its device's arena, or from an argument's first element
 
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    @property
+    def is_in_arena(self) -> bool:
+        return self.role == "temporary" and not (self.is_transferred or self.is_pinned)
 
     def __repr__(self) -> str:
         return self.label or f"<{self.role} {self.dtype.name}[{self.size}]>"
@@ -44,6 +49,10 @@ class Place(NamedTuple):
 class Step:
     lines: list[Line] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # why it isn't fused further
+
+    @property
+    def line(self) -> Line | None:
+        return self.lines[0] if self.lines else None
 
     @property
     def reads(self) -> Sequence[Buffer]:
@@ -166,6 +175,7 @@ class Plan:
         transfers = sum(isinstance(call.op, ops.Transfer) for call in calls)
         # An uploaded argument is still an argument.
         arrivals = {b for call in calls for b in call.writes if b.is_transferred and call.reads[0].role != "argument"}
+        arrivals |= {b for step in walk(self.steps) for b in step.writes if b.is_pinned}
         return Stats(
             kernels=len(launches),
             distinct_kernels=len({launch.binding.kernel for launch in launches}),

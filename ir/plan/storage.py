@@ -57,7 +57,7 @@ def blas_order(layout: Layout) -> tuple[bool, int] | None:
     for transposed, (count, length, far, near) in enumerate(
         [(rows, columns, down, across), (columns, rows, across, down)]
     ):
-        if (near == 1 or length == 1) and (far >= length or count == 1) and far < 2**31:
+        if (near == 1 or length == 1) and (far >= length or count == 1):
             return bool(transposed), far if count > 1 else length
     return None
 

@@ -1,4 +1,4 @@
-"""What fusion needs to know about the hardware that a kernel will run on."""
+"""What the compiler needs to know about the hardware that a kernel will run on."""
 
 from dataclasses import dataclass
 
@@ -27,3 +27,15 @@ class Options:
 
     def target(self, device: str | None) -> Target:
         return self.host if (device or self.device) == "cpu" else GPU
+
+
+@dataclass(frozen=True)
+class Card:
+    """The limits of one GPU and its driver."""
+
+    capability: int
+    shared_bytes: int  # for one program
+    cuda_major: int  # of the driver
+
+
+ABSENT_CARD = Card(capability=90, shared_bytes=227 << 10, cuda_major=12)  # an H100: compiled for when there is no GPU

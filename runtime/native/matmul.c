@@ -136,8 +136,8 @@ int fz_blas(const int64_t *arguments) {
 
 /* cuBLAS is column-major, so it is asked for the transposed product, b' a'. */
 int fz_cublas(const int64_t *arguments) {
-    typedef int batched(void *, int, int, int, int, int, const void *, void *, int, long long, void *, int, long long,
-                        const void *, void *, int, long long, int);
+    typedef int batched(void *, int, int, int64_t, int64_t, int64_t, const void *, void *, int64_t, int64_t, void *,
+                        int64_t, int64_t, const void *, void *, int64_t, int64_t, int64_t);
     const product *p = (const product *)arguments;
     void *handle = (void *)p->library[2];
     int status = ((int (*)(void *, void *))p->library[1])(handle, (void *)p->library[3]);

@@ -1,7 +1,7 @@
 /* Runs a plan from its table; `table.py` writes the table and describes each instruction. */
 
 enum { STOP, CALL, HOST, DEREFERENCE, CLEAR, JUMP, JUMP_UNLESS, LOOP, NEXT };
-enum { ZERO_SLOT, RESUME_SLOT, TICK_SLOT, ERRORS_SLOT };
+enum { ZERO_SLOT, RESUME_SLOT, TICK_SLOT, ERRORS_SLOT, RECORDER_SLOT };
 enum { FINISHED = 0, PAUSED = -1 }; /* a host step's number counts up from 1; a failed call's status down from -2 */
 
 #define PAUSE_NANOSECONDS 50000000
@@ -37,7 +37,8 @@ int64_t fz_run(const int64_t *table, int64_t *slots) {
             at = *(const uint8_t *)(slots[at[2]] + at[3]) ? at + 4 : table + at[1];
             break;
         case LOOP:
-            if (slots[ERRORS_SLOT] && *(const volatile int64_t *)slots[ERRORS_SLOT]) return FINISHED;
+            /* A graph must have every trip, whatever befalls the call that it is built in. */
+            if (slots[ERRORS_SLOT] && !slots[RECORDER_SLOT] && *(const volatile int64_t *)slots[ERRORS_SLOT]) return FINISHED;
             at = slots[at[2]] < at[3] ? at + 4 : table + at[1];
             break;
         case NEXT:
@@ -60,11 +61,29 @@ int64_t fz_run(const int64_t *table, int64_t *slots) {
     }
 }
 
-/* arguments: cuLaunchKernel, the function, programs, threads, shared bytes, stream, a count, then that many values. */
+typedef struct { /* CUDA_KERNEL_NODE_PARAMS, version 1 */
+    void *function;
+    unsigned grid[3], block[3], shared_bytes;
+    void *parameters, *extra;
+} kernel_node;
+
+typedef struct { /* builds a graph in which each kernel follows the last */
+    int (*add_node)(void **, void *, void *const *, size_t, const kernel_node *);
+    void *graph, *last;
+} recorder;
+
+/* arguments: cuLaunchKernel, the function, programs, threads, shared bytes, stream, a recorder or zero, a count, and then
+ * that many values. With a recorder, the kernel is added to its graph and doesn't run. */
 int fz_launch(const int64_t *arguments) {
     typedef int launch(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void *, void *);
-    const int64_t *parameters[arguments[6]];
-    for (int64_t n = 0; n < arguments[6]; n++) parameters[n] = arguments + 7 + n;
-    return ((launch *)arguments[0])((void *)arguments[1], arguments[2], 1, 1, arguments[3], 1, 1, arguments[4],
-                                    (void *)arguments[5], parameters, 0);
+    const int64_t *parameters[arguments[7]];
+    for (int64_t n = 0; n < arguments[7]; n++) parameters[n] = arguments + 8 + n;
+    kernel_node k = {(void *)arguments[1], {arguments[2], 1, 1}, {arguments[3], 1, 1}, arguments[4], parameters};
+    recorder *recording = (recorder *)arguments[6];
+    if (recording) {
+        void *before = recording->last;
+        return recording->add_node(&recording->last, recording->graph, before ? &before : 0, before != 0, &k);
+    }
+    return ((launch *)arguments[0])(k.function, k.grid[0], 1, 1, k.block[0], 1, 1, k.shared_bytes, (void *)arguments[5],
+                                    parameters, 0);
 }

@@ -94,7 +94,7 @@ def test_a_small_loop_runs_inside_its_kernel_on_the_cpu():
 def test_a_fixed_loop_replays_as_a_cuda_graph():
     def f(x, w):
         fusee.device_assert(x >= 0, "negative")
-        return fusee.fori_loop(0, 50, lambda i, x: (x @ w + i) % 7, x)
+        return fusee.fori_loop(0, 50, lambda i, x: (np.roll(x, 1) * w[0] + i) % 7, x @ w) @ w
 
     compiled, w = fusee.jit(f), np.round(sample(8, 8))
     x, weights = fusee.device_put((np.zeros((4, 8), np.float32), w), "cuda")
@@ -107,7 +107,8 @@ def test_a_fixed_loop_replays_as_a_cuda_graph():
     with pytest.raises(fusee.DeviceAssertionError):
         compiled(x, weights).block_until_ready()
     ((program,),) = compiled._programs.values()
-    assert program.executable.replayer.replays > 10
+    (replayer,) = program.executable.replayers.values()
+    assert replayer.replays > 10
 
 
 def test_debug_print_runs_with_the_program(jit, capsys):

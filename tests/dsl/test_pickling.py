@@ -138,3 +138,18 @@ def test_a_dask_array_as_an_argument_is_sent_to_map_blocks():
     blocks = pytest.importorskip("dask.array").ones(4, chunks=2)
     with pytest.raises(fusee.UnsupportedError, match="map_blocks"):
         fusee.jit(lambda x: x * 2)(blocks)
+
+
+VERSION_1 = (
+    b"\x80\x04\x95\xbe\x00\x00\x00\x00\x00\x00\x00\x8c\x0cfusee.arrays\x94\x8c\t_unpickle\x94\x93\x94\x8c\x16numpy._core"
+    b".multiarray\x94\x8c\x0c_reconstruct\x94\x93\x94\x8c\x05numpy\x94\x8c\x07ndarray\x94\x93\x94K\x00\x85\x94C\x01b"
+    b"\x94\x87\x94R\x94(K\x01K\x02K\x03\x86\x94h\x06\x8c\x05dtype\x94\x93\x94\x8c\x02i2\x94\x89\x88\x87\x94R\x94(K\x03"
+    b"\x8c\x01<\x94NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00t\x94b\x89C\x0c\x00\x00\x01\x00\x02\x00\x03\x00\x04\x00"
+    b"\x05\x00\x94t\x94b\x8c\x03cpu\x94\x86\x94R\x94."
+)
+
+
+def test_an_array_stored_in_the_first_format_opens():
+    x = pickle.loads(VERSION_1)
+    assert type(x) is fusee.Array and x.device == "cpu"
+    assert_same(np.asarray(x), np.arange(6, dtype=np.int16).reshape(2, 3))

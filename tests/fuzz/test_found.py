@@ -9,6 +9,7 @@ from oracle import check, check_calls, ramp, sample
 
 import fusee
 from fusee.backends.triton import compiler
+from fusee.ir.plan.target import ABSENT_CARD
 
 
 def test_gcc_keeps_a_kernel_whose_loads_run_backwards_at_two_speeds(jit):
@@ -197,6 +198,6 @@ def test_ptxas_keeps_the_constant_of_a_short_addition(jit):
 )
 def test_no_packed_addition_reaches_a_cubin(tmp_path, function, x):
     for kernel in fusee.jit(function, backend="triton").lower(x)._program.code.triton.values():
-        (tmp_path / "kernel").write_bytes(compiler.build_cubin(kernel, 90, False).code)
+        (tmp_path / "kernel").write_bytes(compiler.build_cubin(kernel, ABSENT_CARD, False).code)
         listing = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, tmp_path / "kernel"], text=True)
         assert "STG" in listing and "ADD.16x2" not in listing

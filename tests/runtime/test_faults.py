@@ -67,7 +67,7 @@ def test_many_processes_fill_one_cache_at_once(start, tmp_path):
         process.stdout.readline()
     gate.touch()
     assert [output(process) for process in processes] == ["True"] * 4
-    assert {entry.suffix for entry in folder.iterdir()} == {".so"}
+    assert {entry.suffix for entry in folder.iterdir()} == {".so", ".txt"}
     assert all(cache._read(entry) for entry in folder.iterdir())
 
 

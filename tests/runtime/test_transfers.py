@@ -13,30 +13,6 @@ from fusee.runtime import pools
 gpu = pytest.mark.gpu
 
 
-@pytest.fixture
-def cupy():
-    return pytest.importorskip("cupy")
-
-
-@pytest.fixture
-def stall(cupy):
-    """Keeps a stream busy for a while, so that anything not ordered after it runs first."""
-    spin = cupy.RawKernel(
-        'extern "C" __global__ void spin() { long long t = clock64(); while (clock64() - t < 400000000LL) {} }', "spin"
-    )
-    spin.compile()
-
-    def start(stream=None):
-        with (
-            cupy.cuda.Stream.from_external(stream)
-            if isinstance(stream, fusee.Stream)
-            else stream or cupy.cuda.Stream.null
-        ):
-            spin((1,), (1,), ())
-
-    return start
-
-
 def pinned(value):
     x = fusee.empty(value.shape, dtype=value.dtype, pinned=True)
     x[...] = value

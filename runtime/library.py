@@ -1,0 +1,86 @@
+"""Runs a library step: in NumPy on the CPU, and in CuPy, made to agree with NumPy, on a GPU."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusee.ir import ops
+from fusee.ir.dtypes import F64
+from fusee.ir.errors import located
+from fusee.ir.source import Line
+from fusee.runtime import devices
+from fusee.runtime.streams import Queue
+
+
+def on_host(op: ops.Library, inputs: Sequence[Any], line: Line | None) -> Sequence[Any]:
+    try:
+        with np.errstate(all="ignore"):
+            return op.call(np, *inputs)
+    except np.linalg.LinAlgError as error:
+        raise located(type(error), str(error), line) from None
+
+
+def on_gpu(op: ops.Library, inputs: Sequence[Any], line: Line | None, queue: Queue) -> Sequence[Any]:
+    """`queue` must be CuPy's current stream."""
+    if op.path.startswith("linalg."):
+        return _linalg(op, inputs, line)
+    with _own_fft_plans(queue) if op.path.startswith("fft.") else contextlib.nullcontext():
+        return op.call(devices.require(), *inputs)
+
+
+def _linalg(op: ops.Library, stacks: Sequence[Any], line: Line | None) -> Sequence[Any]:
+    """In double precision, as in NumPy.
+
+    LAPACK and cuSOLVER make different things of a NaN or an infinity, so NumPy takes the matrices that have one.
+    """
+    cupy = devices.require()
+    stacks = [x.astype(np.result_type(x.dtype, F64), order="F" if x.ndim == 2 else "K", copy=False) for x in stacks]
+    is_finite = cupy.isfinite(stacks[0]).all(axis=(-2, -1))
+    if is_finite.all():
+        return _in_cusolver(op, stacks, line)
+    results = [cupy.empty(*each) for each in op.types]
+    for chosen, run in ((~is_finite, _in_lapack), (is_finite, _in_cusolver)):
+        if chosen.any():
+            for result, part in zip(results, run(op, [x[chosen] for x in stacks], line)):
+                result[chosen] = part
+    return results
+
+
+def _in_cusolver(op: ops.Library, stacks: Sequence[Any], line: Line | None) -> Sequence[Any]:
+    import cupyx
+
+    try:
+        with cupyx.errstate(linalg="raise"):
+            return op.call(devices.require(), *stacks)
+    except np.linalg.LinAlgError:  # NumPy decides whether this is an error, and words it
+        return _in_lapack(op, stacks, line)
+
+
+def _in_lapack(op: ops.Library, stacks: Sequence[Any], line: Line | None) -> Sequence[Any]:
+    return [devices.require().asarray(result) for result in on_host(op, [x.get() for x in stacks], line)]
+
+
+@contextlib.contextmanager
+def _own_fft_plans(queue: Queue) -> Iterator[None]:
+    """A plan has one work area, and CuPy shares plans among a thread's streams. Here each stream keeps its own."""
+    cache = devices.require().fft.config.get_plan_cache()
+    with queue.fft_lock:
+        others = _swap_plans(cache, queue.fft_plans)
+        try:
+            yield
+        finally:
+            queue.fft_plans = _swap_plans(cache, others)
+
+
+def _swap_plans(cache: Any, plans: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    """Puts `plans` in CuPy's cache, and gives the ones that were there, the oldest first."""
+    before = [(key, node.plan) for key, node in cache if node.plan.gpus is None][::-1]
+    for key, _ in before:
+        del cache[key]
+    for key, plan in plans:
+        cache[key] = plan
+    return before
