@@ -190,10 +190,11 @@ class Array(ArrayMethods):
         with devices.using(self.device):
             memory.lend(queue)
         first = memory.address + self._layout.offset * self.itemsize
+        typestr = self.dtype.name if self.dtype.kind == "V" else self.dtype.str  # bfloat16's code means raw bytes
         return {
             "shape": self.shape,
-            "typestr": self.dtype.str,
-            "descr": self.dtype.descr,
+            "typestr": typestr,
+            "descr": [("", typestr)],
             "data": (first if self.size else 0, not self._writeable),
             "strides": None if self._layout.is_contiguous else self.strides,
             "stream": queue.handle or streams.LEGACY,

@@ -37,6 +37,8 @@ def expand(graph: Graph, options: Options) -> Graph:
                 return (b.mT @ a.mT).node
             case ops.Matmul() if _is_many_tiny_products(node, target):
                 return _multiply_by_elements(new, *inputs)
+            case ops.Matmul() if unordered and inputs[0].shape[-1] >= 2**31:  # cuBLAS would sum it in one block
+                return _multiply_by_elements(new, *inputs)
             case ops.Matmul() if unordered and _is_scattered_stack(node):
                 return new.add(node.op, *(_stacked(new, x, stacks) for x in inputs))
             case ops.Reduce(combine, axes) if outer := _axes_across_short_runs(inputs[0], axes, target):

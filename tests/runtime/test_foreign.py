@@ -241,3 +241,10 @@ for _ in range(3):
     assert all(np.isclose(float(y.sum()), total) for y, total in results)
 """
     run_alone(PIPELINE + script, "cupy", CUPY_CUDA_PER_THREAD_DEFAULT_STREAM="1")
+
+
+@gpu
+def test_cupy_takes_bfloat16(cupy):
+    x = fusee.device_put(np.arange(4).astype(ml_dtypes.bfloat16), "cuda")
+    taken = cupy.asarray(x)
+    assert taken.dtype == x.dtype and taken.astype(np.float32).tolist() == [0, 1, 2, 3]
