@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from fusee.ir.kernel.buffer import Buffer
+from fusee.ir.kernel.expr import Arithmetic, Expr, Variable
 from fusee.ir.kernel.kernel import Kernel
-from fusee.ir.kernel.share import Pointer
 
 
 class Writer:
@@ -34,13 +34,13 @@ class Writer:
         return "\n".join(self.lines) + "\n"
 
 
-def pointer_names(kernel: Kernel) -> dict[Pointer, str]:
-    names: dict[Pointer, str] = {}
-    for pointer in kernel.pointers:
+def pointer_names(kernel: Kernel) -> dict[Buffer, str]:
+    names: dict[Buffer, str] = {}
+    for number, pointer in enumerate(kernel.pointers):
         # Only ASCII letters of a user's name get through, and no keyword ends in _ptr.
         stem = re.sub("[^A-Za-z0-9]+", "_", pointer.label).strip("_")
         name = f"{stem[:40]}_ptr"
-        names[pointer] = name if stem[:1].isalpha() and name not in names.values() else f"buffer{pointer.number}"
+        names[pointer] = name if stem[:1].isalpha() and name not in names.values() else f"buffer{number}"
     return names
 
 
@@ -49,13 +49,18 @@ def comment(marker: str, text: str) -> str:
     return f"{marker} " + re.sub(r"[^ -~]|\\|\?(?=\?)", "_", text)
 
 
-def affine(terms: list[tuple[str, int]], offset: int) -> str:
-    parts: list[tuple[Any, int]] = [(name if abs(s) == 1 else f"{abs(s)} * {name}", s) for name, s in terms]
-    parts += [(abs(offset), offset)] if offset or not terms else []
-    text = "".join(f" {'-' if sign < 0 else '+'} {part}" for part, sign in parts)
-    return text[3:] if text[1] == "+" else "-" + text[3:]
+def affine(terms: Sequence[tuple[str, int]], offset: int) -> str:
+    """The sum of each name times its scale, plus an offset."""
+    parts = [(name if abs(scale) == 1 else f"{abs(scale)} * {name}", scale < 0) for name, scale in terms]
+    if offset or not terms:
+        parts.append((str(abs(offset)), offset < 0))
+    (first, starts_negative), *rest = parts
+    later = "".join(f" {'-' if is_negative else '+'} {part}" for part, is_negative in rest)
+    return f"{'-' if starts_negative else ''}{first}{later}"
 
 
-def power_of_two(count: int) -> int:
-    """The least power of two that is at least `count`."""
-    return 1 << max(count - 1, 0).bit_length()
+def nested(expr: Expr, spell: Callable[[Arithmetic, Sequence[str]], str], variables: Mapping[str, str]) -> str:
+    """Arithmetic on `variables`, as one formula."""
+    assert isinstance(expr, Arithmetic)
+    operands = [variables[a.name] if isinstance(a, Variable) else f"({nested(a, spell, variables)})" for a in expr.args]
+    return spell(expr, operands)

@@ -8,25 +8,11 @@ import importlib
 from typing import Any
 
 from fusee import fft, linalg, random
-from fusee import namespace as _namespace
 from fusee.arrays import Array
+from fusee.arrays.placement import Stream, device_put, empty, empty_like, synchronize
 from fusee.calling.jitted import Lowered, jit
-from fusee.calling.trees import register_pytree_node
-from fusee.debugging import debug_print, device_assert
-from fusee.derivatives import (
-    checkpoint,
-    custom_vjp,
-    grad,
-    hessian,
-    jacfwd,
-    jacrev,
-    jvp,
-    stop_gradient,
-    value_and_grad,
-    vjp,
-)
+from fusee.calling.profiling import profile
 from fusee.exporting.files import export
-from fusee.flow import cond, fori_loop, scan, while_loop
 from fusee.ir.errors import (
     CompilerError,
     DeviceAssertionError,
@@ -37,12 +23,10 @@ from fusee.ir.errors import (
     TracedValueError,
     UnsupportedError,
 )
-from fusee.mapping import vmap
 from fusee.modes import deterministic, disable_jit
-from fusee.placement import Stream, device_put, empty, empty_like, synchronize
-from fusee.profiling import profile
-from fusee.standard import NamespaceInfo as __array_namespace_info__  # noqa: F401
-from fusee.standard import (
+from fusee.namespaces import numpy_names as _namespace
+from fusee.namespaces.standard import NamespaceInfo as __array_namespace_info__  # noqa: F401
+from fusee.namespaces.standard import (
     argsort,
     asarray,
     broadcast_arrays,
@@ -57,6 +41,22 @@ from fusee.standard import (
     result_type,
     sort,
 )
+from fusee.transformations.debugging import debug_print, device_assert
+from fusee.transformations.derivatives import (
+    checkpoint,
+    custom_vjp,
+    grad,
+    hessian,
+    jacfwd,
+    jacrev,
+    jvp,
+    stop_gradient,
+    value_and_grad,
+    vjp,
+)
+from fusee.transformations.flow import cond, fori_loop, scan, while_loop
+from fusee.transformations.mapping import vmap
+from fusee.values.containers import register_pytree_node
 
 __version__ = "0.1.0"
 __array_api_version__ = "2024.12"

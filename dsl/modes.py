@@ -5,18 +5,18 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:
-    from fusee.tracing.context import Trace
+from fusee.ir.targets import DEFAULT, Tuning
 
 
 class Mode(NamedTuple):
-    trace: Trace | None = None
+    trace: Any = None  # read it with `context.active_trace`
     jit_disabled: bool = False
     repeatable: bool = False
     fills: bool = False
-    timed: Callable[[Any, str], Any] | None = None  # under `profile`: a program's timed twin, given a name for it
+    tuning: Tuning = DEFAULT
+    timed: Callable[[Any, str], Any] | None = None  # under `profile`: a program's timed run, given a name for it
 
 
 PLAIN = Mode()

@@ -10,7 +10,7 @@ import fusee
 from fusee.backends.c import spelling as c
 from fusee.backends.triton import spelling as triton
 from fusee.ir import scalar
-from fusee.tracing.tracer import elementwise, lift
+from fusee.tracing.operands import elementwise, lift
 
 # ir/scalar.py: the record. Its reference serves constant folding and backend="numpy".
 scalar.FUNCTIONS["softsign"] = scalar.ScalarFunction(

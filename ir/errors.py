@@ -52,7 +52,7 @@ class DeviceAssertionError(FuseeError, AssertionError):
 
 
 class InvalidIRError(FuseeError):
-    """A verifier rejected a graph or a kernel: a bug in fusee."""
+    """A verifier rejected a graph, a plan or a kernel: a bug in fusee."""
 
 
 @functools.cache

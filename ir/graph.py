@@ -10,7 +10,7 @@ import numpy as np
 
 from fusee.ir.dtypes import DType
 from fusee.ir.errors import InvalidIRError, UnsupportedError
-from fusee.ir.layout import Shape
+from fusee.ir.layout import Layout, Shape
 from fusee.ir.source import Line
 
 
@@ -42,8 +42,45 @@ Cotangents: TypeAlias = Sequence[Any]  # for each operand a node, a Part or None
 class Op:
     """The record of an operation. An instance holds its parameters, and equal instances do the same."""
 
-    # An impure op is never merged with an equal one, or folded.
-    pure: ClassVar[bool] = True
+    pure: ClassVar[bool] = True  # an impure op is never merged with an equal one, or folded
+
+    # What the planner asks.
+    is_pointwise: ClassVar[bool] = False  # each element comes from the operands' elements at the same position
+    only_renames: ClassVar[bool] = False  # its elements are its operand's, so storing it would save no work
+    runs_alone: ClassVar[bool] = False  # it is a step of its own, which takes its operands from memory
+    is_library: ClassVar[bool] = False  # that step is slow enough to repay storing more than an operand's view shows
+    shares_copies: ClassVar[bool] = False  # other ops often take another view of its operands, as with `a` and `a.T`
+    is_made_whole: ClassVar[bool] = False  # a step fills its memory, so a part of it is no cheaper than all
+    stored_because: ClassVar[str] = ""  # what `explain` says if it is always stored
+
+    @property
+    def cost(self) -> int:
+        """Of one element, in additions."""
+        return 0 if self.only_renames else 1
+
+    @property
+    def is_always_stored(self) -> bool:
+        """Whether no kernel can compute it along the way."""
+        return self.runs_alone or bool(self.stored_because)
+
+    @property
+    def overwrites(self) -> range:
+        """The positions of the operands whose memory it takes over."""
+        return range(0)
+
+    @property
+    def may_raise(self) -> bool:
+        """Whether running it can raise an error at once, rather than through the error record."""
+        return False
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether its memory is page-locked."""
+        return False
+
+    def takes_window(self, layout: Layout) -> bool:
+        """For an op that runs alone: whether it can read an operand that lies in memory with this layout."""
+        return False
 
     @property
     def name(self) -> str:

@@ -282,3 +282,8 @@ def disjoint(a: Index, b: Index) -> bool:
         if max(first.hi, second.hi) < period and (first.hi < second.lo or second.hi < first.lo):
             return True
     return False
+
+
+def power_of_two(count: int) -> int:
+    """The least power of two that is at least `count`."""
+    return 1 << max(count - 1, 0).bit_length()

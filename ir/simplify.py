@@ -22,6 +22,7 @@ from fusee.ir.prune import prune
 
 # A fold makes no constant larger than this, unless an operand was already as large.
 FOLD_LIMIT = 64
+_COMMUTATIVE = ("add", "multiply", "bitwise_and", "bitwise_or", "bitwise_xor")
 
 
 def simplify(graph: Graph, fast_math: bool = False) -> Graph:
@@ -32,7 +33,7 @@ def simplify(graph: Graph, fast_math: bool = False) -> Graph:
 
 def uniform_value(node: Node) -> Any:
     """The constant that every element of `node` equals, or None."""
-    while isinstance(node.op, (ops.View, ops.Copy)):
+    while node.op.only_renames:
         node = node.inputs[0]
     return node.op.value.flat[0] if isinstance(node.op, ops.Constant) and node.size == 1 else None
 
@@ -81,63 +82,84 @@ class SimplifyingGraph(Graph):
                 return self._filled(node, evaluate(node, [np.asarray(value) for value in values]))
         if isinstance(op, ops.View) and (node.size > 1 or node.shape):
             return None  # a view of a constant is free, and shows its structure
-        constants = [_constant_value(x) for x in inputs]
+        return self._evaluated(node)
+
+    def _evaluated(self, node: Node) -> Node | None:
+        constants = [_constant_value(x) for x in node.inputs]
         if any(value is None for value in constants):
             return None
-        stored = max(_viewed(x).size for x in inputs)
-        if node.size > max(FOLD_LIMIT, stored) or (isinstance(op, ops.Update) and node.size > FOLD_LIMIT):
+        limit = max(FOLD_LIMIT, *(_viewed(x).size for x in node.inputs))
+        if any(x.size > limit for x in (node, *node.inputs)):
             return None
-        if any(x.size > max(FOLD_LIMIT, stored) for x in inputs):
+        if isinstance(node.op, ops.Update) and node.size > FOLD_LIMIT:
             return None
         return self.add(ops.Constant(np.array(evaluate(node, constants))))
 
     def _rewrite(self, node: Node) -> Node | None:
         inputs = node.inputs
-        match node.op:
-            case ops.Elementwise(function):
-                return self._algebra(node, function.name, *inputs)
-            case ops.Cast(dtype) if dtype == inputs[0].dtype:
+        match op := node.op:
+            case ops.Elementwise():
+                return self._algebra(node, op.function.name, *inputs)
+            case ops.Cast() if op.dtype == inputs[0].dtype:
                 return self._same(node, inputs[0])
-            case ops.View(layout):
-                (x,) = inputs
-                if layout.shape == x.shape and layout.is_whole(x.shape):
-                    return x
-                if isinstance(x.op, ops.View) and (direct := layout.within(x.op.layout)):
-                    return build.view(self, x.inputs[0], direct)
-            case ops.Gather(layout) if layout.size == 0:
-                return self._filled(node, 0)  # its bounds check always fails
-            case ops.Update(layout) if layout.size == 0 or inputs[1].size == 0:
-                return inputs[0]
-            case ops.Update(layout) if len(inputs) == 2 and _is_window(inputs[1], inputs[0], layout):
-                return inputs[0]  # as in `x[1:] += 1`, which assigns x[1:] to itself afterwards
-            case ops.Concatenate(axis):
-                parts = [x for x in inputs if x.size]
-                if len(parts) < len(inputs) or len(parts) == 1:
-                    return self._same(node, parts[0]) if len(parts) == 1 else build.concatenate(self, parts, axis)
-            case ops.Reduce(combine) if inputs[0].size == 0:
-                return self._filled(node, dtypes.identity(combine, node.dtype))
-            case ops.Reduce(combine) if inputs[0].size == node.size:
-                alone = build.reshape(self, inputs[0], node.shape)
-                return build.apply(self, "add", alone, 0) if combine == "add" else self._same(node, alone)
-            case ops.Cumulative(_, axis) if node.shape[axis] == 1:
-                return self._same(node, inputs[0])
-            case ops.Matmul() if inputs[0].size == 0:
-                return self._filled(node, 0)
-            case ops.Matmul() if inputs[0].shape[-1] == 1:  # an outer product, which fuses
-                product = build.apply(self, "multiply", *(build.broadcast(self, x, node.shape) for x in inputs))
-                return build.apply(self, "add", product, 0)
-            case ops.Transfer():
-                return self._transfer(node.op, inputs[0])
-            case ops.Assert() if len(inputs) == 1 and not inputs[0].shape and (each := self._for_each(inputs[0])):
-                return self.add(node.op, each)
             case ops.StopGradient():
                 return self._same(node, inputs[0])
-            case ops.Assert(_, error):
-                passes = _constant_value(inputs[0])
-                # A user's assertion stays even then, unless it has no elements to check.
-                if inputs[0].size == 0 or (error is not DeviceAssertionError and passes is not None and passes.all()):
-                    return inputs[0]
+            case ops.View():
+                return self._view(op, *inputs)
+            case ops.Gather() if op.layout.size == 0:
+                return self._filled(node, 0)  # its bounds check always fails
+            case ops.Update() if _changes_nothing(op, *inputs):
+                return inputs[0]
+            case ops.Concatenate():
+                return self._concatenate(node, op)
+            case ops.Reduce():
+                return self._reduce(node, op, *inputs)
+            case ops.Cumulative() if node.shape[op.axis] == 1:
+                return self._same(node, inputs[0])
+            case ops.Matmul():
+                return self._matmul(node, *inputs)
+            case ops.Transfer():
+                return self._transfer(op, *inputs)
+            case ops.Assert():
+                return self._assert(op, *inputs)
         return None
+
+    def _view(self, op: ops.View, x: Node) -> Node | None:
+        if op.layout.shape == x.shape and op.layout.is_whole(x.shape):
+            return x
+        if isinstance(x.op, ops.View) and (direct := op.layout.within(x.op.layout)):
+            return build.view(self, x.inputs[0], direct)
+        return None
+
+    def _concatenate(self, node: Node, op: ops.Concatenate) -> Node | None:
+        parts = [x for x in node.inputs if x.size]
+        if len(parts) == 1:
+            return self._same(node, parts[0])
+        return build.concatenate(self, parts, op.axis) if len(parts) < len(node.inputs) else None
+
+    def _reduce(self, node: Node, op: ops.Reduce, x: Node) -> Node | None:
+        if x.size == 0:
+            return self._filled(node, dtypes.identity(op.combine, node.dtype))
+        if x.size != node.size:
+            return None
+        alone = build.reshape(self, x, node.shape)
+        return build.apply(self, "add", alone, 0) if op.combine == "add" else self._same(node, alone)
+
+    def _matmul(self, node: Node, a: Node, b: Node) -> Node | None:
+        if a.size == 0:
+            return self._filled(node, 0)
+        if a.shape[-1] == 1:  # an outer product, which fuses
+            product = build.apply(self, "multiply", *(build.broadcast(self, x, node.shape) for x in (a, b)))
+            return build.apply(self, "add", product, 0)
+        return None
+
+    def _assert(self, op: ops.Assert, condition: Node, *reported: Node) -> Node | None:
+        if not reported and not condition.shape and (each := self._for_each(condition)):
+            return self.add(op, each)
+        passes = _constant_value(condition)
+        # A user's assertion stays even if it is known to pass, unless it has no elements to check.
+        is_needless = op.error is not DeviceAssertionError and passes is not None and passes.all()
+        return condition if condition.size == 0 or is_needless else None
 
     def _for_each(self, condition: Node) -> Node | None:
         """`all(c)`, `not any(c)` or `x.min() > 0` as a condition on each element, which needs no reduction."""
@@ -164,36 +186,45 @@ class SimplifyingGraph(Graph):
         return moved if source is x else self.add(x.op, moved)
 
     def _algebra(self, node: Node, name: str, *operands: Node) -> Node | None:
-        kind = dtypes.kind(operands[-1].dtype)
         x, y = operands[0], operands[-1]
         if name == "where":
-            chosen = uniform_value(x)
-            if chosen is not None or _uncopied(operands[1]) is _uncopied(y):
-                return self._same(node, operands[1] if chosen else y)
-            return None
+            return self._where(node, *operands)
         if name in ("negative", "invert", "conjugate") and x.op == node.op:
             return self._same(node, x.inputs[0])
-        if len(operands) != 2 or kind == "c":
+        if len(operands) != 2 or y.dtype.kind == "c":
             return None
-        constant = uniform_value(y)
-        if constant is None and name in ("add", "multiply", "bitwise_and", "bitwise_or", "bitwise_xor"):
-            x, constant = y, uniform_value(x)
-        if constant is None:
+        if uniform_value(y) is None and name in _COMMUTATIVE:
+            x, y = y, x
+        return None if uniform_value(y) is None else self._with_constant(node, name, x, y)
+
+    def _where(self, node: Node, condition: Node, if_true: Node, if_false: Node) -> Node | None:
+        chosen = uniform_value(condition)
+        if chosen is None and _uncopied(if_true) is not _uncopied(if_false):
             return None
+        return self._same(node, if_true if chosen else if_false)
+
+    def _with_constant(self, node: Node, name: str, x: Node, uniform: Node) -> Node | None:
+        kind, constant = dtypes.kind(uniform.dtype), uniform_value(uniform)
         if _is_neutral(name, kind, constant):
             return self._same(node, x)
-        x = x if x.shape == node.shape or name not in ("power", "divide") else build.broadcast(self, x, node.shape)
         if name == "multiply" and constant == 0 and kind != "f":
             return self._filled(node, 0)
-        if name == "power":  # NumPy takes a square root, which differs at -0.0 and -inf, only for a scalar exponent
-            return None if constant == 0.5 and y.shape else self._power(x, constant)
-        if name == "divide" and np.isfinite(constant) and constant != 0:
-            with np.errstate(all="ignore"):
-                reciprocal = node.dtype.type(1) / constant
-            exact = abs(math.frexp(constant)[0]) == 0.5 == abs(math.frexp(reciprocal)[0])
-            if exact or (self.fast_math and np.isfinite(reciprocal)):
-                return build.apply(self, "multiply", x, reciprocal)
-        return None
+        if name not in ("power", "divide"):
+            return None
+        x = x if x.shape == node.shape else build.broadcast(self, x, node.shape)
+        if name == "divide":
+            return self._quotient(x, constant)
+        # NumPy takes a square root, which differs at -0.0 and -inf, only for a scalar exponent.
+        return None if constant == 0.5 and uniform.shape else self._power(x, constant)
+
+    def _quotient(self, x: Node, divisor: Any) -> Node | None:
+        if not np.isfinite(divisor) or divisor == 0:
+            return None
+        with np.errstate(all="ignore"):
+            reciprocal = x.dtype.type(1) / divisor
+        is_exact = abs(math.frexp(divisor)[0]) == 0.5 == abs(math.frexp(reciprocal)[0])
+        is_allowed = is_exact or (self.fast_math and np.isfinite(reciprocal))
+        return build.apply(self, "multiply", x, reciprocal) if is_allowed else None
 
     def _power(self, x: Node, exponent: Any) -> Node | None:
         """The exponents that NumPy treats specially, and whole powers by squaring."""
@@ -238,6 +269,11 @@ def _constant_value(node: Node) -> Any:
     if not isinstance(source, ops.Constant):
         return None
     return node.op.layout.of(source.value) if isinstance(node.op, ops.View) else source.value
+
+
+def _changes_nothing(op: ops.Update, base: Node, value: Node, *indices: Node) -> bool:
+    """As in `x[1:] += 1`, which assigns x[1:] to itself afterwards."""
+    return op.layout.size == 0 or value.size == 0 or (not indices and _is_window(value, base, op.layout))
 
 
 def _is_window(value: Node, base: Node, layout: Any) -> bool:

@@ -1,6 +1,7 @@
 """The assertion buffer: error records that GPU kernels write and the host reads without a copy.
 
-A record is int64s in mapped pinned memory: a word that loops watch, then a slot for each assertion.
+A record is int64s in mapped pinned memory: a word that loops watch, then a slot for each assertion. A failed check is
+one store into it. A trap would end the CUDA context.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import threading
 import traceback
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,8 +26,14 @@ from fusee.runtime.streams import Fence
 SLAB_WORDS = 1 << 12
 MOST_UNREPORTED = 100
 
+
+class Record(NamedTuple):
+    words: NDArray
+    address: int
+
+
 _lock = threading.RLock()
-_spare: defaultdict[int, list[tuple[NDArray, int]]] = defaultdict(list)
+_spare: defaultdict[int, list[Record]] = defaultdict(list)
 _in_flight: deque[Outcome] = deque()
 _unreported: dict[int, Exception] = {}  # by identity, oldest first
 _process = os.getpid()
@@ -36,15 +44,17 @@ def first_failure(record: NDArray, sites: Sequence[Site]) -> Exception | None:
     return sites[failed[0]].failure(int(record[1 + failed[0]])) if failed.size else None
 
 
-def take_record(sites: int) -> tuple[NDArray, int]:
-    """A zeroed record and its address."""
+def take_record(sites: int) -> Record:
+    """A zeroed record."""
     words = 1 << sites.bit_length()
     with _lock:
         if not _spare[words]:
             block = pools.take_pinned(8 * max(words, SLAB_WORDS))
             slab = pools.bytes_at(block.address, 8 * max(words, SLAB_WORDS), block).view(np.int64)
             slab[:] = 0
-            _spare[words] += [(slab[at : at + words], block.address + 8 * at) for at in range(0, slab.size, words)]
+            _spare[words] += [
+                Record(slab[at : at + words], block.address + 8 * at) for at in range(0, slab.size, words)
+            ]
         return _spare[words].pop()
 
 
@@ -53,9 +63,7 @@ class Outcome:
 
     __slots__ = ("fence", "record", "sites", "earlier", "error", "is_known")
 
-    def __init__(
-        self, fence: Fence, earlier: Sequence[Outcome], record: tuple[NDArray, int] | None, sites: Sequence[Site]
-    ) -> None:
+    def __init__(self, fence: Fence, earlier: Sequence[Outcome], record: Record | None, sites: Sequence[Site]) -> None:
         self.fence, self.earlier, self.record, self.sites = fence, earlier, record, sites
         self.error: Exception | None = None
         self.is_known = False
@@ -87,7 +95,7 @@ class Outcome:
     def _read(self) -> None:
         self.error = next((earlier.error for earlier in self.earlier if earlier.error), None)
         if self.record:
-            words = self.record[0]
+            words = self.record.words
             if np.count_nonzero(words):
                 # A failure on the garbage that an earlier one left is not news.
                 if self.error is None and (own := first_failure(words, self.sites)):

@@ -11,12 +11,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from fusee.ir.errors import DeviceError
-from fusee.ir.plan.target import ABSENT_CARD, Card
+from fusee.ir.targets.gpu import ABSENT_CARD, Card
 from fusee.runtime.support import Library, ffi
 
 _WAY_OUT = 'Use device="cpu". To try the GPU code without a GPU, use backend="triton-interpreter" or .lower().'
 _SHARED_BYTES_ATTRIBUTE = 97  # cudaDevAttrMaxSharedMemoryPerBlockOptin
-_threads = threading.local()
+
+
+class _Thread(threading.local):
+    gpus = 0  # counted when it gets its CUDA context
+
+
+_thread = _Thread()
 
 
 def parse(device: object) -> str:
@@ -77,11 +83,11 @@ def driver() -> Library:
 
 def is_current(index: int) -> bool:
     """Whether this thread's CUDA calls go to GPU `index`. Driver calls need it to have been set once."""
-    if not getattr(_threads, "has_context", False):
+    if not _thread.gpus:
         cuda().setDevice(cuda().getDevice())
         cuda().free(0)
-        _threads.has_context = True
-    return gpu_count() == 1 or bool(cuda().getDevice() == index)
+        _thread.gpus = gpu_count()
+    return _thread.gpus == 1 or bool(cuda().getDevice() == index)
 
 
 @contextlib.contextmanager

@@ -16,8 +16,8 @@ from typing import Any
 
 from fusee.ir.errors import DeviceError
 from fusee.runtime import devices, support
+from fusee.runtime.slots import PAUSED, Slot, failure_of
 from fusee.runtime.support import ffi
-from fusee.runtime.table import PAUSED, RECORDER_SLOT, RESUME_SLOT, STREAM_SLOT
 
 MOST_GRAPHS = 8
 
@@ -26,7 +26,7 @@ def _launch_all(code: Any, words: list[int]) -> None:
     slots = ffi.new("int64_t[]", words)
     while (status := support.load().run(code, slots)) == PAUSED:
         pass
-    devices.check(status and -1 - status)
+    devices.check(status and failure_of(status))
 
 
 def _driver(name: str, parameters: str) -> Any:
@@ -40,7 +40,7 @@ class _Graph:
         try:
             recorder = ffi.new("intptr_t[]", [devices.driver().address("cuGraphAddKernelNode"), graph[0], 0])
             slots = list(slots)
-            slots[RECORDER_SLOT] = int(ffi.cast("intptr_t", recorder))
+            slots[Slot.RECORDER] = int(ffi.cast("intptr_t", recorder))
             _launch_all(code, slots)
             instantiate = _driver("cuGraphInstantiateWithFlags", "intptr_t *, intptr_t, uint64_t")
             devices.check(instantiate(runnable, graph[0], 0))
@@ -62,8 +62,8 @@ class Replayer:
         self.builds = self.replays = 0
 
     def run(self, slots: list[int]) -> None:
-        slots[RESUME_SLOT] = self._start
-        key = (*slots[:STREAM_SLOT], *slots[STREAM_SLOT + 1 :])
+        slots[Slot.RESUME] = self._start
+        key = (*slots[: Slot.STREAM], *slots[Slot.STREAM + 1 :])
         with self._lock:  # CUDA's graphs aren't safe for two threads at once
             # Building costs several runs, so it stops if the graphs aren't being used.
             is_worthwhile = key in self._graphs and self.builds < MOST_GRAPHS + self.replays // 4
@@ -73,7 +73,7 @@ class Replayer:
                 del self._graphs[next(iter(self._graphs))]
             if graph:
                 self.replays += 1
-                graph.launch(slots[STREAM_SLOT])
+                graph.launch(slots[Slot.STREAM])
                 return
         _launch_all(self._code, slots)
 

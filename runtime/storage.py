@@ -15,6 +15,7 @@ from fusee.runtime.checks import Outcome
 from fusee.runtime.streams import Fence, Parking, Queue
 
 MOST_PARKED = 1 << 32  # bytes of freed GPU memory that may wait for other streams before the host does
+MOST_READERS = 8  # streams whose reads are remembered without asking whether they have finished
 _parked = Parking()
 
 
@@ -59,25 +60,31 @@ class Storage:
 
     def acquire(self, queue: Queue, writing: bool) -> None:
         """Orders the work about to go on `queue` after whatever it conflicts with."""
-        for guest in (self.home, *self.guests) if self.is_foreign else self.guests:
-            if guest and guest.key != queue.key:
-                queue.wait_for(_fence_on(guest))
+        if self.is_foreign or self.guests:
+            for guest in (self.home, *self.guests) if self.is_foreign else self.guests:
+                if guest and guest.key != queue.key:
+                    queue.wait_for(_fence_on(guest))
         if self.written is not None and self.written.queue is not queue:
             queue.wait_for(self.written)
-        for fence in list(self.reads.values()) if writing else ():
-            queue.wait_for(fence)
+        if writing:
+            for fence in list(self.reads.values()):
+                queue.wait_for(fence)
 
     def release(self, fence: Fence, wrote: bool) -> None:
         if wrote:
             self.written = fence
             self.reads.clear()
         else:
-            for key, old in list(self.reads.items()) if len(self.reads) > 8 else ():
-                if old.poll():
-                    self.reads.pop(key, None)
+            if len(self.reads) > MOST_READERS:
+                self._forget_finished_reads()
             self.reads[fence.queue.key] = fence
         if self.is_foreign and self.home:  # its owner knows nothing of fences
             self.home.reachable().wait_for(fence)
+
+    def _forget_finished_reads(self) -> None:
+        for key, fence in list(self.reads.items()):
+            if fence.poll():
+                self.reads.pop(key, None)
 
     def lend(self, queue: Queue) -> None:
         """Lets another library use it on `queue` from now on."""

@@ -5,21 +5,18 @@ from __future__ import annotations
 import ctypes
 import math
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import _cffi_backend
 
-from fusee.runtime import locks
+from fusee.backends.c.compiler import build_library
+from fusee.runtime import locks, slots
 
 # cffi's compiled half reads C types by itself. `cffi.FFI` would import a C parser, a fifth of fusee's import time.
 ffi: Any = _cffi_backend.FFI()
 _lock = locks.new_lock()
 _loaded: list[Support] = []
-
-# Builds a shared library from C source. The runtime may not import a backend, so `fusee` supplies it.
-build_library: Callable[..., Path] = NotImplemented
 
 
 class Library:
@@ -40,6 +37,8 @@ class Support(Library):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.run = self.function("fz_run", "int64_t (*)(const int64_t *, int64_t *)")
+        self.start = self.function("fz_start", "int64_t (*)(const int64_t *, const int64_t *)")
+        self.end = self.function("fz_end", "void (*)(int64_t *)")
         self.copy = self.function("fz_copy", "void (*)(int64_t, int64_t, int64_t)")
         self.set_threads = self.function("fz_set_threads", "void (*)(int)")
         self.set_threads(thread_count())
@@ -51,7 +50,7 @@ def source(*names: str) -> str:
 
 def load() -> Support:
     if not _loaded:
-        path = build_library(source("pool.c", "runner.c", "matmul.c"))
+        path = build_library(slots.c_definitions() + source("pool.c", "runner.c", "matmul.c"))
         with _lock:
             if not _loaded:
                 _loaded.append(Support(path))

@@ -19,6 +19,7 @@ sys.meta_path[sys.meta_path.index(PathFinder)] = PathFinderWithoutPeers
 if "FUSEE_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="fusee-tests-")
     os.environ["FUSEE_CACHE_DIR"] = _cache.name
+os.environ["FUSEE_VERIFY"] = "1"
 
 import fusee  # noqa: E402
 from fusee.runtime import devices  # noqa: E402

@@ -9,16 +9,18 @@ import numpy as np
 import pytest
 
 import fusee
-from fusee.calling import jitted, trees
 from fusee.ir import layout
-from fusee.ir.plan import planner
+from fusee.ir.plan import launches
+from fusee.programs import dispatcher
 from fusee.tracing import context, length
+from fusee.values import trees
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted(
     path.relative_to(ROOT).as_posix() for each in (".", "docs", "examples") for path in (ROOT / each).glob("*.md")
 )
-MANUAL = ["README.md", *(f"docs/{name}.md" for name in ("guide", "guarantees", "transformations", "architecture"))]
+WITH_CODE = "guide streams assertions determinism reuse transformations architecture".split()
+MANUAL = ["README.md", *(f"docs/{name}.md" for name in WITH_CODE)]
 NEEDS_GPU = "# Needs a GPU."  # the first line of such a block
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
@@ -82,6 +84,15 @@ def test_the_architecture_page_names_real_files():
     assert paths and not [path for path in paths if not (ROOT / path).exists()]
 
 
+def test_the_architecture_page_shows_real_output(monkeypatch, capsys):
+    monkeypatch.setenv("FUSEE_DUMP", "all")
+    run_blocks("docs/architecture.md", with_gpu=False)
+    printed = "".join(capsys.readouterr())
+    walk = read("docs/architecture.md").partition("\n## One call")[2]
+    shown = [line.strip() for kind, block in FENCED.findall(walk) if kind != "python" for line in block.splitlines()]
+    assert len(shown) > 40 and not [line for line in shown if line != "..." and line not in printed]
+
+
 def reference_entries():
     """Each name in the first column, with its parameters if it shows them."""
     return dict(re.findall(r"(?m)^\| `([\w.]+)(\(.*?\))?` \|", read("docs/api.md")))
@@ -117,6 +128,6 @@ def test_the_guide_gives_the_real_limits():
         context.MOST_NESTING,
         length.MOST_OPERATIONS,
         length.MOST_LIGHT_STEPS,
-        planner.MOST_DISTINCT_KERNELS,
-        jitted.MOST_PROGRAMS,
+        launches.MOST_DISTINCT_KERNELS,
+        dispatcher.MOST_PROGRAMS,
     ]

@@ -1,6 +1,7 @@
 """The layers, the imports and the package."""
 
 import ast
+import graphlib
 import importlib.util
 import os
 import shutil
@@ -12,7 +13,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-LAYERS = {"ir": {"ir"}, "backends": {"ir", "backends"}, "runtime": {"ir", "runtime"}}
+LAYERS = {"ir": {"ir"}, "backends": {"ir", "backends"}, "runtime": {"ir", "backends", "runtime"}}
+DSL_PARTS = "modes tracing functions values programs arrays calling transformations namespaces exporting".split()
 
 
 def imports(folder):
@@ -33,6 +35,33 @@ def test_imports_follow_the_layers(folder):
         package, _, rest = name.partition(".")
         assert package != "fusee" or rest.partition(".")[0] in LAYERS[folder], f"{path} imports {name}"
         assert folder != "ir" or package in {"fusee", "numpy", *sys.stdlib_module_names}, f"{path} imports {name}"
+
+
+def module_name(path):
+    parts = path.relative_to(ROOT).with_suffix("").parts
+    return ".".join(["fusee", *(part for part in parts if part not in ("dsl", "__init__"))])
+
+
+def import_graph():
+    """The modules of fusee that each one imports."""
+    graph = {module_name(path): set() for folder in ["dsl", *LAYERS] for path in (ROOT / folder).rglob("*.py")}
+    for path, name in (found for folder in ["dsl", *LAYERS] for found in imports(folder)):
+        graph[module_name(path)] |= {name if name in graph else name.rpartition(".")[0]} & graph.keys()
+    return graph
+
+
+def test_imports_have_no_cycles():
+    graph = import_graph()
+    graph["fusee.ir.build"].remove("fusee.ir.ops")  # an op's derivative is made of ops, its own included
+    graph["fusee.ir.ops.library_rules"].remove("fusee.ir.ops")
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_each_part_of_the_dsl_imports_only_those_before_it():
+    for module, imported in import_graph().items():
+        if (part := f"{module}.".split(".")[1]) in DSL_PARTS:
+            later = [f"fusee.{each}." for each in DSL_PARTS[DSL_PARTS.index(part) + 1 :]]
+            assert not [name for name in imported if f"{name}.".startswith(tuple(later))], module
 
 
 @pytest.mark.parametrize("folder", ["dsl", *LAYERS])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import platform
-import re
 import shlex
 import shutil
 import subprocess
@@ -14,19 +13,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fusee.backends import cache
+from fusee.backends.c import workarounds
 from fusee.ir.errors import CompilerError
 
 INCLUDE = Path(__file__).parent / "include"
 _FLAGS = ["-O2", "-fPIC", "-shared", "-pipe", "-w", "-fopenmp-simd", "-ftree-vectorize", "-fno-math-errno"]
 _FLAGS += ["-fno-trapping-math", "-fno-strict-aliasing"]
-# gcc can rebase a loop's addresses on a null pointer, take them for a crash, and drop the call to the kernel.
-_FLAGS += ["-fno-delete-null-pointer-checks"]
-# Removing partial redundancies turns a chain of choices, as in a maximum of maxima, into code that won't vectorise.
-_GCC_FLAGS = ["-fpeel-loops", "-funswitch-loops", "-fvect-cost-model=dynamic", "-fno-tree-pre"]
-_GCC_FLAGS += ["-fno-tree-sink"]  # it would move loads under the condition of a `where`: see `rewrites.py`
-# gcc 12 and 13 take some shuffles of eight doubles for ones that stay within pairs. They then emit this instruction,
-# vpermilpd on 512 bits with an immediate, which can't be told from a right use. Narrower vectors are safe.
-_SUSPECT_SHUFFLE = re.compile(rb"\x62[%s]\xfd[\x40-\x5f\xc0-\xdf]\x05" % re.escape(bytes(range(3, 256, 16))))
+_GCC_FLAGS = ["-fpeel-loops", "-funswitch-loops", "-fvect-cost-model=dynamic"]
 
 
 def command() -> list[str]:
@@ -70,12 +63,12 @@ def cpu_features() -> str:
 
 
 def flags_for(fast_math: bool, is_clang: bool) -> list[str]:
-    flags = [*_FLAGS, "-ffp-contract=fast" if fast_math else "-ffp-contract=off"]
+    flags = [*_FLAGS, *workarounds.FLAGS, "-ffp-contract=fast" if fast_math else "-ffp-contract=off"]
     if platform.machine() in ("x86_64", "AMD64"):
         flags += ["-march=native", "-mprefer-vector-width=512"]
     else:
         flags += ["-mcpu=native"]
-    return flags if is_clang else flags + _GCC_FLAGS
+    return flags if is_clang else [*flags, *_GCC_FLAGS, *workarounds.GCC_FLAGS]
 
 
 @functools.cache
@@ -93,8 +86,8 @@ def build_library(source: str, fast_math: bool = False) -> Path:
 
 def _compile_soundly(words: list[str], source: str) -> bytes:
     code = _compile(words, source)
-    is_suspect = {*_GCC_FLAGS, "-mprefer-vector-width=512"} <= set(words) and _SUSPECT_SHUFFLE.search(code)
-    return _compile([*words, "-mprefer-vector-width=256"], source) if is_suspect else code
+    safer = workarounds.flags_to_rebuild_with(words, code)
+    return _compile([*words, *safer], source) if safer else code
 
 
 def _compile(words: list[str], source: str) -> bytes:

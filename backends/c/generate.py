@@ -1,20 +1,29 @@
-"""A kernel as a C function that runs a range of its tasks. Each task is one tile of the parallel axes."""
+"""A kernel as a C function that runs a range of its tasks. Each task is one tile of the parallel axes.
+
+Deciding comes first: `tiling.py` for the kernel, then `nests.py` for each zone of it. This file, `loops.py`,
+`vector.py` and `statements.py` print the result from the outside in.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from fusee.backends.c.passes import RegionPrinter, extent_of
-from fusee.backends.c.rewrites import HIDDEN_ZERO, rewritten_for_c
+from fusee.backends.c import workarounds
+from fusee.backends.c.copies import LocalCopy, using_copies
+from fusee.backends.c.loops import NestPrinter, extent_of
+from fusee.backends.c.narrowing import with_narrow_sums, without_half_round_trips
+from fusee.backends.c.nests import Nest
 from fusee.backends.c.spelling import c_type, suffix
-from fusee.backends.c.staging import staged
 from fusee.backends.c.statements import StatementPrinter
-from fusee.backends.c.tiling import Tiling, choose_tiling, regions
-from fusee.backends.text import Writer, pointer_names
+from fusee.backends.c.tiling import Tiling, choose_tiling
+from fusee.backends.c.zones import zones
+from fusee.backends.text import Writer, affine, pointer_names
+from fusee.ir.index import Axis
 from fusee.ir.kernel.kernel import Kernel
 from fusee.ir.kernel.legalise import legalise, parameter_type, storage_type
+from fusee.ir.targets import Tuning
 
 HEADER = '#include "fusee_kernel.h"\n'
 
@@ -25,69 +34,104 @@ class CKernel(NamedTuple):
     tiling: Tiling
 
 
-def generate(kernel: Kernel, name: str) -> CKernel:
-    kernel = rewritten_for_c(legalise(kernel))
-    tiling, writer, pointers = choose_tiling(kernel), Writer(braces=True), pointer_names(kernel)
-    written = {store.buffer for store in kernel.stores}
-    parameters = [
-        (f"{'' if pointer in written else 'const '}{c_type(storage_type(pointer.dtype))} *restrict {label}", "pointer")
-        for pointer, label in pointers.items()
-    ]
-    scalars = map(parameter_type, kernel.scalars)
-    parameters += [(f"{c_type(dtype)} p{number}", suffix(dtype)) for number, dtype in enumerate(scalars)]
-    parameters += [("int64_t *errors", "pointer")] * kernel.has_checks
-    tasks = tiling.tasks([axis.extent for axis in kernel.axes])[0]
-    declared = "".join(f"{declaration}, " for declaration, _ in parameters)
-    with writer.block(f"__attribute__((noinline)) static void {name}_tasks({declared}int64_t begin, int64_t end)"):
-        start = len(writer.lines)
-        with _trips(kernel, tasks, writer, pointers), writer.block("for (int64_t task = begin; task < end; task++)"):
-            _print_tile_bounds(kernel, tiling, writer)
-            _print_tile(kernel, tiling, writer, pointers)
-        if any(HIDDEN_ZERO in line for line in writer.lines[start:]):
-            writer.lines.insert(start, f"    FZ_HIDE({HIDDEN_ZERO}, 0);")
-    passed = "".join(f"arguments[{number}].{member}, " for number, (_, member) in enumerate(parameters))
-    with writer.block(f"void {name}(const fz_argument *arguments, int64_t begin, int64_t end)"):
-        writer.line(f"{name}_tasks({passed}begin, end);")
-    # A kernel that runs its own trips is one task, since they must not overlap.
-    return CKernel(name, writer.text, tiling._replace(tiles={}) if kernel.trips else tiling)
+def generate(kernel: Kernel, name: str, tuning: Tuning) -> CKernel:
+    kernel = with_narrow_sums(legalise(kernel))
+    kernel = workarounds.with_true_round_trips(kernel)
+    kernel = without_half_round_trips(workarounds.with_hidden_gathers(kernel))
+    tiling = tuning.revise(choose_tiling(kernel, tuning.cpu))
+    kernel, copies = using_copies(kernel, tiling.vector, tiling.tiles, tuning.cpu)
+    nests = [Nest(kernel, zone, tiling, tuning.cpu) for zone in zones(kernel, tuning.cpu)]
+    text = _FunctionPrinter(kernel, tiling, copies, nests).print(name)
+    if kernel.trips:  # they must not overlap, so the whole launch is one task
+        tiling = tiling._replace(tiles={})
+    return CKernel(name, text, tiling)
 
 
-@contextlib.contextmanager
-def _trips(kernel: Kernel, tasks: int, writer: Writer, pointers: dict[Any, str]) -> Iterator[None]:
-    """Runs many trips of a small loop in one call, where the compiler can keep the carries in registers."""
-    if kernel.trips is None:
-        yield
-        return
-    counter, batch, total, condition = kernel.trips
-    writer.line(
-        f"const int64_t first_trip = p{counter} * {batch}, last_trip = fz_min(first_trip + {batch}, {total}LL);"
-    )
-    tests = [f"p{counter} < last_trip"] + ([f"{pointers[condition]}[0]"] if condition else [])
-    with writer.block(
-        f"for (p{counter} = first_trip; {' && '.join(tests + ['!errors[0]'] * kernel.has_checks)}; p{counter}++)"
-    ):
-        writer.line(f"const int64_t begin = 0, end = {tasks};")
-        yield
+class _FunctionPrinter:
+    def __init__(self, kernel: Kernel, tiling: Tiling, copies: Sequence[LocalCopy], nests: Sequence[Nest]) -> None:
+        self.kernel, self.tiling, self.copies, self.nests = kernel, tiling, copies, nests
+        self.writer = Writer(braces=True)
+        self.pointers = pointer_names(kernel) | {copy.local: copy.local.label for copy in copies}
 
+    def print(self, name: str) -> str:
+        writer, parameters = self.writer, self._parameters()
+        declared = "".join(f"{declaration}, " for declaration, _ in parameters)
+        with writer.block(f"__attribute__((noinline)) static void {name}_tasks({declared}int64_t begin, int64_t end)"):
+            if any(nest.uses_hidden_zero for nest in self.nests):
+                writer.line(f"FZ_HIDE({workarounds.HIDDEN_ZERO}, 0);")
+            with self._trips(), writer.block("for (int64_t task = begin; task < end; task++)"):
+                self._tile_bounds()
+                self._task()
+        passed = "".join(f"arguments[{number}].{member}, " for number, (_, member) in enumerate(parameters))
+        with writer.block(f"void {name}(const fz_argument *arguments, int64_t begin, int64_t end)"):
+            writer.line(f"{name}_tasks({passed}begin, end);")
+        return writer.text
 
-def _print_tile(kernel: Kernel, tiling: Tiling, writer: Writer, pointers: dict[Any, str]) -> None:
-    vector = tiling.vector
-    with staged(kernel, vector, tiling.tiles, writer, pointers) if vector else contextlib.nullcontext(kernel) as kernel:
-        pieces = [kernel] if kernel.limits or kernel.split else regions(kernel)
-        for region in pieces:
-            with writer.block("") if len(pieces) > 1 else contextlib.nullcontext():
-                RegionPrinter(kernel, region, tiling, StatementPrinter(writer, pointers)).print()
+    def _parameters(self) -> list[tuple[str, str]]:
+        """The declaration of each, and the member of `fz_argument` that holds it."""
+        kernel, parameters = self.kernel, []
+        written = {*kernel.stored, *(copy.source.buffer for copy in self.copies if copy.source.is_written)}
+        for pointer in kernel.pointers:
+            element = ("" if pointer in written else "const ") + c_type(storage_type(pointer.dtype))
+            parameters.append((f"{element} *restrict {self.pointers[pointer]}", "pointer"))
+        for number, dtype in enumerate(map(parameter_type, kernel.scalars)):
+            parameters.append((f"{c_type(dtype)} p{number}", suffix(dtype)))
+        if kernel.has_checks:
+            parameters.append(("int64_t *errors", "pointer"))
+        return parameters
 
+    @contextlib.contextmanager
+    def _trips(self) -> Iterator[None]:
+        """Runs many trips of a small loop in one call, where the compiler can keep the carries in registers."""
+        kernel, line = self.kernel, self.writer.line
+        if kernel.trips is None:
+            yield
+            return
+        number, batch, total, condition = kernel.trips
+        counter = f"p{number}"
+        line(f"const int64_t first_trip = {counter} * {batch}, last_trip = fz_min(first_trip + {batch}, {total}LL);")
+        tests = [f"{counter} < last_trip"]
+        if condition:
+            tests.append(f"{self.pointers[condition]}[0]")
+        if kernel.has_checks:
+            tests.append("!errors[0]")
+        tasks, _ = self.tiling.tasks([axis.extent for axis in kernel.axes])
+        with self.writer.block(f"for ({counter} = first_trip; {' && '.join(tests)}; {counter}++)"):
+            line(f"const int64_t begin = 0, end = {tasks};")
+            yield
 
-def _print_tile_bounds(kernel: Kernel, tiling: Tiling, writer: Writer) -> None:
-    position = "(uint64_t)task"
-    for axis, tile in reversed(tiling.tiles.items()):
-        extent, is_fixed = extent_of(kernel, axis), axis not in dict(kernel.limits)
-        count = str(-(-axis.extent // tile)) if is_fixed else f"(({extent} + {tile - 1}) / {tile})"
-        number = position if axis == kernel.parallel[0] else f"{position} % {count}"
-        begin = "0" if count == "1" else number if tile == 1 else f"{number} * {tile}"
-        end = f"{axis}_begin + {tile}"
-        if tile > 1 and not (is_fixed and axis.extent % tile == 0):
-            end = f"fz_min({end}, {extent})"
-        writer.line(f"const int64_t {axis}_begin = {begin}, {axis}_end = {end};")
-        position += f" / {count}" if count != "1" else ""
+    def _tile_bounds(self) -> None:
+        position = "(uint64_t)task"
+        for axis, tile in reversed(self.tiling.tiles.items()):
+            extent, is_fixed = extent_of(self.kernel, axis), axis not in self.kernel.limits
+            begin = "0"
+            if not is_fixed or tile < axis.extent:
+                count = str(-(-axis.extent // tile)) if is_fixed else f"(({extent} + {tile - 1}) / {tile})"
+                number = position if axis == self.kernel.parallel[0] else f"{position} % {count}"
+                begin = number if tile == 1 else f"{number} * {tile}"
+                position += f" / {count}"
+            end = f"{axis}_begin + {tile}"
+            if tile > 1 and not (is_fixed and axis.extent % tile == 0):
+                end = f"fz_min({end}, {extent})"
+            self.writer.line(f"const int64_t {axis}_begin = {begin}, {axis}_end = {end};")
+
+    def _task(self) -> None:
+        writer = self.writer
+        for copy in self.copies:
+            writer.line(f"{c_type(copy.local.dtype)} {copy.local.label}[{copy.local.size}] FZ_ALIGNED;")
+            if not copy.source.is_written:
+                self._transpose(copy)
+        for nest in self.nests:
+            with writer.block("") if len(self.nests) > 1 else contextlib.nullcontext():
+                NestPrinter(nest, StatementPrinter(writer, self.pointers)).print()
+        for copy in self.copies:
+            if copy.source.is_written:
+                self._transpose(copy)
+
+    def _transpose(self, copy: LocalCopy) -> None:
+        (buffer, is_written, first, length, _), local, pitch, vector = copy
+        start = affine([(f"{axis}_begin", scale) for axis, scale in first.terms], first.offset)
+        rows = f"{self.pointers[buffer]} + ({start}), {first.stride(vector)}, {vector}_end - {vector}_begin"
+        columns = f"{length}_end - {length}_begin" if isinstance(length, Axis) else length
+        function = f"fz_turn_{8 * local.dtype.itemsize}"
+        self.writer.line(f"{function}({int(is_written)}, {local.label}, {pitch}, {rows}, {columns});")

@@ -2,76 +2,81 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
 
-from fusee.backends.c.staging import Tile
-from fusee.backends.text import affine
 from fusee.ir.dtypes import I64
 from fusee.ir.index import ZERO, Axis, Index
-from fusee.ir.kernel.expr import REDUCED, Builder, Dynamic, Rewriter, in_order
-from fusee.ir.kernel.kernel import Kernel, Store, points, stride
+from fusee.ir.kernel.buffer import Buffer
+from fusee.ir.kernel.builder import Builder, Rewriter
+from fusee.ir.kernel.expr import REDUCED, Branch, Dynamic, Load, Scan, in_order, index_of
+from fusee.ir.kernel.kernel import Access, Kernel, Store, points, stride
+from fusee.ir.targets.cpu import Cpu
 
-LARGE = 1 << 21  # bytes: more than the second-level cache holds
-AHEAD = 2048  # bytes
 
+@dataclass(frozen=True)
+class Stream:
+    """A walk along the vector axis through a large buffer."""
 
-class Stream(NamedTuple):
-    pointer: Any
-    index: Index  # type: ignore[assignment]  # it hides tuple's method
+    buffer: Buffer
+    index: Index
     is_written: bool
+
+    def ahead(self, lanes: int, outer: Axis | None, cpu: Cpu) -> Stream:
+        """Where it is worth asking for, when a loop over `outer` moves a run of `lanes` along."""
+        size = self.buffer.dtype.itemsize
+        step = self.index.stride(outer) if outer else 0
+        if step and lanes * size < 2 * cpu.ahead_bytes:
+            return replace(self, index=self.index + step * -(-cpu.ahead_bytes // (lanes * size)))
+        return replace(self, index=self.index + cpu.ahead_bytes // size)
 
 
 class Prefetch(Store):
     """Is scheduled like a store, and only asks for `value` elements from `address` on."""
 
 
-def streams(kernel: Kernel, vector: Axis) -> list[Stream]:
-    """Each walk along `vector` through a large buffer, by the access that leads it."""
-    accesses = [(load.attr, load.args[0], False) for load in kernel.loads]
-    accesses += [(store.buffer, store.address, True) for store in kernel.stores]
+def streams(kernel: Kernel, vector: Axis, cpu: Cpu) -> list[Stream]:
+    """Each by the access that leads it."""
     found = {}
-    for pointer, address, is_written in sorted(accesses, key=lambda access: access[1].attr.offset):
-        index: Index = address.attr
-        is_plain = index.is_affine and not address.args and not isinstance(pointer, Tile)
-        if is_plain and index.stride(vector) == 1 and (index.hi - index.lo) * pointer.dtype.itemsize >= LARGE:
-            found[pointer, index.terms] = Stream(pointer, index, is_written)
+    for access in sorted(kernel.accesses, key=lambda access: index_of(access.address).offset):
+        index = index_of(access.address)
+        is_plain = index.is_affine and not access.address.args and access.buffer.role != "local"
+        if is_plain and index.stride(vector) == 1 and _is_large(access, access.buffer.dtype.itemsize, cpu):
+            found[access.buffer, index.terms] = Stream(access.buffer, index, isinstance(access, Store))
     return list(found.values())
 
 
-def request(pointers: Mapping[Any, str], stream: Stream, vector: Axis, first: str, count: int, shift: int) -> str:
-    """Asks for `count` elements, `shift` past where the stream is at `first` on the vector axis."""
-    pointer, index, is_written = stream
-    terms = [(first if axis == vector else str(axis), scale) for axis, scale in index.terms]
-    return f"FZ_PREFETCH({pointers[pointer]}, {affine(terms, index.offset + shift)}, {count}, {int(is_written)});"
+def _is_large(access: Access, element_bytes: int, cpu: Cpu) -> bool:
+    index = index_of(access.address)
+    return (index.hi - index.lo) * element_bytes >= cpu.streamed_bytes
 
 
-def lead(stream: Stream, lanes: int, outer: Axis | None) -> int:
-    """How far ahead a stream is worth asking for, when a loop over `outer` moves a run of `lanes` along."""
-    pointer, index, _ = stream
-    run, step = lanes * pointer.dtype.itemsize, index.stride(outer) if outer else 0
-    return step * -(-AHEAD // run) if step and run < 2 * AHEAD else AHEAD // pointer.dtype.itemsize
-
-
-def with_gathered_rows(kernel: Kernel, vector: Axis) -> Kernel:
+def with_gathered_rows(kernel: Kernel, vector: Axis, cpu: Cpu) -> Kernel:
     """Adds a request for the row that each gather of whole rows will want some steps later."""
-    if kernel.limits or kernel.split or any(expr.op == "branch" for expr in kernel.exprs):
+    if kernel.limits or kernel.split or any(isinstance(expr, Branch) for expr in kernel.exprs):
         return kernel
-    builder, requests = Builder(), []
-    for load in kernel.loads:
-        address, size = load.args[0], load.dtype.itemsize
-        picking = in_order(address.args)
-        steps = [axis for axis in kernel.parallel if any(expr.axes & axis.bit for expr in picking)]
-        is_far = (address.attr.hi - address.attr.lo) * size >= LARGE
-        if not (is_far and steps and stride(address, vector) == 1 and all(e.op != "scan" for e in picking)):
-            continue
-        if address.stage or vector.extent * size > AHEAD:  # the hardware follows a long row by itself
-            continue
-        axis, rows = steps[-1], points(kernel.reduced) if any(e.axes & REDUCED for e in picking) else 1
-        later = builder.index(axis.index + -(-2 * AHEAD // (max(vector.extent * size, 128) * rows)))
-        clamped = builder.call("where", builder.call("less", later, axis.hi), later, axis.hi)
-        moved = {axis: Dynamic(clamped, axis.lo, axis.hi).index, vector: ZERO + vector.lo}
-        ahead = Rewriter(builder, moved).run(in_order([address]))[address]
-        requests.append(Prefetch(load.attr, ahead, builder.const(vector.extent, I64)))
+    builder = Builder()
+    gathers = [load for load in kernel.loads if _gathers_short_rows(load, vector, cpu)]
+    requests = [_later_row(kernel, load, vector, builder, cpu) for load in gathers]
     return replace(kernel, effects=(*kernel.effects, *requests)) if requests else kernel
+
+
+def _gathers_short_rows(load: Load, vector: Axis, cpu: Cpu) -> bool:
+    address, size = load.address, load.dtype.itemsize
+    if vector.extent * size > cpu.ahead_bytes:  # the hardware follows a long row by itself
+        return False
+    if not any(pick.axes & ~REDUCED for pick in address.args) or stride(address, vector) != 1:
+        return False
+    is_known_early = not address.sweeps and not any(isinstance(expr, Scan) for expr in in_order(address.args))
+    return is_known_early and _is_large(load, size, cpu)
+
+
+def _later_row(kernel: Kernel, load: Load, vector: Axis, builder: Builder, cpu: Cpu) -> Prefetch:
+    picks = load.address.args
+    axis = next(axis for axis in reversed(kernel.parallel) if any(pick.axes & axis.bit for pick in picks))
+    rows_a_step = points(kernel.reduced) if any(pick.axes & REDUCED for pick in picks) else 1
+    step_bytes = max(vector.extent * load.dtype.itemsize, cpu.shortest_fetch) * rows_a_step
+    later = builder.index(axis.index + -(-2 * cpu.ahead_bytes // step_bytes))
+    clamped = builder.call("where", builder.call("less", later, axis.hi), later, axis.hi)
+    moved = {axis: Dynamic(clamped, axis.lo, axis.hi).index, vector: ZERO + vector.lo}
+    address = Rewriter(builder, moved).run(in_order([load.address]))[load.address]
+    return Prefetch(load.buffer, address, builder.const(vector.extent, I64))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 
+from fusee.backends.text import nested
 from fusee.ir.dtypes import BOOL, F16, F32, F64, DType
-from fusee.ir.kernel.expr import Expr
+from fusee.ir.kernel.expr import Apply, Arithmetic, Bitcast, Cast, Const, Expr
 from fusee.ir.kernel.legalise import combination
 
 # In a template {t} is the operands' type, {u} an unsigned type at least as wide as it and as int,
@@ -58,20 +58,21 @@ def suffix(dtype: DType) -> str:
     return f"{dtype.kind}{8 * dtype.itemsize}"
 
 
-def block_function(expr: Expr) -> str | None:
-    """The function that does this for a whole block of lanes, where the compiler can't do as well inside a loop."""
-    if expr.op in ("sin", "cos", "tan"):  # they branch for huge angles
-        return f"fz_{expr.op}_{suffix(expr.dtype)}_block"
-    if expr.op == "cast" and {expr.args[0].dtype, expr.dtype} == {F16, F32}:
-        return f"fz_{suffix(expr.args[0].dtype)}_to_{suffix(expr.dtype)}_block"
+def strip_function(expr: Expr) -> str | None:
+    """The function that does this for a whole strip of lanes, where the compiler can't do as well inside a loop."""
+    match expr:
+        case Apply(function="sin" | "cos" | "tan" as name):  # they branch for huge angles
+            return f"fz_{name}_{suffix(expr.dtype)}_block"
+        case Cast(args=[source]) if {source.dtype, expr.dtype} == {F16, F32}:
+            return f"fz_{suffix(source.dtype)}_to_{suffix(expr.dtype)}_block"
     return None
 
 
 def stays_scalar(expr: Expr) -> bool:
     """Whether no vector instruction does this, so that it would hold back the loop around it."""
-    if expr.op in ("quotient", "modulo"):
-        return expr.dtype.itemsize == 8
-    return expr.op == "fmod"
+    if not isinstance(expr, Apply):
+        return False
+    return expr.function == "fmod" or (expr.function in ("quotient", "modulo") and expr.dtype.itemsize == 8)
 
 
 def literal(value: np.generic) -> str:
@@ -88,28 +89,36 @@ def literal(value: np.generic) -> str:
     number = value.item()
     if dtype.kind == "i" and number == np.iinfo(dtype).min:
         return f"{dtype.name.upper()}_MIN"
-    text = f"{number}{'u' * (dtype.kind == 'u' and dtype.itemsize >= 4)}{'LL' * (dtype.itemsize == 8)}"
+    text = str(number) + {"uint32": "u", "int64": "LL", "uint64": "uLL"}.get(dtype.name, "")
     return f"({text})" if number < 0 else text
 
 
-def spell(expr: Expr, operands: Sequence[str]) -> str:
-    """`expr`, a scalar function or a conversion, of operands that need no parentheses."""
+def spell(expr: Arithmetic, operands: Sequence[str]) -> str:
+    """`expr`, of operands that need no parentheses."""
     dtype = expr.args[-1].dtype
-    if expr.op in ("cast", "bitcast"):
-        return (_cast if expr.op == "cast" else _bitcast)(operands[0], dtype, expr.dtype)
-    if expr.op == "round_to_f16":
-        return f"fz_round_to_f16({operands[0]})"
-    if expr.op == "invert" and dtype == BOOL:
-        return f"!{operands[0]}"
-    if expr.op in ("quotient", "modulo") and dtype.itemsize <= 4 and expr.args[1].op != "const":
-        # Exact for these sizes, and there is a vector instruction for it.
-        whole = "({}_t)((double){} / (double){})".format("uint32" if dtype == np.uint32 else "int32", *operands)
-        return f"({c_type(dtype)})" + (whole if expr.op == "quotient" else f"({operands[0]} - {whole} * {operands[1]})")
-    template = SPELLINGS[expr.op]
+    match expr:
+        case Cast():
+            return _cast(operands[0], dtype, expr.dtype)
+        case Bitcast():
+            return _bitcast(operands[0], dtype, expr.dtype)
+        case Apply(function="round_to_f16"):
+            return f"fz_round_to_f16({operands[0]})"
+        case Apply(function="invert") if dtype == BOOL:
+            return f"!{operands[0]}"
+        case Apply(function="quotient" | "modulo") if dtype.itemsize <= 4 and not isinstance(expr.args[1], Const):
+            return _divided_as_doubles(expr.function, dtype, *operands)
+    template = SPELLINGS[expr.function]
     if isinstance(template, tuple):
-        template = template[dtype.kind == "f"]
+        for_integers, for_floats = template
+        template = for_floats if dtype.kind == "f" else for_integers
     wide = "uint64_t" if dtype.itemsize == 8 else "uint32_t"
-    return template.format(*operands, t=c_type(dtype), u=wide, s=suffix(dtype), f="f" * (dtype == F32))
+    return template.format(*operands, t=c_type(dtype), u=wide, s=suffix(dtype), f="f" if dtype == F32 else "")
+
+
+def _divided_as_doubles(function: str, dtype: DType, a: str, b: str) -> str:
+    """That is exact for integers of up to 32 bits, and there is a vector instruction for it."""
+    whole = f"({'uint32_t' if dtype == np.uint32 else 'int32_t'})((double){a} / (double){b})"
+    return f"({c_type(dtype)})" + (whole if function == "quotient" else f"({a} - {whole} * {b})")
 
 
 def _cast(operand: str, source: DType, target: DType) -> str:
@@ -124,14 +133,6 @@ def _bitcast(operand: str, source: DType, target: DType) -> str:
     return f"fz_from_bits_{suffix(target)}({operand})" if target in (F32, F64) else f"({c_type(target)}){operand}"
 
 
-@functools.cache
-def combiner(combine: str, dtype: DType) -> str:
-    """A template that combines {0}, the running total, with {1}."""
-    total, value, result = combination(combine, dtype)
-
-    def nested(expr: Expr) -> str:
-        if expr.op == "param":
-            return "{0}" if expr is total else "{1}"
-        return f"({spell(expr, [nested(arg) for arg in expr.args])})"
-
-    return nested(result)[1:-1]
+def combined(combine: str, dtype: DType, total: str, term: str) -> str:
+    """A running total with one more term in it."""
+    return nested(combination(combine, dtype), spell, {"total": total, "term": term})

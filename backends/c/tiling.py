@@ -1,4 +1,4 @@
-"""Chooses how a kernel's loops meet the CPU: the vector axis, the tiles, and the regions without masks."""
+"""Chooses how a kernel's loops meet the CPU: the vector axis, and the tile that each task runs."""
 
 from __future__ import annotations
 
@@ -6,167 +6,132 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fusee.backends.c.spelling import block_function, stays_scalar
-from fusee.backends.c.staging import tiles_for
+from fusee.backends.c.copies import Rows, rows_to_copy
+from fusee.backends.c.fission import needs_strips
 from fusee.ir.index import Axis
-from fusee.ir.kernel.expr import REDUCED, Builder, Expr
-from fusee.ir.kernel.kernel import Kernel, points, stride
-from fusee.ir.scalar import TRANSCENDENTAL
-
-TASK_POINTS = 4096  # a tile has about this many
-BLOCK = 256  # lanes at a time, where values wait in arrays between loops
-STAGED_BYTES = 12288  # of short rows in a task: they stay in the first-level cache
-CHUNK_WORK = 400_000  # additions that are worth handing to another thread
-MOST_REGIONS, MOST_REGION_EXPRESSIONS = 64, 3000
+from fusee.ir.kernel.expr import REDUCED, Expr, Reduce, Scan, index_of
+from fusee.ir.kernel.kernel import Kernel, distance, is_contiguous, points, stride
+from fusee.ir.targets.cpu import Cpu
 
 
 class Tiling(NamedTuple):
     vector: Axis | None
     tiles: dict[Axis, int]  # of each parallel axis; one task is one tile
     point_cost: int
+    chunk_work: int  # what a thread takes at a time, in additions
 
     def tasks(self, extents: Sequence[int]) -> tuple[int, int]:
         """The number of tasks for a launch with these extents, and how many a thread takes at a time."""
         tasks = math.prod(-(-extents[axis.number] // tile) for axis, tile in self.tiles.items())
-        return tasks, max(1, CHUNK_WORK * tasks // (self.point_cost * math.prod(extents)))
+        return tasks, max(1, self.chunk_work * tasks // (self.point_cost * math.prod(extents)))
 
 
-class Chain:
-    """Follows the values of a loop that wait for a slow function."""
-
-    def __init__(self) -> None:
-        self.late: set[Expr] = set()
-
-    def grows_long(self, expr: Expr) -> bool:
-        """Whether `expr` is a slow function of another. The CPU can't look far enough ahead to overlap such trips."""
-        is_slow, waits = expr.cost >= TRANSCENDENTAL and bool(expr.axes), not self.late.isdisjoint(expr.args)
-        if is_slow and waits:
-            self.late.clear()
-        if is_slow or (waits and expr.op != "reduce"):
-            self.late.add(expr)
-        return is_slow and waits
+def choose_tiling(kernel: Kernel, cpu: Cpu) -> Tiling:
+    vector = min(reversed(_vector_candidates(kernel)), key=lambda axis: _cost_along(kernel, axis, cpu), default=None)
+    cost = max(1, kernel.point_cost + cpu.access_cost * len(kernel.addresses))
+    if vector is None:
+        return Tiling(None, _plain_tiles(kernel, None, cpu), cpu.scalar_factor * cost, cpu.chunk_work)
+    if copied := rows_to_copy(kernel, vector, cpu):
+        tiles = _tiles_for_copies(kernel, vector, copied, cpu)
+        return Tiling(vector, tiles, cost + cpu.copy_cost * len(copied), cpu.chunk_work)
+    return Tiling(vector, _plain_tiles(kernel, vector, cpu), cost, cpu.chunk_work)
 
 
-def needs_blocks(kernel: Kernel) -> bool:
-    """Whether its vector loop will be cut in several."""
-    chain = Chain()
-    return any(block_function(expr) or stays_scalar(expr) or chain.grows_long(expr) for expr in kernel.exprs)
-
-
-def choose_tiling(kernel: Kernel) -> Tiling:
-    vector = _vector_axis(kernel)
-    cost = max(1, sum(expr.cost for expr in kernel.exprs if expr.axes) + 6 * len(kernel.addresses))
-    tiles = dict.fromkeys(kernel.parallel, 1)
-    if vector and (staged := tiles_for(kernel, vector)):
-        widest, along = sum(tile.dtype.itemsize for tile in staged), staged[0].length
-        if isinstance(along, Axis):
-            tiles[along] = _even_tile(along, max(32, 512 // widest))
-            tiles[vector] = _even_tile(vector, 256)
-        else:
-            row = sum(tile.dtype.itemsize * tile.length for tile in staged if isinstance(tile.length, int))
-            tiles[vector] = _even_tile(vector, max(64, min(256, STAGED_BYTES // row)))
-        for axis in reversed(kernel.parallel):
-            if any(axis in tile.spanned for tile in staged):
-                tiles[axis] = axis.extent
-            elif not any(tile.start.stride(axis) for tile in staged):  # it reuses the tiles
-                tiles[axis] = min(axis.extent, 16)
-        return Tiling(vector, tiles, cost + 2 * len(staged))
-    across = None
-    if vector in tiles:
-        tiles[vector] = _vector_tile(kernel, vector)
-        if across := _transposed_axis(kernel, vector):
-            tiles[vector], tiles[across] = _even_tile(vector, 256), min(across.extent, 64)
-    for axis in reversed(kernel.parallel):
-        room = TASK_POINTS // (math.prod(tiles.values()) * points(kernel.reduced))
-        if axis not in (vector, across) and room > 1:
-            tiles[axis] = min(axis.extent, tiles[axis] * room)
-    return Tiling(vector, tiles, cost if vector else 8 * cost)
-
-
-def _vector_axis(kernel: Kernel) -> Axis | None:
-    """The axis along which loads and stores are cheapest for each element."""
-    inner = points(kernel.reduced)
+def _vector_candidates(kernel: Kernel) -> list[Axis]:
     # The last part of a split axis is shorter, and lanes can't take different numbers of steps.
-    candidates = [axis for axis in kernel.parallel if not (kernel.split and axis == kernel.split.part)]
+    parallel = [axis for axis in kernel.parallel if not (kernel.split and axis == kernel.split.part)]
     if kernel.is_ordered:
-        candidates = [axis for axis in candidates if all(stride(s.address, axis) == 1 for s in kernel.stores)]
-    elif kernel.reduced:
-        candidates.append(kernel.reduced[-1])
-
-    def cost(axis: Axis) -> float:
-        total = 0.0
-        stored = {store.address for store in kernel.stores}
-        staged = {index for tile in tiles_for(kernel, axis) for index in tile.indices}
-        for address in kernel.addresses:
-            step = stride(address, axis)
-            each = 0.0 if step == 0 else 1.0 if step in (1, -1) else 4.0 if step and abs(step) <= 4 else 12.0
-            if kernel.reduced and address.attr in staged:
-                each = 4.0
-            total += each * (1.5 if address in stored else 1) / (1 if address.axes & REDUCED else inner)
-        work = total + sum(expr.cost for expr in kernel.exprs if expr.axes)
-        idle = work * (max(16 / axis.extent, 1) - 1)  # lanes that a short axis leaves unused
-        return total + idle + (300 / axis.extent if axis.reduced else 20 / axis.extent)
-
-    return min(reversed(candidates), key=cost, default=None)
+        return [axis for axis in parallel if all(stride(store.address, axis) == 1 for store in kernel.stores)]
+    return [*parallel, *kernel.reduced[-1:]]
 
 
-def _vector_tile(kernel: Kernel, vector: Axis) -> int:
-    widest = BLOCK if needs_blocks(kernel) else TASK_POINTS
-    if kernel.reduced:
-        # Accumulators stay in the first-level cache, and there are enough tiles to go round.
-        arrays = 1 + sum(expr.op in ("reduce", "scan") for expr in kernel.exprs)
-        streams = any(address.axes & REDUCED and address.axes & vector.bit for address in kernel.addresses)
-        widest = min(widest, max(64, 2048 // arrays) if streams else 128)
-        if kernel.size > 1 << 16:
-            widest = min(widest, max(64, points(kernel.parallel) // 8))
-    return _even_tile(vector, widest)
+def _cost_along(kernel: Kernel, axis: Axis, cpu: Cpu) -> float:
+    """The cost of each element with `axis` as the vector axis, apart from arithmetic in lanes that are in use."""
+    stored = {store.address for store in kernel.stores}
+    copied = {index for rows in rows_to_copy(kernel, axis, cpu) for index in rows.indices}
+    memory = 0.0
+    for address in kernel.addresses:
+        each = cpu.shuffled_cost if kernel.reduced and index_of(address) in copied else _load_cost(address, axis, cpu)
+        if address in stored:
+            each *= cpu.store_factor
+        memory += each if address.axes & REDUCED else each / points(kernel.reduced)
+    idle_lanes = max(cpu.lanes / axis.extent, 1) - 1  # for each one in use
+    overhead = cpu.fold_cost if axis.reduced else cpu.loop_cost
+    return memory + (memory + kernel.point_cost) * idle_lanes + overhead / axis.extent
 
 
-def _even_tile(axis: Axis, widest: int) -> int:
+def _load_cost(address: Expr, axis: Axis, cpu: Cpu) -> float:
+    step = stride(address, axis)
+    if step is None or abs(step) > cpu.shuffled_stride:
+        return cpu.gathered_cost
+    if abs(step) > 1:
+        return cpu.shuffled_cost
+    return cpu.contiguous_cost if step else 0
+
+
+def _tiles_for_copies(kernel: Kernel, vector: Axis, copied: Sequence[Rows], cpu: Cpu) -> dict[Axis, int]:
+    tiles = dict.fromkeys(kernel.parallel, 1)
+    if isinstance(across := copied[0].length, Axis):
+        element_bytes = sum(rows.dtype.itemsize for rows in copied)
+        tiles[across] = _even_tile(across, max(cpu.fewest_transposed_rows, cpu.transposed_bytes // element_bytes), cpu)
+        tiles[vector] = _even_tile(vector, cpu.strip, cpu)
+    else:
+        lane_bytes = sum(rows.dtype.itemsize * rows.length for rows in copied if isinstance(rows.length, int))
+        fitting = min(cpu.strip, cpu.copied_bytes // lane_bytes)
+        tiles[vector] = _even_tile(vector, max(cpu.fewest_columns_a_task, fitting), cpu)
+    for axis in kernel.parallel:
+        if any(axis in rows.spanned for rows in copied):
+            tiles[axis] = axis.extent
+        elif not any(rows.start.stride(axis) for rows in copied):
+            tiles[axis] = min(axis.extent, cpu.copy_reuses)
+    return tiles
+
+
+def _plain_tiles(kernel: Kernel, vector: Axis | None, cpu: Cpu) -> dict[Axis, int]:
+    settled = {}
+    if vector and not vector.reduced:
+        if across := _transposed_axis(kernel, vector, cpu):
+            settled = {vector: _even_tile(vector, cpu.strip, cpu), across: min(across.extent, cpu.transposed_rows)}
+        else:
+            settled = {vector: _even_tile(vector, _widest_vector_tile(kernel, vector, cpu), cpu)}
+    tiles = dict.fromkeys(kernel.parallel, 1) | settled
+    for axis in reversed(kernel.parallel):
+        room = cpu.task_points // (math.prod(tiles.values()) * points(kernel.reduced))
+        if axis not in settled and room > 1:
+            tiles[axis] = min(axis.extent, room)
+    return tiles
+
+
+def _widest_vector_tile(kernel: Kernel, vector: Axis, cpu: Cpu) -> int:
+    widest = cpu.strip if needs_strips(kernel) else cpu.task_points
+    if not kernel.reduced:
+        return widest
+    if any(address.axes & REDUCED and address.axes & vector.bit for address in kernel.addresses):
+        arrays = 1 + sum(isinstance(expr, (Reduce, Scan)) for expr in kernel.exprs)
+        widest = min(widest, max(cpu.fewest_columns_a_task, cpu.streamed_totals // arrays))
+    else:
+        widest = min(widest, cpu.cached_columns)
+    if kernel.size > cpu.in_cache:
+        widest = min(widest, max(cpu.fewest_columns_a_task, points(kernel.parallel) // cpu.fewest_tasks))
+    return widest
+
+
+def _even_tile(axis: Axis, widest: int, cpu: Cpu) -> int:
     """A whole number of vectors that cuts the axis into nearly equal tiles."""
-    count, unit = -(-axis.extent // widest), 64 if widest >= 64 and axis.extent >= 512 else 16
-    tile = min(axis.extent, -(-axis.extent // (count * unit)) * unit)
+    is_long = widest >= cpu.fewest_columns_a_task and axis.extent >= cpu.long_axis
+    unit = cpu.fewest_columns_a_task if is_long else cpu.lanes
+    count = -(-axis.extent // widest)
+    even = min(axis.extent, -(-axis.extent // (count * unit)) * unit)
     # A last tile that can't fill a vector would keep every tile's loops from running in whole steps.
-    return next((n for n in range(tile, tile + 256, unit) if not 0 < axis.extent % n < unit and n <= axis.extent), tile)
+    for tile in range(even, min(even + cpu.tile_slack, axis.extent + 1), unit):
+        if not 0 < axis.extent % tile < unit:
+            return tile
+    return even
 
 
-def _transposed_axis(kernel: Kernel, vector: Axis) -> Axis | None:
+def _transposed_axis(kernel: Kernel, vector: Axis, cpu: Cpu) -> Axis | None:
     """Another axis along which something that strides along the vector axis is contiguous."""
-    for address in kernel.addresses if not kernel.reduced else ():
-        if abs(stride(address, vector) or 0) > 8:
-            for axis in kernel.parallel:
-                if stride(address, axis) in (1, -1):
-                    return axis
-    return None
-
-
-def regions(kernel: Kernel) -> list[Kernel]:
-    """Cuts the parallel axes wherever a mask changes, so that each piece runs without it."""
-    builder, done, pending = Builder(), list[Kernel](), [kernel]
-    while pending:
-        region = pending.pop(0)
-        everything = [*done, region, *pending]
-        room = len(everything) < MOST_REGIONS and sum(len(r.exprs) for r in everything) < MOST_REGION_EXPRESSIONS
-        edge = min(_edges(region), key=lambda found: (found[0].number, found[1]), default=None)
-        if edge is None or not room:
-            done.append(region)
-            continue
-        axis, start = edge
-        for piece in (
-            Axis(axis.number, start - axis.lo, start=axis.lo),
-            Axis(axis.number, axis.hi + 1 - start, start=start),
-        ):
-            axes = [piece if other == axis else other for other in region.axes]
-            pending.append(region.rewritten(builder, axes, {axis: piece.index}))
-    return sorted(done, key=lambda region: [axis.lo for axis in region.axes])
-
-
-def _edges(kernel: Kernel) -> list[tuple[Axis, int]]:
-    """For each guard on one parallel axis, the first coordinate at which its answer has changed."""
-    edges = []
-    for expr in kernel.exprs:
-        if expr.op == "guard" and len((index := expr.args[0].attr).terms) == 1:
-            axis, scale = index.terms[0]
-            if axis in kernel.parallel:
-                edges.append((axis, -(index.offset // scale) if scale > 0 else index.offset // -scale + 1))
-    return edges
+    if kernel.reduced:
+        return None
+    strided = [address for address in kernel.addresses if distance(address, vector) > cpu.transposed_stride]
+    return next((axis for address in strided for axis in kernel.parallel if is_contiguous(address, axis)), None)

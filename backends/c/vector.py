@@ -1,42 +1,36 @@
-"""Prints statements as a row of simple loops over some lanes, which the C compiler vectorises.
-
-What doesn't vary with the lane is computed before the loops. The loop is cut at each pass, at
-each function that can't sit in a vector loop and between two slow ones. Values that cross a cut wait in arrays.
-"""
+"""Prints statements as loops over some lanes. Values that cross from one loop to a later one wait in arrays."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import assert_never
 
-from fusee.backends.c.spelling import block_function, c_type, stays_scalar
-from fusee.backends.c.statements import StatementPrinter
-from fusee.backends.c.tiling import BLOCK, Chain
-from fusee.ir.dtypes import BOOL, DType
+from fusee.backends.c.fission import Cutter, Invariant, LaneLoop, Part, StripCall
+from fusee.backends.c.nests import Nest
+from fusee.backends.c.prefetch import Stream
+from fusee.backends.c.spelling import strip_function
+from fusee.backends.c.statements import Ending, LaneArray, StatementPrinter
 from fusee.ir.index import Axis
-from fusee.ir.kernel.expr import Expr
-from fusee.ir.kernel.kernel import Check
-from fusee.ir.kernel.schedule import Branch, Pass, Statement, named, operands_of, results_of
-
-# Recomputed in each loop rather than kept in an array, so that the compiler sees the strides.
-_INDEX_OPS = ("affine", "divide_index", "modulo_index")
+from fusee.ir.kernel.expr import Affine, Division, Expr, Expression, Load, Scan
+from fusee.ir.kernel.statements import If, Statement, Sweep, named, operands_of, results_of
 
 
-class Lanes(NamedTuple):
+@dataclass(frozen=True)
+class Lanes:
     """`count` points of `axis`, from `first` on. `most` bounds the count.
 
-    With a `step` they run that many at a time. The last step goes back over points that are done, with lanes of its
-    own, so that no scalar loop is left over. `requests` are lines that start each step.
+    With a `step` they run that many at a time. The last step overlaps the one before, with lanes of its own, so that
+    no scalar loop is left over. Each step starts by prefetching the streams in `ahead`.
     """
 
     axis: Axis
     first: str
-    count: str  # type: ignore[assignment]  # it hides tuple's method
+    count: str
     most: int
     step: int = 0
-    requests: Sequence[str] = ()
+    ahead: Sequence[Stream] = ()
 
     @property
     def room(self) -> int:
@@ -49,85 +43,41 @@ class Lanes(NamedTuple):
         return f"({self.count} + {self.step - 1}) / {self.step} * {self.step}" if self.step else self.count
 
 
-@dataclass
-class _Loop:
-    statements: list[Statement] = field(default_factory=list)
-    checks: list[Check] = field(default_factory=list)
-    simd: bool = True
-
-
 class VectorPrinter:
-    def __init__(
-        self, printer: StatementPrinter, print_pass: Callable[[Pass, Lanes], None], written: set[object], simd: str
-    ) -> None:
-        self.printer, self.print_pass, self.written = printer, print_pass, written
-        self.varying: set[Expr] = set()
-        self.simd = simd  # the pragma of the loops that run the statements
+    def __init__(self, nest: Nest, printer: StatementPrinter, print_sweep: Callable[[Sweep, Lanes], None]) -> None:
+        assert nest.vector
+        self.printer, self.line, self.print_sweep = printer, printer.writer.line, print_sweep
+        self.cpu, self.written, self.cutter = nest.cpu, set(nest.zone.stored), Cutter(nest.vector)
+        self.pragma = "#pragma omp simd" + (f" simdlen({nest.most_simd_lanes})" if nest.most_simd_lanes else "")
 
-    def array(self, stem: str, dtype: DType, length: int) -> str:
-        name = self.printer.fresh(stem)
-        self.printer.writer.line(f"{'int32_t' if dtype == BOOL else c_type(dtype)} {name}[{length}] FZ_ALIGNED;")
-        return name
-
-    def each_lane(self, count: str | int, *assignments: str) -> None:
-        self.printer.writer.line("#pragma omp simd")
-        with self.printer.block(f"for (int64_t lane = 0; lane < {count}; lane++)"):
-            for assignment in assignments:
-                self.printer.writer.line(assignment)
-
-    def print(self, statements: Sequence[Statement], lanes: Lanes, finish: Sequence[tuple[str, Expr]] = ()) -> None:
-        """`finish` ends each lane: a line with a `{}` for each of some values."""
-        parts = self._cut(statements, lanes)
-        last = parts[-1]
-        assert isinstance(last, _Loop)
+    def print(self, statements: Sequence[Statement], lanes: Lanes, endings: Sequence[Ending] = ()) -> None:
+        is_strip = self.cpu.shortest_cut_loop < lanes.most <= self.cpu.strip + self.cpu.tile_slack
+        parts, last = self.cutter.cut(statements, cuts_chains=is_strip)
         inputs = [self._inputs(part) for part in parts]
-        inputs[-1] += self._through_indices(named(value for _, value in finish))
+        last_inputs = self._inputs(last) + self._through_indices(named(ending.value for ending in endings))
+        earlier_lanes = replace(lanes, ahead=())
         for number, part in enumerate(parts):
-            later = {value for needs in inputs[number + 1 :] for value in needs}
-            if isinstance(part, _Loop):
-                own = (lanes, finish) if part is last else (lanes._replace(requests=()), ())
-                self._loop(part, own[0], inputs[number], later, own[1])
-            elif isinstance(part, Pass):
-                self.print_pass(part, lanes)
-            elif isinstance(part, Expr) and part in self.varying:
-                self._blockwise(part, lanes)
-            else:
-                self.printer.print(part)
+            match part:
+                case LaneLoop():
+                    later = set(last_inputs).union(*inputs[number + 1 :])
+                    self._loop(part, earlier_lanes, inputs[number], later, ())
+                case Sweep():
+                    self.print_sweep(part, lanes)
+                case StripCall():
+                    self._strip_call(part.result, earlier_lanes)
+                case Invariant():
+                    self.printer.print(part.statement)
+                case _:
+                    assert_never(part)
+        self._loop(last, lanes, last_inputs, set(), endings)
 
-    def _varies(self, statement: Statement, axis: Axis) -> bool:
-        if isinstance(statement, Pass) or (isinstance(statement, Expr) and statement.op == "scan"):
-            return True
-        direct = results_of(statement) if isinstance(statement, (Expr, Branch)) else statement.operands
-        return any(value.axes & axis.bit for value in direct) or not self.varying.isdisjoint(operands_of(statement))
-
-    def _cut(self, statements: Sequence[Statement], lanes: Lanes) -> list[Statement | _Loop]:
-        parts: list[Statement | _Loop] = []
-        loop, chain, is_block = _Loop(), Chain(), 32 < lanes.most <= 2 * BLOCK
-        for statement in statements:
-            if not self._varies(statement, lanes.axis):
-                parts.append(statement)
-                continue
-            self.varying.update(results_of(statement))
-            if isinstance(statement, Check):
-                loop.checks.append(statement)
-            elif isinstance(statement, Pass):
-                parts += [loop, statement]
-                loop = _Loop()
-            elif isinstance(statement, Expr) and block_function(statement):
-                parts += [loop, statement]
-                loop = _Loop()
-            elif isinstance(statement, Expr) and stays_scalar(statement):
-                parts += [loop, _Loop([statement], simd=False)]
-                loop = _Loop()
-            elif is_block and isinstance(statement, Expr) and chain.grows_long(statement):
-                parts.append(loop)
-                loop = _Loop([statement])
-            else:
-                loop.statements.append(statement)
-        return [*parts, loop]
-
-    def _inputs(self, part: Statement | _Loop) -> list[Expr]:
-        statements = [*part.statements, *part.checks] if isinstance(part, _Loop) else [part]
+    def _inputs(self, part: Part) -> list[Expr]:
+        statements: Sequence[Statement]
+        match part:
+            case LaneLoop():
+                statements = [*part.statements, *part.checks]
+            case StripCall(statement) | Invariant(statement) | (Sweep() as statement):
+                statements = [statement]
         return self._through_indices(value for statement in statements for value in operands_of(statement))
 
     def _through_indices(self, values: Iterable[Expr]) -> list[Expr]:
@@ -140,72 +90,85 @@ class VectorPrinter:
         return found
 
     def _is_recomputed(self, value: Expr) -> bool:
-        return value.op in _INDEX_OPS and value in self.varying
+        """An index is worked out in each loop rather than kept in an array, so that the compiler sees the strides."""
+        return isinstance(value, (Affine, Division)) and value in self.cutter.varying
 
     @contextlib.contextmanager
     def _over(self, lanes: Lanes, inputs: Sequence[Expr], own: Sequence[Expr] = (), pragma: str = "") -> Iterator[None]:
-        block, line = self.printer.block, self.printer.writer.line
+        printer = self.printer
         with contextlib.ExitStack() as loops:
             begin, end, place = "0", lanes.count, f"{lanes.first} + lane"
-            if lanes.step:
-                loops.enter_context(block(f"for (int64_t done = 0; done < {lanes.count}; done += {lanes.step})"))
-                line(f"const int64_t here = {lanes.first} + fz_min(done, {lanes.count} - {lanes.step});")
-                begin, end, place = "done", f"done + {lanes.step}", "here + (lane - done)"
-            for text in filter(None, [*lanes.requests, pragma]):
-                line(text)
-            loops.enter_context(block(f"for (int64_t lane = {begin}; lane < {end}; lane++)"))
-            line(f"const int64_t {lanes.axis} = {place};")
+            if step := lanes.step:
+                loops.enter_context(printer.block(f"for (int64_t done = 0; done < {lanes.count}; done += {step})"))
+                self.line(f"const int64_t here = {lanes.first} + fz_min(done, {lanes.count} - {step});")
+                for stream in lanes.ahead:
+                    printer.prefetch(stream, lanes.axis, "here", step)
+                begin, end, place = "done", f"done + {step}", "here + (lane - done)"
+            if pragma:
+                self.line(pragma)
+            loops.enter_context(printer.block(f"for (int64_t lane = {begin}; lane < {end}; lane++)"))
+            self.line(f"const int64_t {lanes.axis} = {place};")
             for value in inputs:
-                if self._is_recomputed(value) and value not in own and value not in self.printer.names:
-                    self.printer.print(value)
+                if self._is_recomputed(value) and value not in own and value not in printer.names:
+                    printer.print(value)
             yield
 
     def _loop(
-        self, loop: _Loop, lanes: Lanes, inputs: list[Expr], later: set[Expr], finish: Sequence[tuple[str, Expr]]
+        self, loop: LaneLoop, lanes: Lanes, inputs: list[Expr], later: set[Expr], endings: Sequence[Ending]
     ) -> None:
-        printer, line = self.printer, self.printer.writer.line
-        own = [value for statement in loop.statements for value in results_of(statement)]
-        # Finding which lane failed is rare, so it computes again whatever still can be, and the rest waits.
-        again: list[Statement] = list(loop.checks)
-        reported = {value for check in loop.checks for value in operands_of(check)}
-        for statement in reversed(loop.statements) if loop.checks else ():
-            if not reported.isdisjoint(results_of(statement)) and self._can_repeat(statement):
-                again.insert(0, statement)
-                reported = reported.difference(results_of(statement)).union(operands_of(statement))
-        waiting = [value for value in own if (value in later or value in reported) and not self._is_recomputed(value)]
-        if not (waiting or finish or loop.checks or len(own) < len(loop.statements)):
+        printer, own = self.printer, loop.results
+        search, searched = self._search_for_failure(loop)
+        waiting = [value for value in own if (value in later or value in searched) and not self._is_recomputed(value)]
+        has_effects = loop.checks or len(own) < len(loop.statements)
+        if not (waiting or endings or has_effects):
             return
-        arrays = {value: self.array("a", value.dtype, lanes.room) + "[lane]" for value in waiting}
-        failed = printer.fresh("failed") if loop.checks else None
-        flag, pragma = failed, self.simd
-        if failed and lanes.step:  # a flag for each lane, or every step would end by folding a vector
-            line(f"int32_t {failed}[{lanes.step}] FZ_ALIGNED = {{0}};")
-            flag, failed = f"{failed}[lane - done]", f"fz_any({failed}, {lanes.step})"
-        elif failed:
-            line(f"int32_t {failed} = 0;")
-            pragma += f" reduction(| : {failed})"
-        with self._over(lanes, inputs, own, pragma if loop.simd else ""):
+        arrays = {value: LaneArray(printer.array("a", value.dtype, lanes.room)) for value in waiting}
+        flag, has_failed, clause = self._failure_flag(lanes) if loop.checks else ("", "", "")
+        with self._over(lanes, inputs, own, self.pragma + clause if loop.is_simd else ""):
             printer.print_all(loop.statements)
             for check in loop.checks:
-                line(f"{flag} |= !{printer.text(check.condition)};")
-            for template, value in [*((f"{place} = {{}};", value) for value, place in arrays.items()), *finish]:
-                line(template.replace("{}", printer.operand(value)))
-        printer.names.update({v: f"(_Bool){place}" if v.dtype == BOOL else place for v, place in arrays.items()})
-        if failed:
-            with printer.block(f"if ({failed})"), self._over(lanes._replace(requests=()), inputs, own):
-                printer.print_all(again)
+                self.line(f"{flag} |= !{printer.text(check.condition)};")
+            printer.end_with([*(Ending.into(array.element, value) for value, array in arrays.items()), *endings])
+        printer.names.update(arrays)
+        if loop.checks:
+            with printer.block(f"if ({has_failed})"), self._over(replace(lanes, ahead=()), inputs, own):
+                printer.print_all(search)
+
+    def _failure_flag(self, lanes: Lanes) -> tuple[str, str, str]:
+        """Declares it. Gives what a lane sets, whether any lane has, and the clause that the loop's pragma needs."""
+        name = self.printer.fresh("failed")
+        if lanes.step:  # a flag for each lane, or every step would end by folding a vector
+            self.line(f"int32_t {name}[{lanes.step}] FZ_ALIGNED = {{0}};")
+            return f"{name}[lane - done]", f"fz_any({name}, {lanes.step})", ""
+        self.line(f"int32_t {name} = 0;")
+        return name, name, f" reduction(| : {name})"
+
+    def _search_for_failure(self, loop: LaneLoop) -> tuple[list[Statement], set[Expr]]:
+        """The statements that find which lane failed a check, and the values that must wait for them.
+
+        That is rare, so it computes again whatever still can be.
+        """
+        search: list[Statement] = list(loop.checks)
+        needed = {value for check in loop.checks for value in operands_of(check)}
+        for statement in reversed(loop.statements):
+            if not needed.isdisjoint(results_of(statement)) and self._can_repeat(statement):
+                search.insert(0, statement)
+                needed = needed.difference(results_of(statement)).union(operands_of(statement))
+        return search, needed
 
     def _can_repeat(self, statement: Statement) -> bool:
-        if isinstance(statement, Branch):
-            return all(map(self._can_repeat, statement.inside + statement.outside))
-        return isinstance(statement, Expr) and statement.op != "scan" and statement.attr not in self.written
+        if isinstance(statement, If):
+            return all(map(self._can_repeat, statement.if_true + statement.if_false))
+        if isinstance(statement, Load):
+            return statement.buffer not in self.written
+        return isinstance(statement, Expression) and not isinstance(statement, Scan)
 
-    def _blockwise(self, expr: Expr, lanes: Lanes) -> None:
-        result, operand = self.array("a", expr.dtype, lanes.room), self.printer.text(expr.args[0])
-        if not operand.endswith("[lane]"):  # it was kept by an earlier pass, in an array over the whole row
-            copy = self.array("a", expr.args[0].dtype, lanes.room)
-            with self._over(lanes._replace(requests=()), ()):
-                self.printer.writer.line(f"{copy}[lane] = {operand};")
-            operand = copy
-        self.printer.writer.line(f"{block_function(expr)}({result}, {operand.removesuffix('[lane]')}, {lanes.used});")
-        self.printer.names[expr] = f"{result}[lane]"
+    def _strip_call(self, expr: Expr, lanes: Lanes) -> None:
+        printer, (operand,) = self.printer, expr.args
+        result, source = printer.array("a", expr.dtype, lanes.room), printer.names.get(operand)
+        if not isinstance(source, LaneArray):  # an earlier sweep kept it, in an array over the whole row
+            source = LaneArray(printer.array("a", operand.dtype, lanes.room))
+            with self._over(lanes, ()):
+                self.line(f"{source.element} = {printer.text(operand)};")
+        self.line(f"{strip_function(expr)}({result}, {source.name}, {lanes.used});")
+        printer.names[expr] = LaneArray(result)

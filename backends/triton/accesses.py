@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from typing import Any
+from collections.abc import Sequence
 
 from fusee.ir.index import Axis
-from fusee.ir.kernel.expr import Expr
-from fusee.ir.kernel.kernel import Kernel, stride
-from fusee.ir.kernel.loops import TINY
+from fusee.ir.kernel.buffer import Buffer
+from fusee.ir.kernel.expr import Guard, index_of
+from fusee.ir.kernel.kernel import Access, Kernel, Store, stride
+from fusee.ir.kernel.legalise import storage_type
+from fusee.ir.targets.gpu import Gpu
 
-VECTOR = 16  # bytes
 
-
-def are_vectors(kernel: Kernel) -> bool:
+def are_vectors(kernel: Kernel, gpu: Gpu) -> bool:
     """Whether every access along the last axis is a run of whole, aligned vectors.
 
     Triton gives a thread neighbouring points if any one access allows it. Each of the others then takes
@@ -22,37 +21,36 @@ def are_vectors(kernel: Kernel) -> bool:
     if not kernel.axes:
         return True
     last = kernel.axes[-1]
-    accesses = [(load.attr, load.args[0], load.dtype) for load in kernel.loads]
-    accesses += [(store.buffer, store.address, store.value.dtype) for store in kernel.stores]
-    return not any(expr.op == "guard" and expr.axes & last.bit for expr in kernel.exprs) and all(
-        pointer.aligned and _is_aligned_run(address, last, min(4, VECTOR // dtype.itemsize))
-        for pointer, address, dtype in accesses
-        if address.axes & last.bit
-    )
+    if any(isinstance(expr, Guard) and expr.axes & last.bit for expr in kernel.exprs):
+        return False
+    return all(_is_aligned_run(access, last, gpu) for access in kernel.accesses if access.address.axes & last.bit)
 
 
-def _is_aligned_run(address: Expr, axis: Axis, count: int) -> bool:
-    steps = [address.attr.offset, *(scale for atom, scale in address.attr.terms if atom != axis)]
-    return stride(address, axis) == 1 and not any(step % count for step in steps)
+def _is_aligned_run(access: Access, axis: Axis, gpu: Gpu) -> bool:
+    count = min(gpu.vector_points, gpu.vector_bytes // storage_type(access.buffer.dtype).itemsize)
+    index = index_of(access.address)
+    steps = [index.offset, *(scale for atom, scale in index.terms if atom != axis)]
+    return access.buffer.aligned and stride(access.address, axis) == 1 and not any(step % count for step in steps)
 
 
-def interleaved_buffers(kernel: Kernel) -> dict[Any, list[int]]:
+def interleaved_buffers(kernel: Kernel, gpu: Gpu) -> dict[Buffer, list[int]]:
     """Buffers whose stores fill neighbouring elements at each point, as for a complex number or a 3-vector.
 
     One by one, each store would write a part of every sector. The values are the stores' places, in program order.
     """
-    groups = defaultdict(list)
-    for store in kernel.stores if kernel.axes and not kernel.reduced else ():
-        groups[store.buffer].append(store)
-    found = {}
-    for buffer, stores in groups.items():
-        indices = [store.address.attr for store in stores]
-        places = [index.offset - min(other.offset for other in indices) for index in indices]
-        if (
-            1 < len(stores) <= (stride(stores[0].address, kernel.axes[-1]) or 0) <= 2 * TINY
-            and sorted(places) == list(range(len(stores)))
-            and all(index.terms == indices[0].terms for index in indices)
-            and not any(store.mask or store.combine or store.scatters for store in stores)
-        ):
-            found[buffer] = places
-    return found
+    if kernel.reduced or not kernel.axes:
+        return {}
+    stores = {buffer: [store for store in kernel.stores if store.buffer is buffer] for buffer in kernel.stored}
+    return {buffer: places for buffer, group in stores.items() if (places := _places(group, kernel.axes[-1], gpu))}
+
+
+def _places(stores: Sequence[Store], last: Axis, gpu: Gpu) -> list[int]:
+    if any(store.mask or store.combine or store.scatters for store in stores):
+        return []
+    step = stride(stores[0].address, last) or 0
+    indices = [index_of(store.address) for store in stores]
+    if not 1 < len(stores) <= step <= 2 * gpu.tiny_axis or any(index.terms != indices[0].terms for index in indices):
+        return []
+    first = min(index.offset for index in indices)
+    places = [index.offset - first for index in indices]
+    return places if sorted(places) == list(range(len(stores))) else []

@@ -12,16 +12,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fusee.backends import cache
+from fusee.backends.triton import workarounds
 from fusee.ir.errors import CompilerError
-from fusee.ir.plan.target import Card
+from fusee.ir.targets.gpu import Card
 
 BLACKWELL = 100  # from this capability on, a newer ptxas is the better tested
-# ptxas 12.8 and 12.9 drop the constant of a packed 16-bit addition if half of its result is unused.
-_PACKED_ADD = re.compile(r"add\.[su]16x2\s+(\S+), (\S+), (\S+);")
-TWO_ADDS = (
-    r"{ .reg .b16 half<4>; mov.b32 {half0, half1}, \2; mov.b32 {half2, half3}, \3; "
-    r"add.s16 half0, half0, half2; add.s16 half1, half1, half3; mov.b32 \1, {half0, half1}; }"
-)
 
 
 class Assembler(NamedTuple):
@@ -31,11 +26,10 @@ class Assembler(NamedTuple):
     def assemble(self, ptx: str, fast_math: bool) -> bytes:
         architecture = re.findall(r"^\.target (\w+)", ptx, re.MULTILINE)[0]
         flags = [f"--gpu-name={architecture}", f"--fmad={str(fast_math).lower()}"]
-        if self.version >= (13,):  # as Triton does, for a fault in its register allocator
-            flags.append("--regAllocOptLevel=2")
+        flags += workarounds.ptxas_flags(self.version)
         with tempfile.TemporaryDirectory(prefix="fusee-") as folder:
             source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
-            source.write_text(_PACKED_ADD.sub(TWO_ADDS, ptx))
+            source.write_text(workarounds.without_packed_adds(ptx))
             _run(self.path, *flags, str(source), "-o", str(cubin))
             return cubin.read_bytes()
 

@@ -2,37 +2,37 @@
 
 from __future__ import annotations
 
-from fusee.backends.triton.blocks import Blocks, Side
+from fusee.backends.triton.blocks import Blocks, Side, transposing_axes
 from fusee.ir.index import Axis
-from fusee.ir.kernel.kernel import Kernel, points, stride
-from fusee.ir.plan.splitting import reduces_columns
-
-BLOCK, WARPS = 1024, 4
-TILE = 32  # the side of a square block
-SHORT_ROW, LONG_ROW = 64, 2048  # where a reduction's block changes shape
+from fusee.ir.kernel.kernel import Kernel, is_contiguous, points, stride
+from fusee.ir.targets.gpu import WARP, Gpu
 
 
-def choose_bucket(kernel: Kernel) -> Blocks:
+def choose_bucket(kernel: Kernel, gpu: Gpu) -> Blocks:
+    warps = gpu.threads // WARP
     if kernel.reduced:
-        width = _reduced_width(kernel)
-        return Blocks((Side(kernel.parallel, BLOCK // width), Side(kernel.reduced, width)), WARPS)
-    if across := _transposed_axis(kernel):
-        *others, last = kernel.axes
-        rows = (*(axis for axis in others if axis != across), across)
-        return Blocks((Side(rows, TILE), Side((last,), TILE)), WARPS)
-    return Blocks((Side(kernel.axes, BLOCK),), WARPS) if kernel.axes else Blocks((Side((), 1),), 1)
+        length = _reduced_length(kernel, gpu)
+        return Blocks((Side(kernel.parallel, gpu.bucket_points // length), Side(kernel.reduced, length)), warps)
+    if not kernel.axes:
+        return Blocks((Side((), 1),), 1)
+    if across := _transposed_axis(kernel, gpu):
+        return Blocks(tuple(Side(axes, gpu.bucket_tile) for axes in transposing_axes(kernel.axes, across)), warps)
+    return Blocks((Side(kernel.axes, gpu.bucket_points),), warps)
 
 
-def _reduced_width(kernel: Kernel) -> int:
+def _reduced_length(kernel: Kernel, gpu: Gpu) -> int:
     length = points(kernel.reduced)
-    if kernel.parallel and (length <= SHORT_ROW or reduces_columns(kernel)):
-        return TILE
-    return BLOCK // WARPS if kernel.parallel and length <= LONG_ROW else BLOCK
+    if kernel.parallel and (length <= gpu.bucket_short_row or kernel.reduces_columns):
+        return gpu.bucket_tile
+    if kernel.parallel and length <= gpu.bucket_long_row:
+        return gpu.bucket_points * WARP // gpu.threads  # a row for each warp
+    return gpu.bucket_points
 
 
-def _transposed_axis(kernel: Kernel) -> Axis | None:
+def _transposed_axis(kernel: Kernel, gpu: Gpu) -> Axis | None:
     """An axis along which something is contiguous that has a stride along the last."""
-    if len(kernel.axes) < 2 or kernel.axes[-1].extent < TILE:
+    *others, last = kernel.axes
+    if last.extent < gpu.bucket_tile:
         return None
-    strided = [address for address in kernel.addresses if stride(address, kernel.axes[-1]) is None]
-    return next((axis for axis in kernel.axes[:-1] if any(stride(a, axis) in (1, -1) for a in strided)), None)
+    strided = [address for address in kernel.addresses if stride(address, last) is None]
+    return next((axis for axis in others if any(is_contiguous(address, axis) for address in strided)), None)

@@ -1,4 +1,8 @@
-"""Compiles kernels to cubins for a card, through the disk cache. It needs neither torch nor a GPU."""
+"""Compiles kernels to cubins for a card, through the disk cache.
+
+Triton is used only as a compiler, which needs neither torch nor a GPU. Its launcher imports torch, so CuPy loads
+the cubins.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +13,13 @@ import threading
 from typing import NamedTuple
 
 from fusee.backends import cache
-from fusee.backends.triton.assembler import TWO_ADDS, Assembler, assembler_for, triton_folder
+from fusee.backends.triton.assembler import Assembler, assembler_for, triton_folder
 from fusee.backends.triton.generate import TritonKernel, generate
-from fusee.backends.triton.stages import Job, to_ptx
+from fusee.backends.triton.ptx import Job, to_ptx
+from fusee.backends.triton.workarounds import TWO_ADDS
 from fusee.ir.kernel.kernel import Kernel
-from fusee.ir.plan.target import Card
+from fusee.ir.targets import Tuning
+from fusee.ir.targets.gpu import Card
 
 MOST_CUBINS = 1024  # kept in memory, where an eager operation on a new shape finds its own
 _recent: dict[str, Cubin] = {}  # the least recently used first
@@ -33,11 +39,13 @@ def triton_version() -> str:
     return found[1] if found else str(source.stat().st_mtime_ns)
 
 
-def build_to_fit(kernel: Kernel, code: TritonKernel, card: Card, fast_math: bool) -> tuple[TritonKernel, Cubin]:
+def build_to_fit(
+    kernel: Kernel, code: TritonKernel, card: Card, fast_math: bool, tuning: Tuning
+) -> tuple[TritonKernel, Cubin]:
     """Halves the block until the card has shared memory for it. Only Triton's layouts tell how much it needs."""
     cubin = build_cubin(code, card, fast_math)
     while cubin.shared_bytes > card.shared_bytes:
-        code = generate(kernel, code.name, fast_math, code.blocks.halved())
+        code = generate(kernel, code.name, fast_math, tuning, code.blocks.halved(tuning.gpu))
         cubin = build_cubin(code, card, fast_math)
     return code, cubin
 

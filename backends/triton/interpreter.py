@@ -16,7 +16,7 @@ from typing import Any
 
 from fusee.backends.triton.compiler import triton_version
 from fusee.backends.triton.generate import TritonKernel
-from fusee.backends.triton.stages import child_process
+from fusee.backends.triton.ptx import child_process
 from fusee.ir.errors import CompilerError
 
 _lock = threading.Lock()

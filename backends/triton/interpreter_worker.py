@@ -18,8 +18,8 @@ sys.modules["torch"] = None  # type: ignore[assignment]
 import triton.language as tl  # noqa: E402
 from triton.runtime import interpreter  # noqa: E402
 
+from fusee.backends.triton.ptx import define  # noqa: E402
 from fusee.backends.triton.spelling import LIBDEVICE  # noqa: E402
-from fusee.backends.triton.stages import define  # noqa: E402
 from fusee.ir.scalar import FUNCTIONS  # noqa: E402
 
 MARGIN = 4096  # bytes around each buffer, which must come back untouched

@@ -5,14 +5,15 @@ Several of its operators aren't IEEE's: `-x` is `0 - x`, and float32 `/` and `tl
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 
+from fusee.backends.text import nested
+from fusee.backends.triton import workarounds
 from fusee.ir import dtypes
 from fusee.ir.dtypes import BOOL, F32, DType
-from fusee.ir.kernel.expr import Expr
+from fusee.ir.kernel.expr import Apply, Arithmetic, Bitcast, Cast
 from fusee.ir.kernel.legalise import combination
 
 # libdevice's name for each function that it supplies.
@@ -46,15 +47,7 @@ SPELLINGS = {
     **{name: f"libdevice.{function}({{all}})" for name, function in LIBDEVICE.items()},
 }
 _FLOAT32 = {"divide": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
-# libdevice's float32 pow is within 3 ULP up to this exponent, and can be off by more than 6 for large ones.
-MODEST_EXPONENT = 16
-_FLOAT32["power"] = "libdevice.pow({0}.to(tl.float64), {1}.to(tl.float64)).to(tl.float32)"
 _FAST_FLOAT32 = {"sqrt": "tl.sqrt({0})"}
-# libdevice's hypot can round the largest doubles up to infinity. A side 2**27 times the other is the answer itself.
-_FLOAT64 = {
-    "hypot": "tl.where(tl.abs({0}) >= tl.abs({1}) * 134217728.0, tl.abs({0}), "
-    "tl.where(tl.abs({1}) >= tl.abs({0}) * 134217728.0, tl.abs({1}), libdevice.hypot({all})))"
-}
 
 
 def triton_type(dtype: DType) -> str:
@@ -74,29 +67,24 @@ def literal(value: np.generic, shape: str = "()") -> str:
     return f"tl.full({shape}, {value.item()!r}, {triton_type(dtype)})"
 
 
-def spell(expr: Expr, operands: Sequence[str], fast_math: bool = False) -> str:
-    """`expr`, a scalar function or a conversion, of operands that need no parentheses."""
+def spell(expr: Arithmetic, operands: Sequence[str], fast_math: bool = False) -> str:
+    """`expr`, of operands that need no parentheses."""
     dtype = expr.args[-1].dtype
-    if expr.op in ("cast", "bitcast"):
-        return f"{operands[0]}.to({triton_type(expr.dtype)}{', bitcast=True' * (expr.op == 'bitcast')})"
-    if expr.op == "invert" and dtype.kind == "u":
-        return f"{operands[0]} ^ {literal(~dtype.type(0))}"
-    special = (_FAST_FLOAT32 if fast_math else _FLOAT32) if dtype == F32 else _FLOAT64
-    is_modest = expr.op == "power" and expr.args[1].op == "const" and abs(expr.args[1].value) <= MODEST_EXPONENT
-    template = SPELLINGS[expr.op] if is_modest else special.get(expr.op, SPELLINGS[expr.op])
+    match expr:
+        case Cast():
+            return f"{operands[0]}.to({triton_type(expr.dtype)})"
+        case Bitcast():
+            return f"{operands[0]}.to({triton_type(expr.dtype)}, bitcast=True)"
+        case Apply(function="invert") if dtype.kind == "u":
+            return f"{operands[0]} ^ {literal(~dtype.type(0))}"
+    template = workarounds.accurate_spelling(expr, fast_math) or SPELLINGS[expr.function]
+    if dtype == F32:
+        template = (_FAST_FLOAT32 if fast_math else _FLOAT32).get(expr.function, template)
     bits = dtypes.unsigned(dtype)
     sign = literal(bits.type(1 << (8 * bits.itemsize - 1)))
     return template.format(*operands, all=", ".join(operands), t=triton_type(dtype), u=triton_type(bits), sign=sign)
 
 
-@functools.cache
-def combiner(combine: str, dtype: DType) -> str:
-    """A template that combines {0}, the running total, with {1}."""
-    total, _, result = combination(combine, dtype)
-
-    def nested(expr: Expr) -> str:
-        if expr.op == "param":
-            return "{0}" if expr is total else "{1}"
-        return f"({spell(expr, [nested(arg) for arg in expr.args])})"
-
-    return nested(result)[1:-1]
+def combined(combine: str, dtype: DType, total: str, term: str) -> str:
+    """A running total with one more term in it."""
+    return nested(combination(combine, dtype), spell, {"total": total, "term": term})

@@ -1,1 +1,1 @@
-"""Internal: from a call of a jitted function to a compiled program, and back to its results."""
+"""Internal: what users hold: jitted functions, lowered calls and profiles."""

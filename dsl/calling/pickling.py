@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from types import MethodType
 from typing import Any, ParamSpec
 
-from fusee.calling.staging import signature_of
+from fusee.programs.keys import signature_of
 
 _Options = ParamSpec("_Options")
 _being_pickled: ContextVar[tuple[int, ...]] = ContextVar("fusee_pickling", default=())

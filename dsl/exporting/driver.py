@@ -9,16 +9,19 @@ import numpy as np
 
 from fusee.backends.c.spelling import c_type, suffix
 from fusee.backends.text import Writer, affine, comment
-from fusee.calling.program import Program
-from fusee.calling.staging import Output
 from fusee.exporting.interface import Parameter, scalar_arithmetic
 from fusee.ir import dtypes
 from fusee.ir.dtypes import DType
-from fusee.ir.layout import Layout, NDArray, contiguous
+from fusee.ir.kernel.buffer import Buffer
+from fusee.ir.kernel.expr import CallParameter, LoopCounter
+from fusee.ir.kernel.share import Immediate, Scalar
+from fusee.ir.layout import NDArray, contiguous
+from fusee.ir.plan.arenas import ALIGNMENT
 from fusee.ir.plan.explain import source_lines
-from fusee.ir.plan.memory import ALIGNMENT
-from fusee.ir.plan.steps import Buffer, Call, Choose, Launch, Place, Repeat, Step
-from fusee.runtime.table import as_word
+from fusee.ir.plan.steps import Choose, Launch, Place, Product, Repeat, Step
+from fusee.programs.outputs import Argument, Fixed, Output, ViewOfGroup, ViewOfResult
+from fusee.programs.program import Program
+from fusee.runtime.slots import as_word
 
 
 class Driver:
@@ -30,7 +33,8 @@ class Driver:
         self.constants: list[NDArray] = []
         self.multiplies = False
         self.writer = Writer(braces=True)
-        self._addresses = {b: self._argument(position) for b, position in zip(self.plan.arguments, program.firsts)}
+        self._firsts = [group.first.position for group in program.staged.groups]
+        self._addresses = {b: self._argument(position) for b, position in zip(self.plan.arguments, self._firsts)}
         self._scratch = self.plan.arenas.get("cpu", 0)
 
     def write(self, header: str) -> str:
@@ -50,7 +54,7 @@ class Driver:
             line("void *arena = 0;")
             if self._scratch:
                 line(f"if (posix_memalign(&arena, {ALIGNMENT}, {self._scratch})) return 1;")
-            self._steps(self.plan.steps)
+            self._steps(self.plan.body.steps)
             for position, output in copied:
                 self._copy_out(position, output)
             self.writer.lines += ["finished:"]
@@ -63,15 +67,14 @@ class Driver:
         return self.writer.text
 
     def _argument(self, position: int) -> str:
-        return f"(char *){'&' * (self.parameters[position].shape is None)}fz_a{position}"
+        return f"(char *){'&' if self.parameters[position].shape is None else ''}fz_a{position}"
 
     def _place_results(self) -> list[tuple[int, Output]]:
         """Kernels write straight into the caller's memory where they can. Returns the outputs that need a copy."""
         staged, copied = self.program.staged, []
         for position, output in enumerate(staged.outputs, len(staged.labels)):
-            if output.source == "result":
-                buffer, whole = self.plan.results[output.number]
-                window = output.layout or whole
+            if isinstance(output, ViewOfResult):
+                buffer, window = self.plan.results[output.number].buffer, output.layout
                 if buffer not in self._addresses and window == contiguous(window.shape) and window.size == buffer.size:
                     self._addresses[buffer] = f"(char *)fz_a{position}"
                     continue
@@ -123,39 +126,40 @@ class Driver:
         for step in steps:
             for text in source_lines(step.lines):
                 line(comment("//", text))
-            if isinstance(step, Launch):
-                self._launch(step)
-            elif isinstance(step, Call):
-                self._matmul(step)
-            elif isinstance(step, Choose):
-                for header, body in zip((f"if (*({self._start(step.condition)}))", "else"), step.blocks):
-                    with block(header):
-                        self._steps(body)
-            else:
-                assert isinstance(step, Repeat)
-                trip = f"trip{-step.counter}"
-                with block(f"for (int64_t {trip} = 0;; {trip}++)"):
-                    if self.plan.sites:
-                        line("if (errors[0]) goto finished;")
-                    if step.trips is not None:
-                        line(f"if ({trip} >= {step.trips}) break;")
-                    if step.condition:
-                        line(f"if (!*({self._start(step.condition)})) break;")
-                    self._steps(step.body)
+            match step:
+                case Launch():
+                    self._launch(step)
+                case Product():
+                    self._product(step)
+                case Choose():
+                    for header, body in zip((f"if (*({self._start(step.condition)}))", "else"), step.bodies):
+                        with block(header):
+                            self._steps(body.steps)
+                case Repeat():
+                    self._repeat(step)
+
+    def _repeat(self, step: Repeat) -> None:
+        line, trip = self.writer.line, _word(step.counter)
+        with self.writer.block(f"for (int64_t {trip} = 0;; {trip}++)"):
+            if self.plan.sites:
+                line("if (errors[0]) goto finished;")
+            if step.trips is not None:
+                line(f"if ({trip} >= {step.trips}) break;")
+            if step.condition:
+                line(f"if (!*({self._start(step.condition)})) break;")
+            self._steps(step.body.steps)
 
     def _launch(self, step: Launch) -> None:
         kernel, buffers, scalars, extents = step.binding
         code = self.program.code.c[kernel]
         words = [f"(int64_t){code.name}", *map(str, code.tiling.tasks(extents))]
         words += [f"(int64_t)({self._address(buffer)})" for buffer in buffers]
-        words += [
-            _integer(as_word(x)) if isinstance(x, np.generic) else f"trip{-x}" if x < 0 else f"p{x}.i64"
-            for x in scalars
-        ]
-        words += ["(int64_t)errors"] * kernel.has_checks
+        words += map(_word, scalars)
+        if kernel.has_checks:
+            words.append("(int64_t)errors")
         self.writer.line(f"{{ fz_kernel((int64_t[]){{{', '.join(words)}}}); }}")  # the block frees the array's stack
 
-    def _matmul(self, step: Call) -> None:
+    def _product(self, step: Product) -> None:
         self.multiplies = True
         a, b, dtype = step.inputs[0].layout, step.inputs[1].layout, step.outputs[0].buffer.dtype
         batch = [n for axis in zip(a.shape[:-2], a.strides, b.strides) for n in axis] or [1, 0, 0]
@@ -168,13 +172,16 @@ class Driver:
     def _copy_out(self, position: int, output: Output) -> None:
         """For a result that is a view, an argument or a constant."""
         target = self.parameters[position]
-        layout: Layout = output.layout or contiguous(target.shape or ())
-        if output.source == "result":
-            source = self._start(self.plan.results[output.number])
-        elif output.source == "constant":
-            source = self._constant(output.number)
-        else:
-            source = self._argument(self.program.firsts[output.number] if output.source == "group" else output.number)
+        layout = contiguous(target.shape or ())
+        match output:
+            case ViewOfResult():
+                source, layout = self._start(self.plan.results[output.number]), output.layout
+            case ViewOfGroup():
+                source, layout = self._argument(self._firsts[output.number]), output.layout
+            case Argument():
+                source = self._argument(output.position)
+            case Fixed():
+                source = self._constant(output.value)
         size, axes = target.dtype.itemsize, [f"i{axis}" for axis in range(len(layout.shape))]
         loops = "".join(f"for (int64_t {i} = 0; {i} < {extent}; {i}++) " for i, extent in zip(axes, layout.shape))
         to, at = (affine([*zip(axes, x.strides)], x.offset) for x in (contiguous(layout.shape), layout))
@@ -182,5 +189,12 @@ class Driver:
         self.writer.line(loops + copy)
 
 
-def _integer(word: int) -> str:
-    return "INT64_MIN" if word == -(2**63) else str(word)
+def _word(scalar: Scalar) -> str:
+    match scalar:
+        case Immediate():
+            word = as_word(scalar.value)
+            return "INT64_MIN" if word == -(2**63) else str(word)
+        case LoopCounter():
+            return f"trip{scalar.loop}"
+        case CallParameter():
+            return f"p{scalar.number}.i64"

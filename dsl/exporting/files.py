@@ -14,15 +14,16 @@ import numpy as np
 from fusee import modes
 from fusee.backends.c import compiler, generate
 from fusee.backends.text import comment
-from fusee.calling import arguments
-from fusee.calling.jitted import Call, Jitted, _Method, jit
-from fusee.calling.program import Program
+from fusee.calling.jitted import Jitted, _Method, jit
 from fusee.exporting import interface, names
 from fusee.exporting.driver import Driver
 from fusee.exporting.interface import Parameter
 from fusee.ir import dtypes
 from fusee.ir.errors import FuseeError
 from fusee.ir.layout import NDArray
+from fusee.programs import arguments
+from fusee.programs.keys import Call
+from fusee.programs.program import Program
 from fusee.runtime import support
 
 _NATIVE = Path(__file__).parent / "native"
@@ -103,8 +104,8 @@ def _with_scalars_in_c(jitted: Jitted, call: Call) -> Program:
             program = jitted._trace(call._replace(leaves=leaves), inputs)
         except FuseeError as error:  # the first trace passed, so it comes from those scalars
             raise interface.value_needed([staged.labels[n] for n in sorted(inputs)], error.line) from None
-        if pinned := staged.prologue.pinned_to_a_value():  # as in a message, where tracing raises nothing
-            raise interface.value_needed([staged.labels[staged.scalars[n]] for n in pinned])
+        if needed := staged.prologue.specialised_arguments():  # as in a message, where tracing raises nothing
+            raise interface.value_needed([staged.labels[staged.scalars[n]] for n in needed])
     return program
 
 

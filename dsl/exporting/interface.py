@@ -7,17 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusee.backends.c.spelling import c_type
-from fusee.calling import trees
-from fusee.calling.program import Program
-from fusee.calling.staging import Staged
 from fusee.exporting import scalars
 from fusee.exporting.names import parameter_names
 from fusee.ir import dtypes, ops
 from fusee.ir.dtypes import DType
 from fusee.ir.errors import UnsupportedError, located
 from fusee.ir.layout import Shape
-from fusee.ir.plan.steps import Call, walk
+from fusee.ir.plan.steps import LibraryCall, Transfer
 from fusee.ir.source import Line, user_line
+from fusee.programs.outputs import Argument, Fixed, Output, Replayed, ViewOfGroup, ViewOfResult
+from fusee.programs.program import Program
+from fusee.programs.staging import Staged
+from fusee.values.structures import paths
 
 
 class Parameter(NamedTuple):
@@ -60,15 +61,14 @@ def check_exportable(program: Program) -> None:
         raise refusal(f"rebinding {key!r} of an argument", "Write it in place with [...] =, or return the new value.")
     if any(place.buffer.is_pinned for place in program.plan.results):
         raise _pinned_memory()
-    for step in walk(program.plan.steps):
-        if any(buffer.is_pinned for buffer in (*step.reads, *step.writes)):
+    for step in program.plan.all_steps:
+        if any(buffer.is_pinned for buffer in step.buffers):
             raise _pinned_memory(step.line)
-        if isinstance(step, Call) and not isinstance(step.op, ops.Matmul):
-            line = next(iter(step.lines), None)
-            if isinstance(step.op, ops.Print):
-                raise refusal("debug_print", "Leave it out, or return the values.", line)
-            what = f"np.{step.op.path}, which NumPy runs," if isinstance(step.op, ops.Library) else "a device transfer"
-            raise refusal(what, "Do it outside the function and pass its result in.", line)
+        if isinstance(step, LibraryCall) and isinstance(step.op, ops.Print):
+            raise refusal("debug_print", "Leave it out, or return the values.", step.line)
+        if isinstance(step, (LibraryCall, Transfer)):
+            what = f"np.{step.op.path}, which NumPy runs," if isinstance(step, LibraryCall) else "a device transfer"
+            raise refusal(what, "Do it outside the function and pass its result in.", step.line)
     for site in program.plan.sites:
         if "\0" in site.op.message:
             raise refusal("a message with a NUL character", "Leave the character out.", site.op.line)
@@ -85,16 +85,22 @@ def parameters_of(program: Program, leaves: list[Any]) -> list[Parameter]:
         if dtype.kind == "c" or dtypes.is_half(dtype):
             raise refusal(f"{dtype} scalar argument {staged.labels[position]}", "Pass it as a 0-d array.")
         found.append((dtype, None, False))
-    for source, number, layout, *_ in staged.outputs:
-        if source == "result":
-            whole: Any = staged.graph.outputs[number]
-        else:
-            whole = (
-                staged.groups[number]
-                if source == "group"
-                else np.asarray(leaves[number] if source == "argument" else number)
-            )
-        found.append((whole.dtype, (layout or whole).shape, True))
+    found += [(*_type_of(output, staged, leaves), True) for output in staged.outputs]
     names = parameter_names([*staged.labels, *(f"out{number}" for number in range(len(staged.outputs)))])
-    labels = [*staged.labels, *trees.paths(staged.structure[2][0], "result")]
+    labels = [*staged.labels, *paths(staged.structure.children[0], "result")]
     return [Parameter(name, label, *rest) for name, label, rest in zip(names, labels, found, strict=True)]
+
+
+def _type_of(output: Output, staged: Staged, leaves: list[Any]) -> tuple[DType, Shape]:
+    match output:
+        case ViewOfResult():
+            return staged.graph.outputs[output.number].dtype, output.layout.shape
+        case ViewOfGroup():
+            return staged.groups[output.number].dtype, output.layout.shape
+        case Argument():
+            value = np.asarray(leaves[output.position])
+        case Fixed():
+            value = np.asarray(output.value)
+        case Replayed():
+            raise AssertionError("a scalar that is returned is traced again as an input")
+    return value.dtype, value.shape

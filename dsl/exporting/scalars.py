@@ -11,8 +11,8 @@ import numpy as np
 
 from fusee.backends.c.spelling import literal
 from fusee.ir import dtypes
-from fusee.tracing import tracer
 from fusee.tracing.prologue import Prologue
+from fusee.tracing.scalars import passed_on
 
 _TOTAL = {operator.add: "{} + {}", operator.sub: "{} - {}", operator.mul: "{} * {}"}
 _TOTAL |= {operator.neg: "-{}", operator.pos: "{}", operator.abs: "__builtin_fabs({})"}  # type: ignore[dict-item]
@@ -44,7 +44,7 @@ def translate(prologue: Prologue, arguments: Mapping[int, str]) -> Arithmetic:
     for number, function, operands, _ in prologue.steps:
         value, known = prologue.values[number], [texts[n] for n in operands if n in texts]
         template = _TOTAL.get(function) or _PARTIAL.get(function) or ""
-        if function is tracer._itself and known:
+        if function is passed_on and known:
             texts[number] = known[0]
         elif type(value) in (float, np.float64) and template.count("{}") == len(known) == len(operands):
             name = texts[number] = f"s{number}"
@@ -53,7 +53,14 @@ def translate(prologue: Prologue, arguments: Mapping[int, str]) -> Arithmetic:
             lines.append((f"const double {name} = {template.format(*known)};", raises))
         elif not (function is type and value in (float, np.float64)):  # a power that would be complex is a NaN here
             refused |= prologue.sources[number]
+    return Arithmetic(texts, lines, sorted(refused | _needing_other_conversions(prologue)))
+
+
+def _needing_other_conversions(prologue: Prologue) -> set[int]:
+    """The arguments behind a parameter that C's casts don't make as NumPy does."""
+    arguments = set[int]()
     for number, dtype in prologue.parameters:
-        if dtypes.is_half(dtype) or (np.dtype(type(prologue.values[number])).kind == "f" and dtype.kind in "iu"):
-            refused |= prologue.sources[number]
-    return Arithmetic(texts, lines, sorted(refused))
+        is_truncated = np.dtype(type(prologue.values[number])).kind == "f" and dtype.kind in "iu"
+        if dtypes.is_half(dtype) or is_truncated:
+            arguments |= prologue.sources[number]
+    return arguments

@@ -10,6 +10,7 @@ from fusee.functions import (  # noqa: F401
     creation,
     decompositions,
     diagonals,
+    fallback,
     filters,
     fourier,
     grids,

@@ -10,7 +10,8 @@ import numpy as np
 from fusee.functions.ufuncs import COMPOSED, reinterpret, where
 from fusee.ir import dtypes
 from fusee.ir.dtypes import F16, F64, I32, I64, U8, U32, U64
-from fusee.tracing.tracer import Tracer, converted
+from fusee.tracing.operands import converted
+from fusee.tracing.tracer import Tracer
 
 _FRACTION_BITS, _BIAS = 52, 1023  # of float64, which holds every narrower float exactly
 _EXPONENT_FIELD = 0x7FF << _FRACTION_BITS

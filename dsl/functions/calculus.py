@@ -15,8 +15,9 @@ from fusee.functions.shapes import axis_of, concatenate, integers
 from fusee.ir.dtypes import BOOL, F64
 from fusee.ir.errors import ShapeError
 from fusee.tracing.dispatch import implements
+from fusee.tracing.operands import converted, lift
 from fusee.tracing.promotion import common_type, operand
-from fusee.tracing.tracer import Tracer, converted, lift
+from fusee.tracing.tracer import Tracer
 
 
 def _cut(x: Tracer, axis: int, start: int | None, stop: int | None) -> Any:

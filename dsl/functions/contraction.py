@@ -18,7 +18,8 @@ from fusee.ir import dtypes
 from fusee.ir.dtypes import F32
 from fusee.ir.errors import ShapeError
 from fusee.tracing.dispatch import implements, into
-from fusee.tracing.tracer import Tracer, converted, lift
+from fusee.tracing.operands import converted, lift
+from fusee.tracing.tracer import Tracer, layout_of
 
 Label = str | int  # a letter, or for an axis that an ellipsis covers, its negative place from the end of those
 
@@ -71,7 +72,7 @@ def _diagonal(x: Tracer, subscripts: str) -> Term:
     if len(labels) != x.ndim:
         raise ShapeError(f"einsum subscripts {subscripts!r} don't suit an operand of shape {x.shape}")
     extents, strides = dict(zip(labels, x.shape)), Counter[Label]()
-    for label, extent, stride in zip(labels, x.shape, x._layout.strides):
+    for label, extent, stride in zip(labels, x.shape, layout_of(x).strides):
         if extent != extents[label]:
             raise ShapeError(f"einsum label {label!r} is repeated for axes of lengths {extent} and {extents[label]}")
         strides[label] += stride
@@ -122,6 +123,10 @@ def _contract(a: Term, b: Term, kept: Collection[Label], extents: dict[Label, in
         right = b.arranged(batch + summed + columns).reshape(count, k, n)
         labels = (*batch, *rows, *columns)
         return Term(matmul(left, right).reshape([extents[x] for x in labels]), labels)
+    return _multiplied_and_summed(a, b, summed)
+
+
+def _multiplied_and_summed(a: Term, b: Term, summed: Sequence[Label]) -> Term:
     larger, smaller = (a, b) if a.array.size >= b.array.size else (b, a)
     every = list(dict.fromkeys(larger.labels + smaller.labels))
     left, right = a.arranged(every), b.arranged(every)

@@ -11,17 +11,18 @@ import numpy as np
 
 from fusee import modes
 from fusee.functions import shapes
-from fusee.functions.indexing import fitted
+from fusee.functions.assigning import fitted
 from fusee.functions.shapes import memory_axes, shape_of
 from fusee.ir import dtypes, ops
 from fusee.ir.dtypes import F64, I64
 from fusee.ir.errors import ShapeError
 from fusee.ir.graph import Type
-from fusee.ir.layout import Shape
+from fusee.ir.layout import NDArray, Shape
 from fusee.tracing import context, dispatch
 from fusee.tracing.dispatch import implements
+from fusee.tracing.operands import constant, contains_traced, converted, copied, lift
 from fusee.tracing.scalars import Scalar
-from fusee.tracing.tracer import Tracer, constant, contains_traced, converted, copied, from_node, lift
+from fusee.tracing.tracer import Tracer, from_node, is_scalar, is_writeable
 
 
 def placed(x: Tracer, device: Any) -> Tracer:
@@ -129,15 +130,9 @@ def array(
     ndmin: int = 0,
     like: Any = None,
 ) -> Any:
-    if (
-        not contains_traced(object)
-        and not hasattr(object, "_takes_over")
-        and not hasattr(object, "__cuda_array_interface__")
-    ):
-        value = np.array(object, dtype, copy=None, order=order, ndmin=ndmin)
-        if value.dtype.kind in "OSUMm" or value.dtype.names:  # strings and the like never reach a kernel
-            return np.array(value, copy=copy)
-        return copied(constant(value)) if 0 in value.strides else constant(value)
+    is_ours = contains_traced(object) or hasattr(object, "_takes_over") or hasattr(object, "__cuda_array_interface__")
+    if not is_ours:
+        return _untraced_array(np.array(object, dtype, copy=None, order=order, ndmin=ndmin), copy)
     if isinstance(copy, enum.Enum):  # array-api-compat passes NumPy's own enumeration
         copy = {"ALWAYS": True, "NEVER": False}.get(copy.name)
     x = _nested(object, None if dtype is None else dtypes.supported(dtype))
@@ -145,9 +140,15 @@ def array(
     is_ordered = str(order or "K").upper() in "KA" or x._is_contiguous(wanted or None)
     if copy is False and (x is not object or not is_ordered):
         raise ValueError("Unable to avoid copy while creating an array as requested.")
-    if copy or not is_ordered or x._is_scalar or (x is not object and not x._writeable):
+    if copy or not is_ordered or is_scalar(x) or (x is not object and not is_writeable(x)):
         x = copied(x, wanted)
     return x[(None,) * (ndmin - x.ndim)] if ndmin > x.ndim else x
+
+
+def _untraced_array(value: NDArray, copy: bool | None) -> Any:
+    if value.dtype.kind in "OSUMm" or value.dtype.names:  # strings and the like never reach a kernel
+        return np.array(value, copy=copy)
+    return copied(constant(value)) if 0 in value.strides else constant(value)
 
 
 @implements(np.asarray, np.asanyarray, creates=True)

@@ -19,7 +19,8 @@ from fusee.ir.dtypes import C64, F64, I32, I64, DType
 from fusee.ir.errors import DataDependentError, ShapeError
 from fusee.ir.layout import Shape
 from fusee.tracing.dispatch import implements, unsupported
-from fusee.tracing.tracer import Tracer, broadcast_shape, converted, lift
+from fusee.tracing.operands import broadcast_shape, converted, lift
+from fusee.tracing.tracer import Tracer
 
 _UNSET: Any = object()
 

@@ -17,7 +17,8 @@ from fusee.ir.dtypes import BOOL
 from fusee.ir.errors import ShapeError
 from fusee.tracing import dispatch
 from fusee.tracing.dispatch import implements
-from fusee.tracing.tracer import Tracer, converted, lift
+from fusee.tracing.operands import converted, lift
+from fusee.tracing.tracer import Tracer, layout_of
 
 
 @implements(np.tri, creates=True)
@@ -54,7 +55,7 @@ def _diagonal(x: Tracer, offset: int, writeable: bool) -> Tracer:
     """Of the last two axes."""
     axis = x.ndim - 1 if offset >= 0 else x.ndim - 2
     x = narrow(x, axis, min(abs(offset), x.shape[axis]), x.shape[axis])
-    strides = x._layout.strides
+    strides = layout_of(x).strides
     return strided(x, (*x.shape[:-2], min(x.shape[-2:])), (*strides[:-2], sum(strides[-2:])), writeable)
 
 
@@ -101,7 +102,7 @@ def fill_diagonal(a: Any, val: Any, wrap: Any = False) -> None:
     if wrap and x.shape[0] > x.shape[1]:
         put(x, np.arange(0, x.size, x.shape[1] + 1), val)
     elif shapes.size(val):
-        target = strided(x, [min(x.shape)], [sum(x._layout.strides)], writeable=True)
+        target = strided(x, [min(x.shape)], [sum(layout_of(x).strides)], writeable=True)
         target[...] = resize(val, target.shape) if shapes.ndim(val) else val
 
 

@@ -11,11 +11,12 @@ from fusee.functions.products import sum_of_products
 from fusee.functions.shapes import strided
 from fusee.ir.errors import ShapeError
 from fusee.tracing.dispatch import implements
-from fusee.tracing.tracer import Tracer, converted, lift
+from fusee.tracing.operands import converted, lift
+from fusee.tracing.tracer import Tracer, layout_of
 
 
 def _windows(x: Tracer, width: int) -> Tracer:
-    return strided(x, (len(x) - width + 1, width), x._layout.strides * 2)
+    return strided(x, (len(x) - width + 1, width), layout_of(x).strides * 2)
 
 
 def _overhanging(signal: Tracer, taps: Tracer, start: int, stop: int) -> Any:

@@ -14,7 +14,8 @@ from fusee.functions.shapes import axis_of, integers, roll
 from fusee.ir import dtypes
 from fusee.ir.dtypes import C64, F32, F64
 from fusee.tracing.dispatch import implements, into
-from fusee.tracing.tracer import Tracer, converted, lift
+from fusee.tracing.operands import converted, lift
+from fusee.tracing.tracer import Tracer
 
 Lengths = Sequence[tuple[int, int]]  # each axis to transform, with the number of points along it
 _OPPOSITE: dict[str, Any] = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
@@ -75,20 +76,25 @@ def _several(name: str, a: Any, s: Any, axes: Any, norm: Any) -> Any:
     if axes is None:
         axes = range(x.ndim) if s is None else range(-len(s), 0)
     axes = [axis_of(axis, x.ndim) for axis in integers(axes)]
-    sizes = [None] * len(axes) if s is None else list(s)
+    result = _transform(name, x, _lengths(name, x, axes, s), _scaling(norm))
+    return converted(result, x.dtype) if name == "irfft" and x.dtype == dtypes.F16 and not axes[1:] else result
+
+
+def _lengths(name: str, x: Tracer, axes: list[int], s: Any) -> list[tuple[int, int]]:
+    """Each axis, and its number of points."""
+    sizes: list[Any] = [None] * len(axes) if s is None else list(s)
     if len(sizes) != len(axes):
         raise ValueError("Shape and axes have different lengths.")
     if not axes and name in ("rfft", "irfft"):
         raise IndexError("a real transform needs at least one axis")
     if name == "irfft" and sizes[-1] is None:
         sizes[-1] = 2 * (x.shape[axes[-1]] - 1)
-    elif name == "irfft" and x.shape[axes[-1]] == 0:
-        raise ValueError("Invalid number of FFT data points (0) specified.")
+    elif name == "irfft":
+        _check_points(x.shape[axes[-1]])
     lengths = [(axis, x.shape[axis] if n is None or n == -1 else operator.index(n)) for axis, n in zip(axes, sizes)]
     for _, size in lengths:
         _check_points(size)
-    result = _transform(name, x, lengths, _scaling(norm))
-    return converted(result, x.dtype) if name == "irfft" and x.dtype == dtypes.F16 and not axes[1:] else result
+    return lengths
 
 
 def _check_points(n: Any) -> None:

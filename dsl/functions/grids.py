@@ -12,16 +12,17 @@ import numpy as np
 
 from fusee.functions import shapes
 from fusee.functions.creation import arange, array, iota, placed
-from fusee.functions.indexing import check
+from fusee.functions.locating import check
 from fusee.functions.shapes import makes, shape_of
 from fusee.ir import dtypes
 from fusee.ir.dtypes import BOOL, I64, DType
 from fusee.ir.errors import UnsupportedError
 from fusee.tracing import dispatch
 from fusee.tracing.dispatch import implements
+from fusee.tracing.operands import converted, copied, lift
 from fusee.tracing.promotion import common_type, operand, promoted
 from fusee.tracing.scalars import answer, is_number
-from fusee.tracing.tracer import Tracer, converted, copied, lift
+from fusee.tracing.tracer import Tracer
 
 
 def along(x: Tracer, axis: int, ndim: int) -> Tracer:

@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from fusee.functions.creation import iota
-from fusee.functions.indexing import check
+from fusee.functions.locating import check
 from fusee.functions.searching import entry_of, searchsorted
 from fusee.ir import dtypes
 from fusee.ir.dtypes import BOOL, C128, F64, I64, U8, DType
 from fusee.ir.errors import DataDependentError, ShapeError
 from fusee.tracing import dispatch
 from fusee.tracing.dispatch import implements
+from fusee.tracing.operands import converted, lift
 from fusee.tracing.promotion import common_type, operand
-from fusee.tracing.tracer import Tracer, converted, lift
+from fusee.tracing.tracer import Tracer, known_value, node_of, write
 
 
 def _tally(slots: Tracer, length: int, weights: Tracer | None, dtype: DType) -> Any:
@@ -25,7 +26,7 @@ def _tally(slots: Tracer, length: int, weights: Tracer | None, dtype: DType) -> 
     totals: Any = np.zeros_like(slots, dtype, shape=length)
     if slots.size and length:
         amounts: Any = np.broadcast_to(converted(1 if weights is None else weights, dtype), slots.shape)
-        totals._write(amounts._node(), totals._layout, [converted(slots, I64)._node()], "add")
+        write(totals, node_of(amounts), [node_of(converted(slots, I64))], "add")
     return totals
 
 
@@ -39,7 +40,7 @@ def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
     if length < 0:
         raise ValueError("'minlength' must not be negative")
     values = converted(values, I64)
-    if (known := values._known()) is not None:
+    if (known := known_value(values)) is not None:
         length = max(length, int(known.max(initial=-1)) + 1)
     elif values.size and not length:
         raise DataDependentError(

@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 
 from fusee.functions import shapes
+from fusee.functions.assigning import fitted
 from fusee.functions.creation import array, full
-from fusee.functions.indexing import fitted
 from fusee.functions.shapes import axis_of, broadcast_to, concatenate, makes, narrow, ravel, shape_of
 from fusee.ir.errors import ShapeError
 from fusee.ir.layout import NDArray
 from fusee.tracing import dispatch
 from fusee.tracing.dispatch import implements
-from fusee.tracing.tracer import Tracer, copied, lift
+from fusee.tracing.operands import copied, lift
+from fusee.tracing.tracer import Tracer, known_value
 
 _MOST_RUNS = 8  # with more pieces than this, a gather beats a concatenation
 
@@ -157,7 +158,7 @@ def _static(value: Any, name: str) -> Any:
     """An argument that decides the result's shape, as plain Python or NumPy."""
     if isinstance(value, slice):
         return slice(*(None if x is None else operator.index(x) for x in (value.start, value.stop, value.step)))
-    known = lift(value)._known()
+    known = known_value(lift(value))
     if known is None:
         raise dispatch.data_dependent(name)
     return known.astype(np.intp) if not known.size else known[()]

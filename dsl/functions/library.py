@@ -10,13 +10,13 @@ from fusee.ir.dtypes import DType
 from fusee.ir.graph import Type
 from fusee.ir.layout import Shape
 from fusee.tracing import context
-from fusee.tracing.tracer import Tracer, from_node
+from fusee.tracing.tracer import Tracer, from_node, node_of
 
 
 def call(path: str, operands: Sequence[Tracer], results: Sequence[tuple[Shape, DType]], **options: Any) -> list[Any]:
     """The results of the function at `path`. Both libraries must accept these options and the operands' dtypes."""
     op = ops.Library(path, tuple(options.items()), tuple(Type(tuple(shape), dtype) for shape, dtype in results))
-    nodes = [x._node() for x in operands]
+    nodes = [node_of(x) for x in operands]
     return [from_node(node, scalar=True) for node in build.call(context.current().graph, op, *nodes)]
 
 

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from fusee.functions import reductions
-from fusee.functions.indexing import check
+from fusee.functions.locating import check
 from fusee.ir import dtypes
 from fusee.tracing.dispatch import implements, into
-from fusee.tracing.tracer import Tracer, converted, lift
+from fusee.tracing.operands import converted, lift
+from fusee.tracing.tracer import Tracer
 
 
 def _filled(x: Tracer, value: Any) -> Any:

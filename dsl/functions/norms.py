@@ -14,7 +14,8 @@ from fusee.ir import dtypes
 from fusee.ir.dtypes import F32, F64
 from fusee.ir.layout import Shape
 from fusee.tracing.dispatch import implements
-from fusee.tracing.tracer import Tracer, converted, lift
+from fusee.tracing.operands import converted, lift
+from fusee.tracing.tracer import Tracer
 
 
 def _inexact(value: Any) -> Tracer:

@@ -12,7 +12,8 @@ from fusee.functions.shapes import axis_of, broadcast_to, concatenate, copy, fli
 from fusee.ir.errors import ShapeError
 from fusee.ir.layout import Shape
 from fusee.tracing import dispatch
-from fusee.tracing.tracer import Tracer, converted, lift
+from fusee.tracing.operands import converted, lift
+from fusee.tracing.tracer import Tracer
 
 _STATISTICS: dict[str, Any] = {"maximum": np.max, "minimum": np.min, "mean": np.mean, "median": np.median}
 

@@ -10,13 +10,14 @@ import numpy as np
 
 from fusee.functions import shapes
 from fusee.functions.grids import as_indices, wrapped_index
-from fusee.functions.indexing import check
+from fusee.functions.locating import check
 from fusee.functions.ufuncs import where, with_parts
 from fusee.ir import dtypes
 from fusee.ir.dtypes import BOOL
 from fusee.tracing.dispatch import implements, into
+from fusee.tracing.operands import converted, lift
 from fusee.tracing.promotion import operand, promoted
-from fusee.tracing.tracer import Tracer, converted, is_weak, lift
+from fusee.tracing.tracer import Tracer, is_scalar, is_weak
 
 
 @implements(np.isclose)
@@ -76,7 +77,7 @@ def nan_to_num(x: Any, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neg
         result = with_parts(x, finite(x.real), finite(x.imag))
     else:
         result = finite(x) if dtypes.is_inexact(x.dtype) else shapes.copy(x)
-    result = result if copy or x._is_scalar else into(x, result)
+    result = result if copy or is_scalar(x) else into(x, result)
     return result if result.ndim else result[()]
 
 

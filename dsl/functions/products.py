@@ -16,7 +16,8 @@ from fusee.ir.dtypes import F32
 from fusee.ir.errors import ShapeError
 from fusee.tracing import context
 from fusee.tracing.dispatch import implements, into
-from fusee.tracing.tracer import Tracer, broadcast_shape, converted, from_node, lift
+from fusee.tracing.operands import broadcast_shape, converted, lift
+from fusee.tracing.tracer import Tracer, from_node, layout_of, node_of
 
 
 def sum_of_products(a: Any, b: Any, axis: Any) -> Any:
@@ -52,10 +53,10 @@ def matmul(x1: Any, x2: Any, /, *, dtype: Any = None) -> Tracer:
     left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
     batch = broadcast_shape(left.shape[:-2], right.shape[:-2])
     tall = (math.prod(left.shape[:-1]), left.shape[-1])
-    if batch and right.ndim == 2 and left._layout.reshape(tall):  # so the matrix's gradient is one product too
+    if batch and right.ndim == 2 and layout_of(left).reshape(tall):  # so the matrix's gradient is one product too
         product = matmul(left.reshape(tall), right).reshape(*left.shape[:-1], right.shape[-1])
     elif dtypes.is_inexact(working):
-        nodes = [broadcast_to(x, batch + x.shape[-2:])._node() for x in (left, right)]
+        nodes = [node_of(broadcast_to(x, batch + x.shape[-2:])) for x in (left, right)]
         product = from_node(context.current().graph.add(ops.Matmul(), *nodes))
     else:
         product = np.sum(left[..., None] * right[..., None, :, :], axis=-2, dtype=working)

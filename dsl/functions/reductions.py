@@ -17,7 +17,8 @@ from fusee.ir.layout import Shape
 from fusee.ir.scalar import REDUCTIONS
 from fusee.tracing import context
 from fusee.tracing.dispatch import implements, into
-from fusee.tracing.tracer import Tracer, converted, copied, from_node, lift, order_of
+from fusee.tracing.operands import converted, copied, lift
+from fusee.tracing.tracer import Tracer, from_node, node_of, order_of
 
 # The ufuncs that can reduce in any order. The IR has the first four, and the others are trees of elementwise steps.
 COMBINERS = (*REDUCTIONS, *"logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor".split())
@@ -57,8 +58,8 @@ def _combine(ufunc: np.ufunc, x: Tracer, axes: Shape) -> Tracer:
     combine = _primitive(ufunc.__name__, x.dtype)
     if combine is None:
         return _by_halves(ufunc, x, axes)
-    order = order_of([x._layout]) or tuple(range(x.ndim))
-    node = x._node(x._layout.transpose(order))
+    order = order_of(x) or tuple(range(x.ndim))
+    node = node_of(x, order)
     reduced = context.current().graph.add(ops.Reduce(combine, tuple(sorted(map(order.index, axes)))), node)
     left = [axis for axis in order if axis not in axes]
     return from_node(reduced, [sorted(left).index(axis) for axis in left], scalar=True)
@@ -227,8 +228,8 @@ def ufunc_accumulate(ufunc: np.ufunc, array: Any, axis: Any = 0, dtype: Any = No
     axis = normalize_axis_index(operator.index(axis), x.ndim)
     x = converted(x, _reduced_type(ufunc, x.dtype, None if dtype is None else np.dtype(dtype)))
     if combine := _primitive(ufunc.__name__, x.dtype):
-        order = order_of([x._layout]) or tuple(range(x.ndim))
-        node = x._node(x._layout.transpose(order))
+        order = order_of(x) or tuple(range(x.ndim))
+        node = node_of(x, order)
         return into(
             out, from_node(context.current().graph.add(ops.Cumulative(combine, order.index(axis)), node), order)
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fusee.functions.indexing import check
+from fusee.functions.locating import check
 from fusee.functions.sorting import argsort, sort
 from fusee.ir import dtypes, ops
 from fusee.ir.dtypes import C128, F64, I64
@@ -15,7 +15,8 @@ from fusee.ir.errors import ShapeError
 from fusee.ir.layout import contiguous
 from fusee.tracing import context
 from fusee.tracing.dispatch import implements
-from fusee.tracing.tracer import Tracer, converted, elementwise, from_node, lift
+from fusee.tracing.operands import converted, elementwise, lift
+from fusee.tracing.tracer import Tracer, from_node, node_of
 
 MOST_COMPARED = 32  # up to this many, comparing with every candidate beats sorting them
 
@@ -23,7 +24,7 @@ MOST_COMPARED = 32  # up to this many, comparing with every candidate beats sort
 def entry_of(table: Tracer, index: Any) -> Any:
     """`table[index]` for a vector, without a bounds check."""
     gather = ops.Gather(contiguous(table.shape))
-    return from_node(context.current().graph.add(gather, table._node(), converted(index, I64)._node()), scalar=True)
+    return from_node(context.current().graph.add(gather, node_of(table), node_of(converted(index, I64))), scalar=True)
 
 
 def _sorts_before(a: Any, b: Any) -> Any:

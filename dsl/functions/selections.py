@@ -11,15 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from fusee.functions.indexing import check, ufunc_at
+from fusee.functions.locating import check
 from fusee.functions.reductions import axes_of
 from fusee.ir import dtypes
 from fusee.ir.dtypes import F64, I64
 from fusee.ir.graph import Node
 from fusee.ir.ops import Constant, Copy
-from fusee.methods import ArrayMethods
 from fusee.tracing import context, dispatch
-from fusee.tracing.tracer import Tracer, lift, weak
+from fusee.tracing.methods import ArrayMethods
+from fusee.tracing.operands import lift
+from fusee.tracing.tracer import Tracer, node_of, weak
 
 
 def unknown_length(*_: Any) -> Any:
@@ -68,7 +69,7 @@ class Selection(ArrayMethods):
         """An operand of an elementwise function, as one that meets `whole` in the same way."""
         after = self.ndim - 1 - self.axis
         if type(value) is Selection:
-            if value.ndim - 1 - value.axis != after or not _is_same(value.mask._node(), self.mask._node()):
+            if value.ndim - 1 - value.axis != after or not _is_same(node_of(value.mask), node_of(self.mask)):
                 unknown_length()
             return value.live
         if value is None or np.ndim(value) <= after:
@@ -91,7 +92,7 @@ class Selection(ArrayMethods):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = (None,), **options: Any) -> Any:
         if method == "at" and type(inputs[0]) is Tracer:
-            return ufunc_at(ufunc, *inputs)
+            return dispatch.call_ufunc(ufunc, "at", inputs, {})
         if ufunc is np.matmul and method == "__call__" and out[0] is None and not options:
             return _product(*inputs)
         if (

@@ -16,18 +16,21 @@ from fusee.ir.errors import ShapeError, UnsupportedError
 from fusee.ir.layout import MOST_AXES, Layout, Shape, contiguous
 from fusee.tracing import context, dispatch
 from fusee.tracing.dispatch import Function, implements, into
+from fusee.tracing.operands import broadcast_shape, contains_traced, copied, lift
 from fusee.tracing.promotion import promoted
 from fusee.tracing.scalars import Scalar
 from fusee.tracing.tracer import (
-    PartCell,
     Tracer,
-    broadcast_shape,
-    contains_traced,
-    copied,
     from_node,
+    is_part,
+    is_scalar,
     is_weak,
-    lift,
+    known_value,
+    layout_of,
+    node_of,
     order_of,
+    stays_in_cell,
+    viewed,
 )
 
 
@@ -75,7 +78,7 @@ def memory_axes(x: Tracer, order: Any) -> Shape | None:
     if order not in ("C", "F", "A", "K"):
         raise ValueError(f"order must be one of 'C', 'F', 'A', or 'K' (got {order!r})")
     if order == "K":
-        return order_of([x._layout])
+        return order_of(x)
     is_fortran = order == "F" or (order == "A" and x.flags.f_contiguous and not x.flags.c_contiguous)
     return tuple(range(x.ndim))[::-1] if is_fortran else None
 
@@ -98,7 +101,7 @@ def size(a: Any, axis: Any = None) -> int:
 def _stand_in(x: Any) -> Any:
     """Something untraced with the same type."""
     if type(x) is Tracer:
-        return x.dtype.type(0).item() if x._is_weak else np.empty((), x.dtype)
+        return x.dtype.type(0).item() if is_weak(x) else np.empty((), x.dtype)
     return x._value if type(x) is Scalar else x
 
 
@@ -108,7 +111,7 @@ for _function in (np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj, np
 
 @implements(np.isscalar, creates=True)  # NumPy has no protocol for it
 def isscalar(element: Any) -> bool:
-    return element._is_scalar if type(element) is Tracer else np.isscalar(_stand_in(element))
+    return is_scalar(element) if type(element) is Tracer else np.isscalar(_stand_in(element))
 
 
 @implements(np.copy, creates=True)
@@ -130,10 +133,10 @@ def reshape(
         raise ShapeError(f"cannot reshape array of size {x.size} into shape {wanted}. The sizes must be equal.")
     if memory_axes(x, order):
         return reshape(x.T, new[::-1], copy=copy).T
-    layout = None if copy else x._layout.reshape(new)
+    layout = None if copy else layout_of(x).reshape(new)
     if layout is None and copy is False:
         raise ValueError("Unable to avoid creating a copy while reshaping.")
-    return x._viewed(layout) if layout else copied(x)._viewed(contiguous(new))
+    return viewed(x, layout) if layout else viewed(copied(x), contiguous(new))
 
 
 @implements(np.ravel)
@@ -149,7 +152,7 @@ def transpose(a: Any, axes: Any = None) -> Tracer:
     order = tuple(range(x.ndim))[::-1] if axes is None else integers(axes)
     if len(order) != x.ndim:
         raise ShapeError("axes don't match array. Give each axis once.")
-    return x if x._is_scalar else x._viewed(x._layout.transpose(normalize_axis_tuple(order, x.ndim)))
+    return x if is_scalar(x) else viewed(x, layout_of(x).transpose(normalize_axis_tuple(order, x.ndim)))
 
 
 @implements(np.swapaxes)
@@ -191,7 +194,7 @@ def squeeze(a: Any, axis: Any = None) -> Tracer:
     dropped = ones if axis is None else normalize_axis_tuple(integers(axis), x.ndim)
     if not set(dropped) <= set(ones):
         raise ShapeError("cannot select an axis to squeeze out which has size not equal to one")
-    return x._viewed(x._layout.transpose([axis for axis in range(x.ndim) if axis not in dropped])) if x.ndim else x
+    return viewed(x, layout_of(x).transpose([axis for axis in range(x.ndim) if axis not in dropped])) if x.ndim else x
 
 
 @implements(np.broadcast_to)
@@ -199,7 +202,7 @@ def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Tracer:
     x, wanted = lift(array), shape_of(shape)
     if broadcast_shape(x.shape, wanted) != wanted:
         raise ShapeError(f"cannot broadcast shape {x.shape} to {wanted}. Only axes of length 1 can grow.")
-    return x._viewed(x._layout.broadcast(wanted), writeable=False)
+    return viewed(x, layout_of(x).broadcast(wanted), writeable=False)
 
 
 @implements(np.broadcast_arrays)
@@ -247,7 +250,7 @@ def rollaxis(a: Any, axis: Any, start: Any = 0) -> Tracer:
 
 
 def narrow(x: Tracer, axis: int, start: int, stop: int) -> Tracer:
-    return x._viewed(x._layout.narrow(axis, start, stop - start))
+    return viewed(x, layout_of(x).narrow(axis, start, stop - start))
 
 
 @makes(np.concatenate)
@@ -271,8 +274,8 @@ def concatenate(
             )
     dtype = np.result_type(*{x.dtype for x in parts}) if dtype is None else dtypes.supported(dtype)
     parts = [x.astype(dtype, casting=casting, copy=False) for x in parts]
-    order = order_of([x._layout for x in parts]) or tuple(range(first.ndim))
-    nodes = [x._node(x._layout.transpose(order)) for x in parts]
+    order = order_of(*parts) or tuple(range(first.ndim))
+    nodes = [node_of(x, order) for x in parts]
     return into(out, from_node(context.current().graph.add(ops.Concatenate(order.index(axis)), *nodes), order))
 
 
@@ -296,7 +299,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Tracer:
     result = copy(x)
     for along, distance in totals.items() if x.size else ():
         extent = x.shape[along]
-        if type(distance) is Tracer and distance._known() is None:
+        if type(distance) is Tracer and known_value(distance) is None:
             result = np.take(result, (dispatch.IMPLEMENTATIONS[np.arange](extent) - distance) % extent, along)
         elif cut := int(-distance % extent):
             result = concatenate([narrow(result, along, cut, extent), narrow(result, along, 0, cut)], along)
@@ -305,7 +308,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Tracer:
 
 def strided(x: Tracer, shape: Sequence[int], strides: Sequence[int], writeable: bool = False) -> Tracer:
     """Another window from the same first element, with strides counted in elements."""
-    return x._viewed(Layout(tuple(shape), tuple(strides), x._layout.offset), writeable)
+    return viewed(x, Layout(tuple(shape), tuple(strides), layout_of(x).offset), writeable)
 
 
 @implements(np.lib.stride_tricks.sliding_window_view)
@@ -316,7 +319,7 @@ def sliding_window_view(
     axes = range(x.ndim) if axis is None else [axis_of(each, x.ndim) for each in integers(axis)]
     if len(windows) != len(axes):
         raise ShapeError(f"window_shape has {len(windows)} lengths for {len(axes)} axes. Give one for each axis.")
-    extents, strides = list(x.shape), x._layout.strides
+    extents, strides = list(x.shape), layout_of(x).strides
     for along, window in zip(axes, windows):
         if window > extents[along]:
             raise ShapeError("window shape cannot be larger than input array shape")
@@ -328,11 +331,13 @@ def sliding_window_view(
 def as_strided(x: Any, shape: Any = None, strides: Any = None, subok: bool = False, writeable: bool = True) -> Any:
     if type(x) is not Tracer:
         return dispatch.on_constants(np.lib.stride_tricks.as_strided, "as_strided", (x, shape, strides), {})
-    if type(x._cell) is PartCell:
+    if is_part(x):
         raise UnsupportedError("as_strided can't take the real or imaginary part of an array. Pass a copy of it.")
     extents = x.shape if shape is None else shape_of(shape)
     if strides is None:
-        return _window(x, extents, (contiguous(extents) if x._layout.is_contiguous else x._layout).strides, writeable)
+        return _window(
+            x, extents, (contiguous(extents) if layout_of(x).is_contiguous else layout_of(x)).strides, writeable
+        )
     if any(stride % x.itemsize for stride in integers(strides)):
         raise UnsupportedError(f"as_strided needs strides that are multiples of the item size, {x.itemsize}.")
     return _window(x, extents, [stride // x.itemsize for stride in integers(strides)], writeable)
@@ -343,7 +348,6 @@ def _window(x: Tracer, extents: Shape, strides: Sequence[int], writeable: bool) 
     if len(extents) != len(strides):
         raise ValueError("mismatch in length of strides and shape")
     view = strided(x, extents, strides, writeable and not Layout(extents, tuple(strides)).may_repeat)
-    lowest, highest = view._window(view._layout)[0].bounds
-    if view.size and not 0 <= lowest <= highest < view._cell.node.size:
+    if not stays_in_cell(view):
         raise ShapeError("the strided window reaches outside the array. Pass the whole array that it reads.")
     return view

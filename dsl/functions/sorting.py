@@ -9,7 +9,8 @@ import numpy as np
 
 from fusee.functions import library
 from fusee.functions.creation import iota
-from fusee.functions.indexing import check, take_along_axis
+from fusee.functions.indexing import take_along_axis
+from fusee.functions.locating import check
 from fusee.functions.reductions import axes_of
 from fusee.functions.shapes import axis_of, integers, moveaxis
 from fusee.ir import dtypes
@@ -17,7 +18,8 @@ from fusee.ir.dtypes import BOOL, F32, F64, I64, U8
 from fusee.ir.errors import ShapeError
 from fusee.tracing import dispatch
 from fusee.tracing.dispatch import implements, into
-from fusee.tracing.tracer import Tracer, converted, copied, elementwise, is_weak, lift, order_of
+from fusee.tracing.operands import converted, copied, elementwise, lift
+from fusee.tracing.tracer import Tracer, is_weak, order_of
 
 
 def _along(a: Any, axis: Any) -> tuple[Tracer, int]:
@@ -48,7 +50,7 @@ def _arranged(path: str, x: Tracer, axis: int, **options: Any) -> Any:
     (result,) = library.call(path, [keys], [(x.shape, I64 if gives_indices else keys.dtype)], axis=axis, **options)
     if gives_indices:
         return result
-    order = order_of([x._layout])
+    order = order_of(x)
     return copied(converted(result, x.dtype), order) if order else converted(result, x.dtype)
 
 

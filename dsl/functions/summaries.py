@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from fusee.functions import shapes
-from fusee.functions.indexing import check
 from fusee.functions.joining import with_axes
+from fusee.functions.locating import check
 from fusee.functions.reductions import axes_of
 from fusee.functions.ufuncs import with_parts
 from fusee.ir import dtypes
 from fusee.ir.dtypes import BOOL, F64
 from fusee.ir.errors import ShapeError
 from fusee.tracing.dispatch import implements
-from fusee.tracing.tracer import Tracer, converted, copied, lift
+from fusee.tracing.operands import converted, copied, lift
+from fusee.tracing.tracer import Tracer
 
 
 @implements(np.ptp)
@@ -83,11 +85,7 @@ def cov(
     if ddof is not None and ddof != int(ddof):
         raise ValueError("ddof must be integer")
     dtype = np.result_type(F64, *(x.dtype for x in given)) if dtype is None else dtype
-    are_columns = [given[0].ndim == 2, *(with_axes(x, 2).shape[0] != 1 for x in given[1:])]
-    rows = [
-        with_axes(x, 2).T if is_columns and not rowvar else with_axes(x, 2) for x, is_columns in zip(given, are_columns)
-    ]
-    x = shapes.concatenate(rows, dtype=dtype, casting="unsafe")
+    x = shapes.concatenate(_variables_in_rows(given, rowvar), dtype=dtype, casting="unsafe")
     ddof, samples = (0 if bias else 1) if ddof is None else ddof, x.shape[1]
     counts = None if fweights is None else _weights(fweights, "fweights", samples)
     trust = None if aweights is None else _weights(aweights, "aweights", samples)
@@ -98,6 +96,12 @@ def cov(
     centred = converted(x - mean, x.dtype)
     products = centred @ (centred if weights is None else centred * weights).T.conj()
     return converted(products * (1 / np.maximum(freedom, 0)), products.dtype).squeeze()
+
+
+def _variables_in_rows(given: Sequence[Tracer], rowvar: Any) -> list[Tracer]:
+    matrices = [with_axes(x, 2) for x in given]
+    has_columns = [given[0].ndim == 2, *(x.shape[0] != 1 for x in matrices[1:])]
+    return [x.T if in_columns and not rowvar else x for x, in_columns in zip(matrices, has_columns)]
 
 
 @implements(np.corrcoef)

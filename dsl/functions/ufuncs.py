@@ -5,31 +5,33 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from fusee.functions import indexing, reductions
+from fusee.functions.locating import check
 from fusee.ir import dtypes, ops
 from fusee.ir.dtypes import BOOL, F64, I64, U64, DType
 from fusee.ir.errors import ShapeError
 from fusee.ir.scalar import FUNCTIONS
-from fusee.methods import OWN_FUNCTIONS
 from fusee.tracing import context, dispatch
 from fusee.tracing.dispatch import implements
+from fusee.tracing.methods import OWN_FUNCTIONS
+from fusee.tracing.operands import broadcast_shape, converted, copied, elementwise, lift
 from fusee.tracing.promotion import common_type, operand, promoted, promotion_type
 from fusee.tracing.scalars import Scalar, answer
 from fusee.tracing.tracer import (
-    PartCell,
     Tracer,
-    broadcast_shape,
-    converted,
-    copied,
-    elementwise,
+    as_read_only,
+    as_scalar,
     from_node,
-    lift,
+    is_scalar,
+    is_writeable,
+    node_of,
     order_of,
+    part_of,
 )
 
 COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
@@ -97,9 +99,7 @@ def _compute(name: str, operands: Sequence[Tracer]) -> Any:
 
 
 def _fresh(x: Tracer) -> Tracer:
-    result = copied(x, order_of([x._layout]))
-    result._is_scalar = not x.ndim
-    return result
+    return as_scalar(copied(x, order_of(x)), not x.ndim)
 
 
 def _side_of_range(value: int, lowest: int, highest: int) -> int:
@@ -108,15 +108,21 @@ def _side_of_range(value: int, lowest: int, highest: int) -> int:
 
 def _comparable(a: Any, b: Any) -> list[Any]:
     """NumPy compares an integer array with any Python int, even one that its dtype can't hold."""
-    for x, number, flip in ((a, b, 1), (b, a, -1)):
-        if type(x) is Tracer and x.dtype.kind in "iu" and promotion_type(number) is int:
-            if type(number) is Tracer:
-                return [x, from_node(number._node())][::flip]
-            side = answer(_side_of_range, number, *dtypes.limits(x.dtype))
-            return ([np.zeros_like(x, np.int8), lift(np.int8(side))] if side else [x, converted(number, x.dtype)])[
-                ::flip
-            ]
-    return [a, b]
+    if _is_integers_and_python_int(a, b):
+        return _within_range(a, b)
+    return _within_range(b, a)[::-1] if _is_integers_and_python_int(b, a) else [a, b]
+
+
+def _is_integers_and_python_int(x: Any, number: Any) -> bool:
+    return type(x) is Tracer and x.dtype.kind in "iu" and promotion_type(number) is int
+
+
+def _within_range(x: Tracer, number: Any) -> list[Tracer]:
+    if type(number) is Tracer:
+        return [x, from_node(node_of(number))]
+    if side := answer(_side_of_range, number, *dtypes.limits(x.dtype)):
+        return [np.zeros_like(x, np.int8), lift(np.int8(side))]
+    return [x, converted(number, x.dtype)]
 
 
 def _compare_mixed_signs(name: str, a: Tracer, b: Tracer) -> Tracer:
@@ -138,7 +144,7 @@ def _exponent(exponent: Any, dtype: DType) -> Any:
         if type(exponent) is not Tracer and exponent < 0:
             raise ValueError(f"{message} Use a float base or exponent.")
         if type(exponent) is Tracer:
-            indexing.check(exponent >= 0, message, ValueError, exponent)
+            check(exponent >= 0, message, ValueError, exponent)
     return exponent
 
 
@@ -189,7 +195,7 @@ def _outer(ufunc: np.ufunc, a: Any, b: Any, **options: Any) -> Any:
 
 
 @functools.lru_cache(1024)
-def _ufunc_method(ufunc: np.ufunc, method: str) -> Callable[..., Any] | None:
+def ufunc_method(ufunc: np.ufunc, method: str) -> Callable[..., Any] | None:
     name = ufunc.__name__
     if ufunc in dispatch.IMPLEMENTATIONS:  # matmul and the other ufuncs with core dimensions
         return (lambda *args, **kwargs: dispatch.call_function(ufunc, args, kwargs)) if method == "__call__" else None
@@ -208,7 +214,12 @@ def _ufunc_method(ufunc: np.ufunc, method: str) -> Callable[..., Any] | None:
     return functools.partial(methods[method], ufunc) if method in methods else None
 
 
-dispatch.ufunc_method = _ufunc_method
+@implements(dispatch.call_ufunc)
+def _any_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    if implementation := ufunc_method(ufunc, method):
+        return implementation(*inputs, **options)
+    name = f"the ufunc {ufunc.__name__}" + (f".{method}" if method != "__call__" else "")
+    return dispatch.on_constants(getattr(ufunc, method), name, inputs, options)
 
 
 # Before 2.5, NumPy wraps a Python int that doesn't fit here. Since then it raises, as its ufuncs do.
@@ -222,8 +233,7 @@ def where(condition: Any, *choices: Any) -> Any:
     if len(choices) != 2:
         raise ValueError("either both or neither of x and y should be given")
     result = elementwise("where", converted(lift(condition), BOOL), *promoted(*choices, wrap=_WHERE_WRAPS))
-    result._is_scalar = False
-    return result
+    return as_scalar(result, False)
 
 
 @implements(np.clip)
@@ -257,21 +267,13 @@ def clip(
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tracer:
     x, dtype = lift(x), dtypes.supported(dtype)
     result = converted(x, dtype)
-    if (result is x and copy) or (result is not x and not result._writeable):
-        result = copied(result, order_of([result._layout]))
-        result._is_scalar = x._is_scalar
+    if (result is x and copy) or (result is not x and not is_writeable(result)):
+        result = as_scalar(copied(result, order_of(result)), is_scalar(x))
     return result if device is None else result.to_device(device)
 
 
-def _read_only(x: Any) -> Tracer:
-    """For what NumPy gives as a view and fusee as a copy, so that no write to it is lost."""
-    x._writeable = False
-    return x
-
-
 def _part(x: Tracer, part: str) -> Tracer:
-    x._require_trace()
-    return elementwise(part, x) if x._is_scalar else Tracer(PartCell(x._cell, part), x._layout, x._picks, x._writeable)
+    return elementwise(part, x) if is_scalar(x) else part_of(x, part)
 
 
 @implements(np.real)
@@ -283,7 +285,7 @@ def real(val: Any) -> Tracer:
 @implements(np.imag)
 def imag(val: Any) -> Tracer:
     x = lift(val)
-    return _part(x, "imag") if x.dtype.kind == "c" else _read_only(np.zeros_like(x))
+    return _part(x, "imag") if x.dtype.kind == "c" else as_read_only(np.zeros_like(x))
 
 
 @implements(OWN_FUNCTIONS["with_parts"])
@@ -299,8 +301,9 @@ def reinterpret(x: Tracer, dtype: DType) -> Tracer:
         return dispatch.on_constants(
             np.ndarray.view, "a view with a complex dtype or another item size", (x, dtype), {}
         )
-    node = x._node()
-    return _read_only(from_node(context.current().graph.add(ops.Cast(dtype, bits=True), node), scalar=x._is_scalar))
+    node = node_of(x)
+    # NumPy gives a view and this is a copy, so a write to it must not seem to work.
+    return as_read_only(from_node(context.current().graph.add(ops.Cast(dtype, bits=True), node), scalar=is_scalar(x)))
 
 
 @implements(np.round, np.around)

@@ -7,15 +7,18 @@ from typing import Any
 import numpy as np
 
 from fusee.functions import shapes
+from fusee.functions.assigning import assign, fitted
 from fusee.functions.creation import array
 from fusee.functions.grids import as_indices, unravel_index, wrapped_index
-from fusee.functions.indexing import along_axis, assign, check, checked_index, fitted
+from fusee.functions.indexing import along_axis
 from fusee.functions.joining import resize
+from fusee.functions.locating import check, checked_index
 from fusee.ir.dtypes import BOOL
 from fusee.ir.errors import ShapeError
 from fusee.tracing.dispatch import implements, writable
+from fusee.tracing.operands import converted, lift
 from fusee.tracing.promotion import common_type, operand
-from fusee.tracing.tracer import Tracer, converted, is_weak, lift
+from fusee.tracing.tracer import Tracer, is_weak, layout_of
 
 
 @implements(np.copyto)
@@ -30,7 +33,7 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
 
 
 def _put_flat(x: Tracer, index: Tracer, values: Any) -> None:
-    if x._layout.reshape((x.size,)):
+    if layout_of(x).reshape((x.size,)):
         x.reshape(x.size)[index] = values
     else:
         x[unravel_index(checked_index(index, 0, x.size) % x.size, x.shape)] = values

@@ -93,7 +93,7 @@ class Trace:
         return self.captures[outer]
 
     def value_of(self, node: Node) -> NDArray | None:
-        """What `node` holds, if that follows from constants and Python arguments. It pins those arguments."""
+        """What `node` holds, if that follows from constants and Python arguments. It specialises on those."""
         values, pending, order = self._values, [node], {}
         while pending:  # first find whether it can be known at all
             top = pending.pop()
@@ -109,7 +109,7 @@ class Trace:
                 order[top] = operands
         for top, operands in order.items():
             if isinstance(top.op, ops.Parameter):
-                values[top] = np.asarray(self.prologue.pin_parameter(top.op.number))
+                values[top] = np.asarray(self.prologue.specialise_parameter(top.op.number))
             elif top in self._origins:
                 values[top] = values[operands[0]]
             else:

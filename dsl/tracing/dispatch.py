@@ -1,4 +1,7 @@
-"""Routes NumPy's protocols to the implementations in `fusee.functions`, which register here."""
+"""Routes Python's and NumPy's protocols to `fusee.functions`, whose implementations register here.
+
+The key is NumPy's function, Python's for an operator, or one of this module's that stands for many.
+"""
 
 from __future__ import annotations
 
@@ -9,18 +12,18 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fusee.ir.errors import DataDependentError, TracedValueError, UnsupportedError
+from fusee.ir.errors import DataDependentError, UnsupportedError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 CREATORS: set[Any] = set()  # functions that must make a traced array even when they are given none
 
-# Set by the modules that define them, which import this one.
-lift: Callable[[Any], Any] = NotImplemented
-ufunc_method: Callable[[np.ufunc, str], Callable[..., Any] | None] = NotImplemented
 
-_DATA_DEPENDENT = ("argwhere", "unique", "extract", "compress", "trim_zeros", "1d")
+class Traced:
+    """The base of the stand-in for an array."""
+
+    __slots__ = ()
 
 
 def implements(*functions: Any, creates: bool = False) -> Callable[[Function], Function]:
@@ -54,11 +57,12 @@ def _keywords(implementation: Callable[..., Any]) -> frozenset[str] | None:
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    implementation = ufunc_method(ufunc, method)
-    if implementation is None:
-        name = f"the ufunc {ufunc.__name__}" + (f".{method}" if method != "__call__" else "")
-        return on_constants(getattr(ufunc, method), name, inputs, options)
-    return implementation(*inputs, **options)
+    return IMPLEMENTATIONS[call_ufunc](ufunc, method, inputs, options)
+
+
+def on_constants(function: Callable[..., Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Calls what fusee has no implementation of, which works if no argument depends on an array's data."""
+    return IMPLEMENTATIONS[on_constants](function, name, args, kwargs)
 
 
 def into(out: Any, result: Any) -> Any:
@@ -73,26 +77,13 @@ def into(out: Any, result: Any) -> Any:
 
 
 def writable(target: Any) -> Any:
-    if not hasattr(target, "_cell"):
+    if not isinstance(target, Traced):
         raise UnsupportedError(
             f"a traced value can't be written into an untraced {type(target).__name__}. Pass the array as an argument, "
             "make it inside the function with fusee.zeros or, if it is computed from globals alone, wrap it in "
             "fusee.asarray."
         )
     return target
-
-
-def on_constants(function: Callable[..., Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Calls what fusee has no implementation of, which works if no argument depends on an array's data."""
-    try:
-        args, kwargs = _mapped(_known, (args, dict(kwargs)))
-    except TracedValueError:
-        if any(word in name for word in _DATA_DEPENDENT):
-            raise data_dependent(name) from None
-        raise unsupported(name) from None
-    return _mapped(
-        lambda x: lift(x) if type(x) is np.ndarray and x.dtype.kind in "biufc" else x, function(*args, **kwargs)
-    )
 
 
 def unsupported(name: str) -> UnsupportedError:
@@ -107,15 +98,3 @@ def data_dependent(name: str = "np.nonzero or of indexing with a boolean mask") 
         f"the shape of the result of {name} depends on the data, which jit can't compile. "
         "Keep the shape fixed with np.where(condition, a, b), or call it outside the jitted function."
     )
-
-
-def _known(value: Any) -> Any:
-    known = getattr(type(value), "_pinned", None)
-    return known(value) if known else value
-
-
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, (list, tuple)):
-        items = [_mapped(function, item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return {key: _mapped(function, item) for key, item in value.items()} if type(value) is dict else function(value)

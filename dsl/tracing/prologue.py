@@ -75,16 +75,16 @@ class Prologue:
         """The answer for this call. The program will serve only calls that give the same one."""
         return self.values[self.apply(question, *operands, guarded=True)]
 
-    def pin(self, number: int) -> Any:
+    def specialise(self, number: int) -> Any:
         return self.ask(_identity, number)
 
     def parameter(self, number: int, dtype: DType) -> int:
         to_word(self.values[number], dtype)
         return self.parameters.setdefault((number, dtype), len(self.parameters))
 
-    def pin_parameter(self, parameter: int) -> Any:
+    def specialise_parameter(self, parameter: int) -> Any:
         number, dtype = list(self.parameters)[parameter]
-        return np.array(self.pin(number), dtype)
+        return np.array(self.specialise(number), dtype)
 
     def replay(self, arguments: Sequence[Any]) -> tuple[list[Any], list[int]] | None:
         """All the values and the launch parameters, or None if a guard fails or Python raises."""
@@ -99,9 +99,9 @@ class Prologue:
         except (ArithmeticError, ValueError, TypeError):  # tracing again raises it, from the user's line
             return None
 
-    def pinned_to_a_value(self) -> list[int]:
+    def specialised_arguments(self) -> list[int]:
         """The arguments that Python has seen a whole value from, rather than the answer to a question."""
         return sorted({source for n, function, *_ in self.steps if function is _identity for source in self.sources[n]})
 
-    def pinned_arguments(self) -> set[int]:
+    def guarded_arguments(self) -> set[int]:
         return {source for number, _, _, answer in self.steps if answer is not _FREE for source in self.sources[number]}

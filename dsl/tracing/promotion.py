@@ -8,7 +8,8 @@ import numpy as np
 
 from fusee.ir import dtypes
 from fusee.ir.dtypes import DType
-from fusee.tracing.tracer import Tracer, converted, is_weak, lift
+from fusee.tracing.operands import converted, lift
+from fusee.tracing.tracer import Tracer, is_weak
 
 _WEAK_KINDS = {"i": int, "f": float, "c": complex}
 
@@ -21,7 +22,7 @@ def operand(value: Any) -> Any:
 def promotion_type(value: Any) -> Any:
     """Of an `operand`: its dtype, or int, float or complex."""
     if type(value) is Tracer:
-        return _WEAK_KINDS[value.dtype.kind] if value._is_weak else value.dtype
+        return _WEAK_KINDS[value.dtype.kind] if is_weak(value) else value.dtype
     return value.__class__
 
 

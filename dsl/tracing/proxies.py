@@ -25,16 +25,17 @@ from fusee.ir.source import is_library, package
 from fusee.runtime import locks
 from fusee.tracing import dispatch, draws
 from fusee.tracing.context import active_trace
+from fusee.tracing.operands import contains_traced, converted, lift
 from fusee.tracing.scalars import Scalar, replayed
 from fusee.tracing.sealed import Sealed, must_seal
-from fusee.tracing.tracer import Tracer, contains_traced, converted, lift, weak
+from fusee.tracing.tracer import Tracer, is_scalar, is_weak, weak
 
 _SCALAR_TYPES = [np.dtype(code).type for code in "?bhilBHILefdFD"]
 
 _lock = locks.new_lock()
 _tracing: list[int] = []  # the thread of each trace in progress
 _memoised: set[CodeType] = set()  # of the user's functions under functools.cache
-_STAGER = "fusee.calling.staging"
+_STAGER = "fusee.programs.staging"
 _swapped: list[tuple[Any, Any, Any]] = []  # a namespace and a name, or a cell and None; and what was there
 
 
@@ -118,7 +119,7 @@ class _ClassProxy(type):
 
     def __instancecheck__(cls, value: Any) -> bool:
         if type(value) is Tracer:
-            return cls.__base__ is (value.dtype.type if value._is_scalar else np.ndarray) and not value._is_weak
+            return cls.__base__ is (value.dtype.type if is_scalar(value) else np.ndarray) and not is_weak(value)
         return isinstance(value, cls.__base__)  # type: ignore[arg-type]
 
     def __subclasscheck__(cls, other: type) -> bool:
@@ -231,25 +232,39 @@ def _holders(functions: Iterable[Any]) -> Iterator[dict[str, Any] | CellType]:
         if seen.setdefault(id(item), pending) is not pending:
             continue
         seen[id(item)] = item
-        if type(item) is dict:
+        if type(item) is dict or (type(item) is CellType and _is_filled(item)):
             yield item
-            pending += [value for value in list(item.values()) if type(value) is not dict]
-        elif type(item) is ModuleType and is_users(item.__name__):
-            pending.append(item.__dict__)
-        elif type(item) is FunctionType and is_users(item.__globals__.get("__name__")):
-            pending += [item.__globals__, *(item.__closure__ or ())]
-        elif type(item) is CellType:
-            with contextlib.suppress(ValueError):  # an empty cell
-                pending.append(item.cell_contents if type(item.cell_contents) is not dict else None)
-                yield item
-        elif type(item) in (type, _ABC) and is_users(item.__module__):
-            pending += [*item.__bases__, *(value for value in vars(item).values() if type(value) is not dict)]
-        elif type(item) is type(_proxies) and type(item.__wrapped__) is FunctionType:
-            _memoised.update([item.__wrapped__.__code__] * is_users(item.__module__))
-        elif type(item) is functools.partial:
-            pending.append(item.func)
-        elif type(item).__name__ in ("Jitted", "Transformed", "function", "staticmethod", "classmethod", "method"):
-            pending.append(getattr(item, "__func__", None) or getattr(item, "__wrapped__", None))
+        elif type(item) is type(_proxies) and type(item.__wrapped__) is FunctionType and is_users(item.__module__):
+            _memoised.add(item.__wrapped__.__code__)
+        pending += _reached_from(item, is_users)
+
+
+def _is_filled(cell: CellType) -> bool:
+    return cell != CellType()
+
+
+def _reached_from(item: Any, is_users: Callable[[Any], bool]) -> list[Any]:
+    """A dict is reached only as a namespace: one that is a variable's value is data."""
+    kind = type(item)
+    if kind is dict:
+        return _without_dicts(item.values())
+    if kind is CellType:
+        return _without_dicts([item.cell_contents]) if _is_filled(item) else []
+    if kind is ModuleType:
+        return [item.__dict__] if is_users(item.__name__) else []
+    if kind is FunctionType and is_users(item.__globals__.get("__name__")):
+        return [item.__globals__, *(item.__closure__ or ())]
+    if kind in (type, _ABC):
+        return [*item.__bases__, *_without_dicts(vars(item).values())] if is_users(item.__module__) else []
+    if kind is functools.partial:
+        return [item.func]
+    if kind.__name__ in ("Jitted", "Transformed", "function", "staticmethod", "classmethod", "method"):
+        return [getattr(item, "__func__", None) or getattr(item, "__wrapped__", None)]
+    return []
+
+
+def _without_dicts(values: Iterable[Any]) -> list[Any]:
+    return [value for value in list(values) if type(value) is not dict]
 
 
 _ABC = type(Iterable)

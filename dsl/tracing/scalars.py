@@ -10,6 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from fusee.ir import ops
+from fusee.ir.dtypes import DType
+from fusee.ir.graph import Node, Type
 from fusee.tracing import context, dispatch
 from fusee.tracing.context import Trace
 
@@ -28,20 +31,12 @@ class Scalar:
     def __init__(self, trace: Trace, number: int) -> None:
         self._trace, self._number = trace, number
 
-    @property
-    def _value(self) -> Any:
-        """For its type only: the program must not depend on it."""
-        return self._trace.prologue.values[self._number]
-
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return type(self._value)  # what isinstance sees
+        return type(example(self))  # what isinstance sees
 
     def _ask(self, question: Callable[..., Any], *others: Any) -> Any:
         return self._trace.prologue.ask(question, *_numbers(self._trace, (self, *others)))
-
-    def _pinned(self) -> Any:
-        return self._trace.prologue.pin(*_numbers(self._trace, (self,)))
 
     def __bool__(self) -> bool:
         return bool(self._ask(bool))
@@ -53,25 +48,25 @@ class Scalar:
         return int(self._ask(operator.index))
 
     def __float__(self) -> float:
-        return float(self._pinned())
+        return float(specialised(self))
 
     def __complex__(self) -> complex:
-        return complex(self._pinned())
+        return complex(specialised(self))
 
     def __hash__(self) -> int:
-        return hash(self._pinned())
+        return hash(specialised(self))
 
     def __repr__(self) -> str:
-        return repr(self._pinned() if context.active_trace() else self._value)
+        return repr(specialised(self) if context.active_trace() else example(self))
 
     def __str__(self) -> str:
-        return str(self._pinned())
+        return str(specialised(self))
 
     def __format__(self, specification: str) -> str:
-        return format(self._pinned(), specification)
+        return format(specialised(self), specification)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        return np.array(self._pinned(), dtype)
+        return np.array(specialised(self), dtype)
 
     def __copy__(self) -> Scalar:
         return self
@@ -89,15 +84,17 @@ class Scalar:
         return other // self, other % self
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or not (hasattr(self._value, name) or name == "at"):
-            raise AttributeError(f"{type(self._value).__name__!r} object has no attribute {name!r}")
+        if name.startswith("__") or not (hasattr(example(self), name) or name == "at"):
+            raise AttributeError(f"{type(example(self)).__name__!r} object has no attribute {name!r}")
         if name in ("real", "imag", "numerator", "denominator"):
             return replayed(getattr, self, name)
         if name in ("dtype", "shape", "ndim", "size", "itemsize", "nbytes"):
-            return getattr(self._value, name)
+            return getattr(example(self), name)
         if name in ("item", "astype", "conjugate", "is_integer", "bit_length"):
-            return functools.partial(replayed, getattr(type(self._value), name), self)
-        return getattr(dispatch.lift(self) if isinstance(self._value, np.generic) else self._pinned(), name)
+            return functools.partial(replayed, getattr(type(example(self)), name), self)
+        if isinstance(example(self), np.generic):
+            return dispatch.IMPLEMENTATIONS[getattr](self, name)
+        return getattr(specialised(self), name)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method == "__call__" and not options and ufunc.nout == 1 and all(map(is_number, inputs)):
@@ -129,6 +126,34 @@ def _numbers(trace: Trace, operands: tuple[Any, ...]) -> list[int]:
     return [x._number if type(x) is Scalar else prologue.constant(x) for x in operands]
 
 
+def example(x: Scalar) -> Any:
+    """Its value in the call being traced. That is for its type only: the program must not depend on it."""
+    return x._trace.prologue.values[x._number]
+
+
+def specialised(x: Scalar) -> Any:
+    """Its value. The program will serve only calls in which it is the same."""
+    return x._trace.prologue.specialise(*_numbers(x._trace, (x,)))
+
+
+def is_same_number(a: Scalar, b: Scalar) -> bool:
+    return a._number == b._number
+
+
+def prologue_number(x: Scalar) -> int:
+    """Where a replay leaves its value."""
+    return x._trace.prologue.apply(passed_on, *_numbers(x._trace, (x,)))
+
+
+def passed_on(value: Any) -> Any:
+    return value
+
+
+def parameter_node(x: Scalar, dtype: DType) -> Node:
+    trace = context.current()
+    return trace.graph.add(ops.Parameter(Type((), dtype), trace.prologue.parameter(prologue_number(x), dtype)))
+
+
 def replayed(function: Callable[..., Any], *operands: Any) -> Any:
     """`function` of some numbers, computed again on each call if any of them comes from an argument."""
     trace = next((x._trace for x in operands if type(x) is Scalar), None)
@@ -151,7 +176,7 @@ def _binary(function: Callable[[Any, Any], Any], flipped: bool = False) -> Calla
         if is_number(other):
             return replayed(function, other, self) if flipped else replayed(function, self, other)
         if isinstance(other, (list, tuple, str, bytes)) or type(other).__module__ in ("fractions", "decimal"):
-            return function(other, self._pinned()) if flipped else function(self._pinned(), other)
+            return function(other, specialised(self)) if flipped else function(specialised(self), other)
         return NotImplemented
 
     return method

@@ -30,6 +30,7 @@ class Cond(Op):
 
     if_true: Graph
     if_false: Graph
+    runs_alone = True
 
     @property
     def regions(self) -> tuple[Graph, ...]:

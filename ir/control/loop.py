@@ -40,6 +40,11 @@ class Loop(Op):
     carried: int
     scanned: int = 0
     trips: int | None = None
+    runs_alone = True
+
+    @property
+    def overwrites(self) -> range:
+        return range(self.carried)
 
     @property
     def regions(self) -> tuple[Graph, ...]:

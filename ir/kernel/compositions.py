@@ -15,7 +15,7 @@ import numpy as np
 
 from fusee.ir import dtypes
 from fusee.ir.dtypes import BOOL, F16, F32, F64, I32, I64, U16, U32, U64, DType
-from fusee.ir.kernel.expr import Expr
+from fusee.ir.kernel.expr import Expr, IndexValue
 
 
 def _operator(name: str, flipped: bool = False) -> Callable[[Value, Any], Value]:
@@ -244,6 +244,6 @@ def cast(x: Value, dtype: DType) -> Value:
         wide = I64 if dtype in (I64, U32) else I32
         lowest = dtypes.limits(wide)[0]
         return (abs(x) < -float(lowest)).choose(x, float(lowest)).convert(wide).convert(dtype)
-    if x.expr.op == "index" and max(-x.expr.attr.lo, x.expr.attr.hi) < 2**31:
+    if isinstance(x.expr, IndexValue) and max(-x.expr.index.lo, x.expr.index.hi) < 2**31:
         return x.convert(I32).convert(dtype)  # AVX2 has no vector conversion from int64
     return x.convert(dtype)

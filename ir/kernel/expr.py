@@ -1,64 +1,216 @@
-"""Scalar expressions over loop axes, as a DAG in which equal expressions are one object.
-
-Besides the scalar functions, an expression's `op` is one of:
-
-    const      attr: its bytes
-    param      attr: the number of a scalar that the launch passes
-    index      attr: an Index; args: the values of its Dynamic atoms
-    load       attr: a buffer; args: an index. It reads the memory as it was before the kernel.
-    guard      args: an index. True where that is at least zero.
-    branch     args: condition, value, value. Loads under the untaken side must not happen.
-    reduce     attr: how to combine; args: a value, combined over all the kernel's reduced axes
-    scan       like reduce, but gives each running total
-    cast, bitcast
-"""
+"""Scalar expressions over loop axes. They form a DAG, and `builder.py` makes equal ones one object."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from fusee.ir.dtypes import BOOL, I64, DType
+from fusee.ir.dtypes import DType
 from fusee.ir.index import Atom, Axis, Index
+from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.scalar import FUNCTIONS
 
 REDUCED = int("10" * 128, 2)  # the bits of all reduced axes; see Axis.bit
 _serials = itertools.count()
 
 
-class Expr:
-    __slots__ = ("op", "dtype", "args", "attr", "axes", "stage", "serial")
+@dataclass(frozen=True)
+class CallParameter:
+    """One of the scalars that the prologue works out for each call."""
 
-    def __init__(self, op: str, dtype: DType, args: tuple[Expr, ...], attr: Any) -> None:
-        self.op, self.dtype, self.args, self.attr, self.serial = op, dtype, args, attr, next(_serials)
-        axes = stage = 0
-        for arg in args:
-            axes, stage = axes | arg.axes, max(stage, arg.stage)
-        if op == "index":
-            axes |= sum({atom.bit for atom in attr.variables() if isinstance(atom, Axis)})
-        elif op == "axis":
-            axes = attr.bit
-        elif op == "reduce":
-            axes, stage = axes & ~REDUCED, stage + 1
-        elif op == "scan":
-            axes |= REDUCED
-        self.axes: int = axes  # the axes that it varies with
-        self.stage: int = stage  # how many passes over the reduced axes must end before it is known
+    number: int
+
+
+@dataclass(frozen=True)
+class LoopCounter:
+    """The number of the present trip of a loop around the launch."""
+
+    loop: int
+
+
+@dataclass(eq=False, repr=False)
+class Expression:
+    """What every kind has. Annotate with `Expr`, so that mypy checks a `match` for missed kinds."""
+
+    dtype: DType
+    args: tuple[Expr, ...]
+    axes: int = field(init=False)  # that it varies with, as a mask of `Axis.bit`
+    sweeps: int = field(init=False)  # over the reduced axes, that must end before it is known
+    serial: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        axes = sweeps = 0
+        for arg in self.args:
+            axes |= arg.axes
+            if arg.sweeps > sweeps:
+                sweeps = arg.sweeps
+        self.axes, self.sweeps, self.serial = axes, sweeps, next(_serials)
+
+    def _fields(self) -> tuple[Any, ...]:
+        return operator.attrgetter(*self.__match_args__)(self)
 
     @property
-    def value(self) -> Any:
-        return np.frombuffer(self.attr, self.dtype)[0]
+    def key(self) -> object:
+        """The same for two expressions that compute the same."""
+        return type(self), self._fields()
 
     @property
     def cost(self) -> int:
-        function = FUNCTIONS.get(self.op)
-        return function.cost if function else int(bool(self.args) and self.op != "index")
+        """For one element, in additions."""
+        return 1 if self.args else 0
+
+    def with_args(self, args: tuple[Expr, ...]) -> Self:
+        dtype, _, *own = self._fields()
+        return type(self)(dtype, args, *own)
 
     def __repr__(self) -> str:
-        return f"<{self.op} {self.dtype.name} {self.value if self.op == 'const' else self.attr}>"
+        return f"<{type(self).__name__} v{self.serial}: {self.dtype.name}>"
+
+
+@dataclass(eq=False, repr=False)
+class Const(Expression):
+    bits: bytes
+
+    @property
+    def value(self) -> Any:
+        return np.frombuffer(self.bits, self.dtype)[0]
+
+
+@dataclass(eq=False, repr=False)
+class Parameter(Expression):
+    """A scalar that is known only when the plan runs. Sharing kernels turns it into an `Argument`."""
+
+    source: CallParameter | LoopCounter
+
+
+@dataclass(eq=False, repr=False)
+class Argument(Expression):
+    """One of the scalars that each launch of a shared kernel passes."""
+
+    number: int
+
+
+@dataclass(eq=False, repr=False)
+class Variable(Expression):
+    """A name that a backend defines in the code around the expression."""
+
+    name: str
+
+
+@dataclass(eq=False, repr=False)
+class IndexValue(Expression):
+    """An index as an int64. The args are the values of its `Dynamic` atoms."""
+
+    index: Index
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for atom in self.index.variables():
+            if isinstance(atom, Axis):
+                self.axes |= atom.bit
+
+    @property
+    def cost(self) -> int:
+        return 0
+
+
+@dataclass(eq=False, repr=False)
+class Load(Expression):
+    """load(address): an element as it was before the kernel."""
+
+    buffer: Buffer
+
+    @property
+    def address(self) -> Expr:
+        return self.args[0]
+
+
+class Guard(Expression):
+    """guard(index): whether the index is at least zero."""
+
+
+class Branch(Expression):
+    """branch(condition, if_true, if_false). Unlike `where`, it makes no load for the arm that isn't taken."""
+
+
+@dataclass(eq=False, repr=False)
+class Reduce(Expression):
+    """reduce(value): the value combined over all the kernel's reduced axes."""
+
+    combine: str
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.axes &= ~REDUCED
+        self.sweeps += 1
+
+
+@dataclass(eq=False, repr=False)
+class Scan(Expression):
+    """scan(value): the running total of the value along the reduced axes."""
+
+    combine: str
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.axes |= REDUCED
+
+
+class Cast(Expression):
+    """cast(value): the nearest value in another dtype."""
+
+
+class Bitcast(Expression):
+    """bitcast(value): the same bits as another dtype."""
+
+
+@dataclass(eq=False, repr=False)
+class Apply(Expression):
+    """A function of `ir/scalar.py`, or a primitive of `compositions.py`."""
+
+    function: str
+
+    @property
+    def cost(self) -> int:
+        return FUNCTIONS[self.function].cost if self.function in FUNCTIONS else 1
+
+
+# Scheduling writes each IndexValue out in the next three kinds, so that indices share their parts.
+
+
+@dataclass(eq=False, repr=False)
+class Coordinate(Expression):
+    axis: Axis
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.axes = self.axis.bit
+
+
+@dataclass(eq=False, repr=False)
+class Affine(Expression):
+    """The sum of each arg times its scale, plus an offset."""
+
+    scales: tuple[int, ...]
+    offset: int
+
+
+@dataclass(eq=False, repr=False)
+class Division(Expression):
+    """The quotient or the remainder of a value that is never negative."""
+
+    divisor: int
+    is_remainder: bool
+
+
+Leaf: TypeAlias = Const | Parameter | Argument | Variable | Coordinate
+Arithmetic: TypeAlias = Cast | Bitcast | Apply
+Expr: TypeAlias = Leaf | Arithmetic | IndexValue | Load | Guard | Branch | Reduce | Scan | Affine | Division
 
 
 class Dynamic(Atom):
@@ -74,70 +226,10 @@ class Dynamic(Atom):
         return f"v{self.expr.serial}"
 
 
-class Builder:
-    """Makes expressions, and gives the same object for the same one."""
-
-    def __init__(self) -> None:
-        self._known: dict[tuple[Any, ...], Expr] = {}
-
-    def make(self, op: str, dtype: DType, args: tuple[Expr, ...] = (), attr: Any = None) -> Expr:
-        if op == "guard" and args[0].op == "index":
-            args = (self.index(args[0].attr.with_same_sign()),)
-        if args and (folded := self._fold(op, args)):
-            return folded
-        key = (op, dtype, args, attr)
-        expr = self._known.get(key)
-        if expr is None:
-            expr = self._known[key] = Expr(op, dtype, args, attr)
-        return expr
-
-    def _fold(self, op: str, args: tuple[Expr, ...]) -> Expr | None:
-        """Resolves the conditions that an axis's range decides."""
-        first = args[0]
-        if op == "guard" and first.op == "index" and (first.attr.lo >= 0 or first.attr.hi < 0):
-            return self.const(first.attr.lo >= 0, BOOL)
-        if op in ("branch", "where") and (first.op == "const" or args[1] is args[2]):
-            return args[1] if args[1] is args[2] or first.value else args[2]
-        if op == "bitwise_and" and first.dtype == BOOL:
-            for constant, other in (args, args[::-1]):
-                if constant.op == "const":
-                    return other if constant.value else constant
-        return None
-
-    def const(self, value: Any, dtype: DType) -> Expr:
-        return self.make("const", dtype, (), np.array(value, dtype).tobytes())
-
-    def index(self, index: Index) -> Expr:
-        dynamic = [atom.expr for atom in index.variables() if isinstance(atom, Dynamic)]
-        return self.make("index", I64, tuple(dynamic), index)
-
-    def load(self, buffer: Any, index: Index) -> Expr:
-        return self.make("load", buffer.dtype, (self.index(index),), buffer)
-
-    def guard(self, index: Index) -> Expr:
-        return self.make("guard", BOOL, (self.index(index),))
-
-    def branch(self, condition: Expr, inside: Expr, outside: Expr) -> Expr:
-        return self.make("branch", inside.dtype, (condition, inside, outside))
-
-    def cast(self, x: Expr, dtype: DType) -> Expr:
-        return x if x.dtype == dtype else self.make("cast", dtype, (x,))
-
-    def bitcast(self, x: Expr, dtype: DType) -> Expr:
-        return x if x.dtype == dtype else self.make("bitcast", dtype, (x,))
-
-    def call(self, name: str, *operands: Any) -> Expr:
-        """A scalar function. Python numbers take the dtype of the last expression among the operands."""
-        dtype = next(x.dtype for x in reversed(operands) if isinstance(x, Expr))
-        args = tuple([x if isinstance(x, Expr) else self.const(x, dtype) for x in operands])
-        function = FUNCTIONS.get(name)
-        return self.make(name, function.result(dtype) if function else dtype, args)
-
-    def all(self, conditions: Iterable[Expr]) -> Expr:
-        result = self.const(True, BOOL)
-        for condition in conditions:
-            result = self.call("bitwise_and", result, condition)
-        return result
+def index_of(address: Expr) -> Index:
+    """The index of a load, a store or a guard that hasn't been scheduled."""
+    assert isinstance(address, IndexValue)
+    return address.index
 
 
 def in_order(roots: Iterable[Expr], enter: Callable[[Expr], Sequence[Expr]] | None = None) -> list[Expr]:
@@ -154,33 +246,3 @@ def in_order(roots: Iterable[Expr], enter: Callable[[Expr], Sequence[Expr]] | No
             stack.append((expr, True))
             stack.extend([(arg, False) for arg in reversed(enter(expr) if enter else expr.args) if arg not in seen])
     return order
-
-
-class Rewriter:
-    """Rebuilds expressions with some axes replaced. `hook` may replace each rebuilt expression."""
-
-    def __init__(
-        self, builder: Builder, axes: Mapping[Axis, Index], hook: Callable[[Expr], Expr] | None = None
-    ) -> None:
-        self.builder, self.axes, self.hook = builder, axes, hook
-        self.new: dict[Expr, Expr] = {}
-
-    def _atom(self, atom: Atom) -> Index | None:
-        if isinstance(atom, Dynamic):
-            expr = self.new[atom.expr]
-            return None if expr is atom.expr else Dynamic(expr, atom.lo, atom.hi).index
-        return self.axes.get(atom) if isinstance(atom, Axis) else None
-
-    def visit(self, expr: Expr) -> Expr:
-        """Rebuilds one expression, whose operands have been visited."""
-        if expr.op == "index":
-            rebuilt = self.builder.index(expr.attr.substitute(self._atom))
-        else:
-            rebuilt = self.builder.make(expr.op, expr.dtype, tuple([self.new[arg] for arg in expr.args]), expr.attr)
-        self.new[expr] = rebuilt = self.hook(rebuilt) if self.hook else rebuilt
-        return rebuilt
-
-    def run(self, exprs: Iterable[Expr]) -> dict[Expr, Expr]:
-        for expr in exprs:
-            self.visit(expr)
-        return self.new

@@ -1,27 +1,29 @@
 """A kernel: effects that happen at every point of some loop axes.
 
 Parallel axes are outermost and run in any order. For each point of them the kernel makes one or
-more passes over the reduced axes, as many as its reductions need. All loads see the memory as it
+more sweeps over the reduced axes, as many as its reductions need. All loads see the memory as it
 was before the kernel, so whoever builds one must not let an iteration read what another writes.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from fusee.ir.dtypes import DType
 from fusee.ir.index import Axis, Index
-from fusee.ir.kernel.expr import Builder, Dynamic, Expr, Rewriter, in_order
+from fusee.ir.kernel.buffer import Buffer
+from fusee.ir.kernel.builder import Builder, Rewriter
+from fusee.ir.kernel.expr import REDUCED, Branch, Dynamic, Expr, IndexValue, Load, Reduce, Scan, in_order, index_of
 
 
 class Store(NamedTuple):
     """Writes `value` at `address` wherever `mask` holds, or combines it with what is there."""
 
-    buffer: Any
+    buffer: Buffer
     address: Expr
     value: Expr
     mask: Expr | None = None
@@ -52,6 +54,7 @@ class Check(NamedTuple):
 
 
 Effect: TypeAlias = Store | Check
+Access: TypeAlias = Load | Store  # each has a buffer and an address
 
 
 class Split(NamedTuple):
@@ -63,15 +66,12 @@ class Split(NamedTuple):
 
 
 class Trips(NamedTuple):
-    """The kernel is a loop's whole body, and one launch runs `batch` of its `total` trips.
+    """The kernel is a loop's whole body, and one launch runs `batch` of its `total` trips."""
 
-    Parameter `counter` arrives as the number of the batch. The trips stop once `condition`, a pointer, holds false.
-    """
-
-    counter: int
+    counter: int  # the argument that numbers the trip. It arrives as the number of the batch.
     batch: int
     total: int
-    condition: Any
+    condition: Buffer | None  # the trips stop once it holds false
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,10 +79,10 @@ class Kernel:
     axes: tuple[Axis, ...]
     effects: tuple[Effect, ...]
     split: Split | None = None
-    # An axis listed here runs only up to that launch parameter; its own extent is the largest.
-    limits: tuple[tuple[Axis, Expr], ...] = ()
-    # A shared kernel's parameters in launch order. The error record follows if it has checks.
-    pointers: tuple[Any, ...] = ()
+    # An axis listed here runs only up to the argument of that number; its own extent is the largest.
+    limits: Mapping[Axis, int] = field(default_factory=dict)
+    # What a launch of a shared kernel passes, in order. The error record follows if it has checks.
+    pointers: tuple[Buffer, ...] = ()
     scalars: tuple[DType, ...] = ()
     # It is queued in a loop that can't stop at once, so its checks must not hide an earlier trip's failure.
     in_loop: bool = False
@@ -92,15 +92,19 @@ class Kernel:
 
     @cached_property
     def exprs(self) -> list[Expr]:
-        return in_order(operand for effect in self.effects for operand in effect.operands)
+        return in_order(operands(self.effects))
 
     @cached_property
-    def loads(self) -> list[Expr]:
-        return [expr for expr in self.exprs if expr.op == "load"]
+    def loads(self) -> list[Load]:
+        return [expr for expr in self.exprs if isinstance(expr, Load)]
 
     @cached_property
     def stores(self) -> list[Store]:
         return [effect for effect in self.effects if isinstance(effect, Store)]
+
+    @cached_property
+    def reductions(self) -> list[Reduce]:
+        return [expr for expr in self.exprs if isinstance(expr, Reduce)]
 
     @cached_property
     def parallel(self) -> tuple[Axis, ...]:
@@ -111,8 +115,33 @@ class Kernel:
         return tuple(axis for axis in self.axes if axis.reduced)
 
     @property
+    def accesses(self) -> list[Access]:
+        return [*self.loads, *self.stores]
+
+    @property
+    def addresses(self) -> list[Expr]:
+        return [access.address for access in self.accesses]
+
+    @property
+    def indices(self) -> list[Index]:
+        return [expr.index for expr in self.exprs if isinstance(expr, IndexValue)]
+
+    @property
+    def loaded(self) -> list[Buffer]:
+        return list(dict.fromkeys([load.buffer for load in self.loads]))
+
+    @property
+    def stored(self) -> list[Buffer]:
+        return list(dict.fromkeys([store.buffer for store in self.stores]))
+
+    @property
     def size(self) -> int:
         return points(self.axes)
+
+    @property
+    def point_cost(self) -> int:
+        """The arithmetic at each point, in additions."""
+        return sum(expr.cost for expr in self.exprs if expr.axes)
 
     @property
     def has_checks(self) -> bool:
@@ -124,50 +153,115 @@ class Kernel:
         return self.in_loop and self.has_checks
 
     @property
-    def is_ordered(self) -> bool:
-        """Whether the reduced axes must be walked in order."""
-        return bool(self.reduced) and (
-            any(store.scatters for store in self.stores) or any(expr.op == "scan" for expr in self.exprs)
-        )
+    def scatters(self) -> bool:
+        return any(store.scatters for store in self.stores)
 
     @property
-    def addresses(self) -> list[Expr]:
-        return [load.args[0] for load in self.loads] + [store.address for store in self.stores]
+    def is_ordered(self) -> bool:
+        """Whether the reduced axes must be walked in order."""
+        return bool(self.reduced) and (self.scatters or any(isinstance(expr, Scan) for expr in self.exprs))
+
+    @property
+    def swept_effects(self) -> list[Effect]:
+        """Those that happen at each step along the reduced axes."""
+        return [effect for effect in self.effects if self.axes_of(effect) & REDUCED]
+
+    @property
+    def row_effects(self) -> list[Effect]:
+        """Those that happen once for each point of the parallel axes."""
+        return [effect for effect in self.effects if not self.axes_of(effect) & REDUCED]
+
+    @property
+    def is_single_sweep(self) -> bool:
+        """Whether nothing that runs along the reduced axes waits for a reduction."""
+        if any(operand.sweeps for operand in operands(self.swept_effects)):
+            return False
+        return all(reduction.sweeps == 1 for reduction in self.reductions)
+
+    @property
+    def reduces_columns(self) -> bool:
+        """Whether more of what the sweeps touch is contiguous along the last parallel axis than along a reduced one."""
+        if not self.parallel or not self.reduced:
+            return False
+        swept = [address for address in self.addresses if address.axes & REDUCED]
+
+        def contiguous_elements(axis: Axis) -> int:
+            contiguous = [address for address in swept if is_contiguous(address, axis)]
+            return sum(points([each for each in self.axes if address.axes & each.bit]) for address in contiguous)
+
+        across, along = contiguous_elements(self.parallel[-1]), contiguous_elements(self.reduced[-1])
+        return across > along and (across >= self.size or not along)
 
     @property
     def only_moves_data(self) -> bool:
-        values = in_order((store.value for store in self.stores), lambda e: e.args[1:] if e.op == "branch" else ())
-        return (
-            not self.has_checks
-            and all(expr.op in ("load", "branch") for expr in values)
-            and not any(address.args for address in self.addresses if address.axes)
-        )
+        def arms(expr: Expr) -> Sequence[Expr]:
+            return expr.args[1:] if isinstance(expr, Branch) else ()
+
+        values = in_order([store.value for store in self.stores], arms)
+        gathers = any(address.args for address in self.addresses if address.axes)
+        return not self.has_checks and not gathers and all(isinstance(expr, (Load, Branch)) for expr in values)
 
     def axes_of(self, effect: Effect) -> int:
         """The axes along which `effect` must be repeated. A store that combines counts at every point."""
-        axes = sum(axis.bit for axis in self.axes) if isinstance(effect, Store) and effect.combine else 0
+        axes = bits(self.axes) if isinstance(effect, Store) and effect.combine else 0
         for operand in effect.operands:
             axes |= operand.axes
         return axes
 
     def rewritten(
-        self, builder: Builder, axes: Sequence[Axis], mapping: Mapping[Axis, Index], hook: Any = None
+        self,
+        builder: Builder,
+        axes: Sequence[Axis],
+        mapping: Mapping[Axis, Index],
+        hook: Callable[[Expr], Expr] | None = None,
     ) -> Kernel:
         """This kernel over new `axes`, with each old axis replaced as `mapping` says."""
         new = Rewriter(builder, mapping, hook).run(self.exprs)
         return replace(self, axes=tuple(axes), effects=tuple(effect.rebuilt(new) for effect in self.effects))
+
+    def replacing(self, chosen: Collection[Expr], replacement: Callable[[Builder, Expr], Expr]) -> Kernel:
+        """This kernel with a replacement for each chosen expression, made after its operands have been replaced."""
+        if not chosen:
+            return self
+        rewriter, chosen = Rewriter(Builder(), {}), set(chosen)
+        for expr in self.exprs:
+            new = rewriter.visit(expr)
+            if expr in chosen:
+                rewriter.new[expr] = replacement(rewriter.builder, new)
+        return replace(self, effects=tuple(effect.rebuilt(rewriter.new) for effect in self.effects))
+
+    def with_stores(self, change: Callable[[Store], Store]) -> Kernel:
+        return replace(self, effects=tuple(change(e) if isinstance(e, Store) else e for e in self.effects))
+
+
+def operands(effects: Iterable[Effect]) -> list[Expr]:
+    return [operand for effect in effects for operand in effect.operands]
 
 
 def points(axes: Sequence[Axis]) -> int:
     return math.prod([axis.extent for axis in axes])
 
 
+def bits(axes: Sequence[Axis]) -> int:
+    """`axes` as a mask, like `Expr.axes`."""
+    return sum(axis.bit for axis in axes)
+
+
 def stride(address: Expr, axis: Axis) -> int | None:
     """How far `address` moves for one step along `axis`, or None if that is not a constant."""
-    index: Index = address.attr
+    index = index_of(address)
     for atom, _ in index.terms:
         if not isinstance(atom, Axis):
             inner = atom.index.variables()
             if any(a == axis or (isinstance(a, Dynamic) and a.expr.axes & axis.bit) for a in inner):
                 return None
     return index.stride(axis)
+
+
+def distance(address: Expr, axis: Axis) -> int:
+    """The size of the stride, or zero if that is not a constant."""
+    return abs(stride(address, axis) or 0)
+
+
+def is_contiguous(address: Expr, axis: Axis) -> bool:
+    return distance(address, axis) == 1

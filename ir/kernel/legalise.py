@@ -6,17 +6,39 @@ stored as uint8, bfloat16 as uint16, and a complex number as two floats.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, assert_never
 
 import numpy as np
 
 from fusee.ir import dtypes
 from fusee.ir.dtypes import BOOL, F16, F32, U8, U16, DType
 from fusee.ir.kernel import compositions
+from fusee.ir.kernel.builder import Builder, Rewriter
 from fusee.ir.kernel.complex_maths import COMPLEX, Complex
 from fusee.ir.kernel.compositions import COMPOSITIONS, Value
-from fusee.ir.kernel.expr import Builder, Expr, Rewriter
+from fusee.ir.kernel.expr import (
+    Affine,
+    Apply,
+    Argument,
+    Bitcast,
+    Branch,
+    Cast,
+    Const,
+    Coordinate,
+    Division,
+    Expr,
+    Guard,
+    IndexValue,
+    Load,
+    Parameter,
+    Reduce,
+    Scan,
+    Variable,
+    index_of,
+)
 from fusee.ir.kernel.kernel import Check, Effect, Kernel
 from fusee.ir.scalar import FUNCTIONS
 
@@ -41,36 +63,40 @@ def legalise(kernel: Kernel) -> Kernel:
     return replace(kernel, effects=tuple(new for effect in kernel.effects for new in expander.effects(effect)))
 
 
-def combination(combine: str, dtype: DType) -> tuple[Expr, Expr, Expr]:
-    """Two placeholder operands, and `combine` of them in primitives."""
+@functools.cache
+def combination(combine: str, dtype: DType) -> Expr:
+    """`combine` of the variables "total" and "term", in primitives."""
     expander = _Expander()
-    a, b = (Value(expander.builder.make("param", dtype, (), name), expander) for name in "ab")
-    return a.expr, b.expr, expander.call(combine, a, b).expr
+    total, term = (expander.value(Variable(dtype, (), name)) for name in ("total", "term"))
+    return expander.call(combine, total, term).expr
 
 
-class _Builder(Builder):
-    def make(self, op: str, dtype: DType, args: tuple[Expr, ...] = (), attr: Any = None) -> Expr:
-        if op == "bitcast" and args[0].op == "bitcast":
-            return self.bitcast(args[0].args[0], dtype)
-        if args and all(arg.op == "const" for arg in args):
-            if op == "bitcast":
-                return self.make("const", dtype, (), args[0].attr)
-            if op in _FOLDED or op == "cast":
-                values = [arg.value for arg in args]
-                with np.errstate(all="ignore"):
-                    value = values[0].astype(dtype) if op == "cast" else FUNCTIONS[op].reference(*values)
-                return self.const(value, dtype)
-        return super().make(op, dtype, args, attr)
+class _FoldingBuilder(Builder):
+    def folded(self, expr: Expr) -> Expr:
+        first = expr.args[0]
+        if isinstance(expr, Bitcast) and isinstance(first, Bitcast):
+            return self.bitcast(first.args[0], expr.dtype)
+        constants = [arg for arg in expr.args if isinstance(arg, Const)]
+        if len(constants) == len(expr.args):
+            with np.errstate(all="ignore"):
+                match expr:
+                    case Bitcast():
+                        return Const(expr.dtype, (), constants[0].bits)
+                    case Cast():
+                        return self.const(constants[0].value.astype(expr.dtype), expr.dtype)
+                    case Apply(function=name) if name in _FOLDED:
+                        return self.const(FUNCTIONS[name].reference(*(x.value for x in constants)), expr.dtype)
+        return super().folded(expr)
 
 
 class _Expander:
     def __init__(self) -> None:
-        self.builder = _Builder()
+        self.builder = _FoldingBuilder()
         self.indices = Rewriter(self.builder, {})
-        self.new: dict[Expr, Any] = {}
+        self.new: dict[Expr, Any] = {}  # a Value, or a Complex of two
 
-    def _value(self, op: str, dtype: DType, args: tuple[Expr, ...] = (), attr: Any = None) -> Value:
-        return Value(self.builder.make(op, dtype, args, attr), self)
+    def value(self, expr: Expr) -> Value:
+        return Value(self.builder.add(expr), self)
 
     def call(self, name: str, *operands: Any) -> Value:
         dtype = next(x.dtype for x in reversed(operands) if isinstance(x, Value))
@@ -97,45 +123,62 @@ class _Expander:
         if isinstance(result, Value):
             self.indices.new[expr] = result.expr
 
-    def _expand(self, expr: Expr, args: list[Any]) -> Any:
-        op, dtype, part = expr.op, expr.dtype, dtypes.real_part(expr.dtype)
-        if op == "index":
-            return Value(self.indices.visit(expr), self)
-        if op == "const" and dtype.kind == "c":
-            return Complex(*(Value(self.builder.const(x, part), self) for x in (expr.value.real, expr.value.imag)))
-        if op == "param":
-            return self._from_storage(self._value(op, parameter_type(dtype), (), expr.attr), dtype)
-        if op == "load":
-            parts = [self._value(op, storage_type(dtype), (a,), expr.attr) for a in self._addresses(args[0], dtype)]
-            return Complex(*parts) if dtype.kind == "c" else self._from_storage(parts[0], dtype)
-        if op == "cast":
-            return self._cast(args[0], dtype)
-        if op == "bitcast":
-            return self._from_storage(self._to_storage(args[0]).bits(storage_type(dtype)), dtype)
-        if op == "complex":
-            return Complex(*args)
-        if op in ("branch", "reduce", "scan"):
-            return self._structured(expr, args)
-        if op in ("const", "guard"):
-            return self._value(op, dtype, tuple(arg.expr for arg in args), expr.attr)
-        return COMPLEX[op](*args) if isinstance(args[-1], Complex) else self.call(op, *args)
+    def _expand(self, expr: Expr, args: list[Any]) -> Value | Complex:
+        dtype = expr.dtype
+        match expr:
+            case Apply(function="complex"):
+                return Complex(*args)
+            case Apply(function=name):
+                return COMPLEX[name](*args) if isinstance(args[-1], Complex) else self.call(name, *args)
+            case IndexValue():
+                return Value(self.indices.visit(expr), self)
+            case Load():
+                addresses = self._addresses(args[0], dtype)
+                parts = [self.value(Load(storage_type(dtype), (address,), expr.buffer)) for address in addresses]
+                return Complex(*parts) if dtype.kind == "c" else self._from_storage(parts[0], dtype)
+            case Const() if dtype.kind == "c":
+                real, imag = (
+                    self.builder.const(x, dtypes.real_part(dtype)) for x in (expr.value.real, expr.value.imag)
+                )
+                return Complex(Value(real, self), Value(imag, self))
+            case Argument() | Parameter():
+                return self._from_storage(self.value(replace(expr, dtype=parameter_type(dtype))), dtype)
+            case Cast():
+                return self._cast(args[0], dtype)
+            case Bitcast():
+                return self._from_storage(self._to_storage(args[0]).bits(storage_type(dtype)), dtype)
+            case Branch() | Reduce() | Scan():
+                return self._part_by_part(expr, args)
+            case Const() | Guard() | Variable() | Coordinate() | Affine() | Division():
+                return self.value(expr.with_args(tuple(arg.expr for arg in args)))
+            case _:
+                assert_never(expr)
 
-    def _structured(self, expr: Expr, args: list[Any]) -> Any:
-        """A branch, reduction or scan, on each part of a complex number and on a type that backends have."""
-        if isinstance(args[-1], Complex):
-            parts = ([arg[part] if isinstance(arg, Complex) else arg for arg in args] for part in (0, 1))
-            return Complex(*(self._structured(expr, each) for each in parts))
-        dtype = args[-1].dtype
-        if expr.op == "branch":
-            held = U16 if dtypes.is_half(dtype) else dtype
-            return self._value("branch", held, (args[0].expr, *(arg.bits(held).expr for arg in args[1:]))).bits(dtype)
-        held, combine = F32 if dtypes.is_half(dtype) else dtype, expr.attr
-        if dtype == BOOL:
+    def _part_by_part(self, expr: Branch | Reduce | Scan, args: Sequence[Any]) -> Value | Complex:
+        def expand(values: Sequence[Value]) -> Value:
+            return self._branch(*values) if isinstance(expr, Branch) else self._total(expr, values[0])
+
+        if not isinstance(args[-1], Complex):
+            return expand(args)
+        real = expand([arg.real if isinstance(arg, Complex) else arg for arg in args])
+        return Complex(real, expand([arg.imag if isinstance(arg, Complex) else arg for arg in args]))
+
+    def _branch(self, condition: Value, if_true: Value, if_false: Value) -> Value:
+        held = U16 if dtypes.is_half(if_true.dtype) else if_true.dtype
+        result = self.builder.branch(condition.expr, if_true.bits(held).expr, if_false.bits(held).expr)
+        return Value(result, self).bits(if_true.dtype)
+
+    def _total(self, expr: Reduce | Scan, term: Value) -> Value:
+        """In a type that backends can combine."""
+        held, combine = term.dtype, expr.combine
+        if dtypes.is_half(term.dtype):
+            held = F32
+        elif term.dtype == BOOL:
             held, combine = U8, "maximum" if combine in ("add", "maximum") else "minimum"
-        result = self._value(expr.op, held, (compositions.cast(args[0], held).expr,), combine)
-        return compositions.cast(result, dtype)
+        total = self.value(type(expr)(held, (compositions.cast(term, held).expr,), combine))
+        return compositions.cast(total, term.dtype)
 
-    def _cast(self, x: Any, dtype: DType) -> Any:
+    def _cast(self, x: Value | Complex, dtype: DType) -> Value | Complex:
         if dtype.kind == "c":
             part = dtypes.real_part(dtype)
             if isinstance(x, Complex):
@@ -148,7 +191,7 @@ class _Expander:
     def _addresses(self, address: Value, dtype: DType) -> list[Expr]:
         if dtype.kind != "c":
             return [address.expr]
-        return [self.builder.index(address.expr.attr * 2 + part) for part in (0, 1)]
+        return [self.builder.index(index_of(address.expr) * 2 + part) for part in (0, 1)]
 
     def _from_storage(self, x: Value, dtype: DType) -> Value:
         return x.not_equal(0) if dtype == BOOL else x.bits(dtype)

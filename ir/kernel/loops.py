@@ -7,49 +7,37 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fusee.ir.index import ZERO, Axis, Div, Index, Mod
-from fusee.ir.kernel.expr import Builder, Expr, Rewriter
-from fusee.ir.kernel.kernel import Kernel
+from fusee.ir.kernel.builder import Builder, Rewriter
+from fusee.ir.kernel.expr import Expr, Guard, Reduce
+from fusee.ir.kernel.kernel import Kernel, points
+from fusee.ir.targets.target import Target
 
-TINY = 4  # an axis this short may be unrolled
-UNROLLED_SIZE_LIMIT = 2000  # expressions
 
-
-def normalise(kernel: Kernel, builder: Builder, unroll_innermost: bool, unroll: bool = True) -> Kernel:
+def normalise(kernel: Kernel, builder: Builder, target: Target, unroll: bool = True) -> Kernel:
     """Removes divisions from indices, merges axes that run as one, and unrolls tiny axes."""
-    for _ in range(8):
+    for _ in range(target.most_cuts):
         cut = next(_cuts(kernel), None)
         if cut is None:
             break
         kernel = _cut(kernel, builder, *cut)
     kernel = _coalesce(kernel, builder)
-    while unroll and (axis := _axis_to_unroll(kernel, unroll_innermost)):
+    while unroll and (axis := next((a for a in reversed(kernel.axes) if _should_unroll(kernel, a, target)), None)):
         kernel = _coalesce(_unroll(kernel, builder, axis), builder)
     return kernel
 
 
 def _indices(kernel: Kernel) -> list[Index]:
-    return [part for expr in kernel.exprs if expr.op == "index" for part in expr.attr.nested()]
-
-
-def regroup(kernel: Kernel, builder: Builder, groups: Sequence[Sequence[Axis]]) -> Kernel:
-    """Makes one axis of each group. Indices must already move along a group as along one axis."""
-    axes, mapping = [], dict[Axis, Index]()
-    for number, group in enumerate(groups):
-        extent = functools.reduce(lambda total, axis: total * axis.extent, group, 1)
-        axes.append(Axis(number, extent, group[0].reduced))
-        mapping |= dict.fromkeys(group[:-1], ZERO) | {group[-1]: axes[-1].index}
-    return kernel if tuple(axes) == kernel.axes else kernel.rewritten(builder, axes, mapping)
+    return [part for index in kernel.indices for part in index.nested()]
 
 
 def _cuts(kernel: Kernel) -> Iterator[tuple[Axis, int]]:
     """Axes that an index divides evenly, each with the extent of its inner piece."""
-    for index in _indices(kernel):
-        for atom, _ in index.terms:
-            if isinstance(atom, (Div, Mod)):
-                for axis, scale in atom.operand.terms:
-                    inner, rest = divmod(atom.divisor, abs(scale))
-                    if isinstance(axis, Axis) and not rest and 1 < inner < axis.extent and axis.extent % inner == 0:
-                        yield axis, inner
+    divisions = [atom for index in _indices(kernel) for atom, _ in index.terms if isinstance(atom, (Div, Mod))]
+    for division in divisions:
+        for axis, scale in division.operand.terms:
+            inner, rest = divmod(division.divisor, abs(scale))
+            if isinstance(axis, Axis) and not rest and 1 < inner < axis.extent and axis.extent % inner == 0:
+                yield axis, inner
 
 
 def _cut(kernel: Kernel, builder: Builder, axis: Axis, inner: int) -> Kernel:
@@ -66,6 +54,7 @@ def _cut(kernel: Kernel, builder: Builder, axis: Axis, inner: int) -> Kernel:
 
 
 def _coalesce(kernel: Kernel, builder: Builder) -> Kernel:
+    """Makes one axis of each run of axes along which every index moves as along one."""
     indices = _indices(kernel) if len(kernel.axes) > 1 else []
     groups: list[list[Axis]] = []
     for axis in kernel.axes:
@@ -74,32 +63,35 @@ def _coalesce(kernel: Kernel, builder: Builder) -> Kernel:
             group.append(axis)
         else:
             groups.append([axis])
-    return regroup(kernel, builder, sorted(groups, key=lambda group: group[-1].number))
+    axes, mapping = [], dict[Axis, Index]()
+    for number, group in enumerate(sorted(groups, key=lambda group: group[-1].number)):
+        axes.append(Axis(number, points(group), group[0].reduced))
+        mapping |= dict.fromkeys(group[:-1], ZERO) | {group[-1]: axes[-1].index}
+    return kernel if tuple(axes) == kernel.axes else kernel.rewritten(builder, axes, mapping)
 
 
-def _axis_to_unroll(kernel: Kernel, innermost: bool) -> Axis | None:
-    for axis in reversed(kernel.axes):
-        if axis.extent > TINY or len(kernel.exprs) * axis.extent > UNROLLED_SIZE_LIMIT:
-            continue
-        if axis.reduced:
-            if not kernel.is_ordered:
-                return axis
-        elif len(kernel.axes) > 1:
-            shared = sum(expr.cost for expr in kernel.exprs if expr.axes and not expr.axes & axis.bit)
-            # A CPU cuts its loops at the guards anyway, and is quicker writing one stream than several.
-            guarded = not innermost and any(expr.op == "guard" and expr.axes == axis.bit for expr in kernel.exprs)
-            if guarded or shared > 6 or (innermost and axis == kernel.axes[-1]):
-                return axis
-    return None
+def _should_unroll(kernel: Kernel, axis: Axis, target: Target) -> bool:
+    if axis.extent > target.tiny_axis or len(kernel.exprs) * axis.extent > target.most_unrolled:
+        return False
+    if axis.reduced:
+        return not kernel.is_ordered
+    if len(kernel.axes) == 1:
+        return False
+    if target.vectorises_one_axis and axis == kernel.axes[-1]:
+        return True
+    # Peeling removes such guards too, and writes one stream where unrolling would write several.
+    if not target.peels_guards and any(isinstance(expr, Guard) and expr.axes == axis.bit for expr in kernel.exprs):
+        return True
+    return sum(expr.cost for expr in kernel.exprs if expr.axes and not expr.axes & axis.bit) > target.shared_cost
 
 
 def _unroll(kernel: Kernel, builder: Builder, axis: Axis) -> Kernel:
     copies = [Rewriter(builder, {axis: ZERO + step}) for step in range(axis.extent)]
     for expr in kernel.exprs:
-        if expr.op == "reduce" and axis.reduced:
-            total = combined(builder, expr.attr, [copy.new[expr.args[0]] for copy in copies])
+        if isinstance(expr, Reduce) and axis.reduced:
+            total = combined(builder, expr.combine, [copy.new[expr.args[0]] for copy in copies])
             if len(kernel.reduced) > 1:
-                total = builder.make("reduce", expr.dtype, (total,), expr.attr)
+                total = builder.add(expr.with_args((total,)))
             for copy in copies:
                 copy.new[expr] = total
         else:

@@ -1,9 +1,10 @@
-"""The array operations, one record each: type, reference, derivative and batching. Control flow is in `control.py`."""
+"""The array operations, one record each: type, reference, derivative and batching. Control flow is in `ir/control`."""
 
 from fusee.ir.ops.elementwise import Assert, Barrier, Cast, Copy, Elementwise, Pack, StopGradient, Transfer
-from fusee.ir.ops.library import Library, Matmul, Print, Result
+from fusee.ir.ops.library import Library, Print, Result
+from fusee.ir.ops.products import Matmul
 from fusee.ir.ops.reductions import Cumulative, Reduce
-from fusee.ir.ops.sources import Constant, Empty, Input, Iota, Parameter
+from fusee.ir.ops.sources import Constant, Empty, Input, Iota, Parameter, Trip
 from fusee.ir.ops.windows import Concatenate, Gather, Part, Update, View
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "Result",
     "StopGradient",
     "Transfer",
+    "Trip",
     "Update",
     "View",
 ]

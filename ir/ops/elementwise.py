@@ -13,7 +13,7 @@ from fusee.ir import build, dtypes
 from fusee.ir.dtypes import BOOL, I64, DType
 from fusee.ir.errors import DeviceAssertionError, FuseeError, located
 from fusee.ir.graph import NOTHING, Cotangents, Graph, Node, Op, Operands, Tangents, Type
-from fusee.ir.layout import Shape
+from fusee.ir.layout import Layout, Shape
 from fusee.ir.scalar import ScalarFunction
 from fusee.ir.source import Line
 
@@ -31,6 +31,11 @@ class Elementwise(Op):
     """A scalar function of operands of one dtype. Each has the result's shape or no axes."""
 
     function: ScalarFunction
+    is_pointwise = True
+
+    @property
+    def cost(self) -> int:
+        return self.function.cost
 
     @property
     def name(self) -> str:
@@ -86,6 +91,7 @@ class Cast(Op):
 
     dtype: DType
     bits: bool = False
+    is_pointwise = True
 
     def infer(self, *inputs: Node) -> Type:
         self.require(not self.bits or inputs[0].dtype.itemsize == self.dtype.itemsize, "sizes differ")
@@ -109,6 +115,8 @@ class Cast(Op):
 class Copy(Op):
     """The same value. It marks where NumPy made a copy, and so where keeping one costs the least."""
 
+    is_pointwise = only_renames = True
+
     def infer(self, *inputs: Node) -> Type:
         return inputs[0].type
 
@@ -129,6 +137,8 @@ class StopGradient(Copy):
 class Pack(Copy):
     """A copy that is always made, for the sake of its layout. Only planning adds it."""
 
+    stored_because = "matmul is faster with the whole stack in this order"
+
 
 @dataclass(frozen=True)
 class Barrier(Copy):
@@ -141,6 +151,10 @@ class Barrier(Copy):
 class Transfer(Op):
     device: str
     non_blocking: bool = False
+    runs_alone = is_made_whole = True
+
+    def takes_window(self, layout: Layout) -> bool:
+        return layout.is_contiguous
 
     def infer(self, *inputs: Node) -> Type:
         return inputs[0].type
@@ -172,6 +186,7 @@ class Assert(Op):
     message: str
     error: type[Exception] = DeviceAssertionError
     line: Line | None = field(default=None, compare=False)
+    is_pointwise = is_always_stored = True
 
     @property
     def has_effects(self) -> bool:

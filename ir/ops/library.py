@@ -10,45 +10,8 @@ import numpy as np
 
 from fusee.ir import build, dtypes
 from fusee.ir.graph import NOTHING, Cotangents, Differentiated, Graph, Node, Op, Operands, Tangents, Type
+from fusee.ir.layout import Layout
 from fusee.ir.ops import library_rules
-
-
-@dataclass(frozen=True)
-class Matmul(Op):
-    """[..., m, k] by [..., k, n], with equal leading axes and a dtype that BLAS has."""
-
-    def infer(self, *inputs: Node) -> Type:
-        a, b = inputs
-        self.require(a.dtype == b.dtype and a.dtype.char in "fdFD", "dtypes don't suit")
-        self.require(len(a.shape) >= 2 and (*a.shape[:-2], a.shape[-1]) == b.shape[:-1], "shapes don't suit")
-        return Type((*a.shape[:-1], b.shape[-1]), a.dtype)
-
-    def evaluate(self, *inputs: Any) -> Any:
-        return np.matmul(*inputs)
-
-    def jvp(self, graph: Graph, out: Node, tangents: Tangents) -> Node | None:
-        (a, b), (da, db) = out.inputs, tangents
-        changes = [graph.add(self, x, y) for x, y in ((da, b), (a, db)) if x and y]
-        return changes[0] if len(changes) == 1 else build.apply(graph, "add", *changes)
-
-    def transpose(self, graph: Graph, operands: Operands, cotangent: Any) -> Cotangents:
-        (a, b), result = operands, build.Term(graph, cotangent)
-        if isinstance(b, Node):
-            return [(result @ build.Term(graph, b).mT).node, None]
-        return [None, (build.Term(graph, a).mT @ result).node]
-
-    def batch(self, graph: Graph, inputs: Sequence[Node], mapped: Sequence[bool]) -> Any:
-        a, b = (build.Term(graph, x) for x in inputs)
-        if len(a.node.shape) > 3 or all(mapped):
-            return (a @ b).node
-        # Against one shared matrix, a stack is one taller product.
-        stack, shared = (a, b) if mapped[0] else (b.mT, a.mT)
-        size, rows, inner = stack.node.shape
-        product = graph.add(
-            self, build.reshape(graph, stack.node, (size * rows, inner)), build.unmapped(graph, shared.node)
-        )
-        result = build.Term(graph, build.reshape(graph, product, (size, rows, product.shape[1])))
-        return (result if mapped[0] else result.mT).node
 
 
 @dataclass(frozen=True)
@@ -58,6 +21,10 @@ class Library(Op):
     path: str
     options: tuple[tuple[str, Any], ...]
     types: tuple[Type, ...]
+    runs_alone = is_library = True
+
+    def takes_window(self, layout: Layout) -> bool:
+        return True
 
     @property
     def may_raise(self) -> bool:
@@ -131,6 +98,7 @@ class Result(Op):
     """One result of a node that has several."""
 
     number: int
+    is_always_stored = is_made_whole = True
 
     def infer(self, *inputs: Node) -> Type:
         types = inputs[0].op.result_types(*inputs[0].inputs)

@@ -70,6 +70,7 @@ class Reduce(Op):
 class Cumulative(Op):
     combine: str
     axis: int
+    stored_because = "it is a reduction"
 
     def infer(self, *inputs: Node) -> Type:
         self.require(self.combine in REDUCTIONS and 0 <= self.axis < len(inputs[0].shape), "bad parameters")

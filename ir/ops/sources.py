@@ -17,6 +17,7 @@ class Source(Op):
     """An op with no operands."""
 
     type: Type
+    cost = 0
 
     def infer(self, *inputs: Node) -> Type:
         self.require(not inputs, "takes no operands")
@@ -30,6 +31,7 @@ class Input(Source):
     label: str = ""
     aligned: bool = True  # to 16 bytes
     pure = False
+    is_always_stored = True
 
     def place(self, *inputs: Node) -> str | None:
         return self.device
@@ -49,6 +51,17 @@ class Parameter(Source):
         return f"parameter {self.number}"
 
 
+@dataclass(frozen=True)
+class Trip(Source):
+    """The number of a loop's present trip. Only planning adds it."""
+
+    loop: int
+    type = Type((), I64)
+
+    def describe(self) -> str:
+        return f"trip of loop {self.loop}"
+
+
 class Constant(Source):
     """Takes over `value`, which nobody may change afterwards."""
 
@@ -57,6 +70,10 @@ class Constant(Source):
         self.type = Type(self.value.shape, self.value.dtype)
         # By bits, so that 0.0 and -0.0 differ and a NaN equals itself. Large values go by identity.
         self._key = (self.type, self.value.tobytes() if self.value.nbytes <= 1 << 16 else id(self.value))
+
+    @property
+    def is_always_stored(self) -> bool:
+        return self.value.size != 1
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Constant) and self._key == other._key
@@ -79,6 +96,11 @@ class Empty(Source):
     filled: bool = False
     pinned: bool = False  # it is page-locked host memory
     pure = False
+    is_always_stored = True
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.pinned
 
     def place(self, *inputs: Node) -> str | None:
         return "cpu" if self.pinned else None
@@ -97,6 +119,7 @@ class Iota(Op):
     """0, 1, ..., length - 1."""
 
     length: int
+    cost = 0
 
     def infer(self, *inputs: Node) -> Type:
         return Type((self.length,), I64)

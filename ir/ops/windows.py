@@ -62,6 +62,7 @@ class View(Windowed):
     """Any mix of slicing, transposing, reshaping and broadcasting."""
 
     layout: Layout
+    only_renames = True
 
     def infer(self, *inputs: Node) -> Type:
         return Type(self.window_shape(inputs[0], ()), inputs[0].dtype)
@@ -117,6 +118,10 @@ class Update(Windowed):
     layout: Layout
     combine: str | None = None
     unique: bool = False  # the indices are known not to repeat
+
+    @property
+    def overwrites(self) -> range:
+        return range(1)
 
     def infer(self, *inputs: Node) -> Type:
         base, value, *indices = inputs

@@ -4,26 +4,39 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
 
-from fusee.ir.kernel.kernel import Kernel, points
+from fusee.ir.kernel.buffer import Buffer
+from fusee.ir.kernel.kernel import Kernel
 from fusee.ir.plan.explain import source_lines, step_title
-from fusee.ir.plan.steps import Buffer, Choose, Launch, Plan, Repeat, Step
+from fusee.ir.plan.steps import Choose, Launch, Plan, Repeat, Step
 
 MOST_LINES, MOST_CHARACTERS = 8, 100  # of source, in one box
-Writers = dict[Buffer, tuple[str, ...]]  # the nodes whose values a buffer may hold
+
+
+class _Box(NamedTuple):
+    kind: Literal["argument", "step", "result"]
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.kind}{self.number}"
+
+
+Writers = dict[Buffer, tuple[_Box, ...]]  # the boxes whose values a buffer may hold
 
 
 def graphviz(plan: Plan, kernel_names: Mapping[Kernel, str]) -> str:
     drawing = _Drawing(kernel_names)
     lines = ['node [shape=box, fontname="monospace", fontsize=10];', 'edge [fontname="monospace", fontsize=9];']
-    writers: Writers = {buffer: (f"argument{number}",) for number, buffer in enumerate(plan.arguments)}
-    lines += [f"{node} [shape=ellipse, label={_label(buffer.label)}];" for buffer, (node,) in writers.items()]
-    lines += drawing.steps(plan.steps, writers)
+    given: Writers = {buffer: (_Box("argument", number),) for number, buffer in enumerate(plan.arguments)}
+    lines += [f"{box} [shape=ellipse, label={_label(buffer.label)}];" for buffer, (box,) in given.items()]
+    writers = dict(given)
+    lines += drawing.steps(plan.body.steps, writers)
     ends = [(f"result {number}", place.buffer) for number, place in enumerate(plan.results)]
-    ends += [(f"{b.label}, written", b) for n, b in enumerate(plan.arguments) if writers[b] != (f"argument{n}",)]
+    ends += [(f"{buffer.label}, written", buffer) for buffer in given if writers[buffer] != given[buffer]]
     for number, (text, buffer) in enumerate(ends):
-        lines.append(f"result{number} [shape=ellipse, label={_label(text)}];")
-        drawing.connect(writers, buffer, f"result{number}")
+        lines.append(f"{_Box('result', number)} [shape=ellipse, label={_label(text)}];")
+        drawing.connect(writers.get(buffer, ()), buffer, _Box("result", number))
     return "digraph plan {\n" + "".join(f"    {line}\n" for line in [*lines, *drawing.edges]) + "}\n"
 
 
@@ -38,43 +51,52 @@ class _Drawing:
     def __init__(self, kernel_names: Mapping[Kernel, str]) -> None:
         self.kernel_names, self.numbers = kernel_names, itertools.count(1)
         self.edges: dict[str, None] = {}
-        self.reads: list[tuple[Buffer, str]] = []
+        self.reads: list[tuple[Buffer, _Box]] = []
 
-    def connect(self, writers: Writers, buffer: Buffer, node: str, style: str = "") -> None:
+    def connect(self, writers: Sequence[_Box], buffer: Buffer, reader: _Box, style: str = "") -> None:
         label = _label(f" {buffer.dtype}[{buffer.size}]")
-        self.edges.update({f"{writer} -> {node} [label={label}{style}];": None for writer in writers.get(buffer, ())})
+        self.edges.update({f"{writer} -> {reader} [label={label}{style}];": None for writer in writers})
 
     def steps(self, steps: Sequence[Step], writers: Writers) -> Iterator[str]:
         for step in steps:
-            node, lines, first_read = f"step{next(self.numbers)}", source_lines(step.lines), len(self.reads)
-            lines[MOST_LINES:] = ["..."] * (len(lines) > MOST_LINES)
-            box = f"{node} [label={_label(step_title(step, self.kernel_names), *lines)}];"
+            box, lines, first_read = _Box("step", next(self.numbers)), source_lines(step.lines), len(self.reads)
+            if len(lines) > MOST_LINES:
+                lines[MOST_LINES:] = ["..."]
+            heading = f"{box} [label={_label(step_title(step, self.kernel_names), *lines)}];"
             for buffer in step.reads:
-                self.reads.append((buffer, node))
-                self.connect(writers, buffer, node)
+                self.reads.append((buffer, box))
+                self.connect(writers.get(buffer, ()), buffer, box)
             if isinstance(step, Repeat):
-                before = dict(writers)
-                yield from _cluster(node, "", [box, *self.steps(step.body, writers)])
-                carried = {buffer: nodes for buffer, nodes in writers.items() if nodes != before.get(buffer, nodes)}
-                for buffer, reader in self.reads[first_read:]:
-                    later = [
-                        w for w in carried.get(buffer, ()) if w.startswith("step") and int(w[4:]) >= int(reader[4:])
-                    ]
-                    self.connect({buffer: tuple(later)}, buffer, reader, ", style=dashed, constraint=false")
+                yield from _cluster(str(box), "", [heading, *self._loop(step, writers, first_read)])
             elif isinstance(step, Choose):
-                otherwise = dict(writers)
-                sides = [*_cluster(f"{node}_true", "true", list(self.steps(step.if_true, writers)))]
-                sides += _cluster(f"{node}_false", "false", list(self.steps(step.if_false, otherwise)))
-                yield from _cluster(node, "", [box, *sides])
-                writers |= {b: tuple(dict.fromkeys(writers.get(b, ()) + nodes)) for b, nodes in otherwise.items()}
+                yield from _cluster(str(box), "", [heading, *self._arms(step, box, writers)])
             else:
-                yield box
+                yield heading
                 for buffer in step.writes:  # a step that doesn't fill the buffer leaves earlier values in it
-                    writers[buffer] = (node,) if _fills(step, buffer) else (*writers.get(buffer, ()), node)
+                    writers[buffer] = (box,) if _fills(step, buffer) else (*writers.get(buffer, ()), box)
+
+    def _loop(self, loop: Repeat, writers: Writers, first_read: int) -> list[str]:
+        """A dashed edge leads back to each step that reads what the last trip wrote."""
+        before = dict(writers)
+        lines = list(self.steps(loop.body.steps, writers))
+        for buffer, reader in self.reads[first_read:]:
+            if buffer in before and writers[buffer] != before[buffer]:
+                later = [box for box in writers[buffer] if box.kind == "step" and box.number >= reader.number]
+                self.connect(later, buffer, reader, ", style=dashed, constraint=false")
+        return lines
+
+    def _arms(self, branch: Choose, box: _Box, writers: Writers) -> list[str]:
+        otherwise = dict(writers)
+        lines = _cluster(f"{box}_true", "true", list(self.steps(branch.if_true.steps, writers)))
+        lines += _cluster(f"{box}_false", "false", list(self.steps(branch.if_false.steps, otherwise)))
+        writers |= {
+            buffer: tuple(dict.fromkeys(writers.get(buffer, ()) + boxes)) for buffer, boxes in otherwise.items()
+        }
+        return lines
 
 
 def _fills(step: Step, buffer: Buffer) -> bool:
-    return buffer in step.reads or not isinstance(step, Launch) or points(step.kernel.axes) >= buffer.size
+    return buffer in step.reads or not isinstance(step, Launch) or step.kernel.size >= buffer.size
 
 
 def _cluster(name: str, title: str, lines: Sequence[str]) -> list[str]:

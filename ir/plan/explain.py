@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from fusee.ir import ops
 from fusee.ir.index import Axis
+from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.kernel import Kernel
-from fusee.ir.plan.steps import Buffer, Call, Choose, Launch, Plan, Repeat, Step
+from fusee.ir.plan.steps import Call, Launch, Plan, Repeat, Step, Transfer
 from fusee.ir.source import Line
 
 
 def explain(plan: Plan, kernel_names: Mapping[Kernel, str]) -> str:
     stats = ", ".join(f"{name}={value}" for name, value in plan.stats._asdict().items())
-    return "\n".join([*_Explainer(kernel_names).lines(plan.steps), stats]) + "\n"
+    return "\n".join([*_Explainer(kernel_names).lines(plan.body.steps), stats]) + "\n"
 
 
 def source_lines(lines: Sequence[Line]) -> list[str]:
@@ -29,16 +29,20 @@ def loops_of(kernel: Kernel) -> str:
 
 
 def step_title(step: Step, kernel_names: Mapping[Kernel, str]) -> str:
-    if isinstance(step, Launch):
-        return f"kernel {kernel_names[step.binding.kernel]} on {step.device}: {loops_of(step.kernel)}"
-    if isinstance(step, Call):
-        return step.op.describe() if isinstance(step.op, ops.Transfer) else f"library call: {step.op.describe()}"
-    if isinstance(step, Repeat):
-        inner = step.body[0].binding.kernel.trips if step.body and isinstance(step.body[0], Launch) else None
-        if inner and step.trips:
-            return f"loop of {inner.total} trips, run inside its kernel"
-        return "loop while a condition holds" if step.trips is None else f"loop of {step.trips} trips"
-    assert isinstance(step, Choose)
+    match step:
+        case Launch():
+            return f"kernel {kernel_names[step.binding.kernel]} on {step.device}: {loops_of(step.kernel)}"
+        case Transfer():
+            return step.describe()
+        case Call():
+            return f"library call: {step.describe()}"
+        case Repeat(trips=None):
+            return "loop while a condition holds"
+        case Repeat():
+            match step.body.steps:
+                case [Launch() as launch] if trips := launch.binding.kernel.trips:
+                    return f"loop of {trips.total} trips, run inside its kernel"
+            return f"loop of {step.trips} trips"
     return "branch"
 
 
@@ -49,7 +53,9 @@ class _Explainer:
 
     def _buffers(self, buffers: Sequence[Buffer]) -> str:
         names = [b.label or self.names.setdefault(b, f"{b.role}{len(self.names)}") for b in buffers]
-        return ", ".join(f"{name} ({b.nbytes:,} {'pinned ' * b.is_pinned}bytes)" for name, b in zip(names, buffers))
+        return ", ".join(
+            f"{name} ({b.nbytes:,} {'pinned ' if b.is_pinned else ''}bytes)" for name, b in zip(names, buffers)
+        )
 
     def lines(self, steps: Sequence[Step]) -> Iterator[str]:
         for number, step in enumerate(steps, 1):
@@ -62,6 +68,7 @@ class _Explainer:
                 if buffer.note and buffer.role == "temporary":
                     yield f"   {self.names[buffer]} is stored because {buffer.note}"
             yield from (f"   {note}" for note in step.notes)
-            for position, block in enumerate(step.blocks):
-                yield from ["   otherwise"] * position
-                yield from (f"     {line}" for line in self.lines(block))
+            for position, body in enumerate(step.bodies):
+                if position:
+                    yield "   otherwise"
+                yield from (f"     {line}" for line in self.lines(body.steps))

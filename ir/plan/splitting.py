@@ -1,91 +1,116 @@
-"""Splits a long reduction that has too few rows to keep the machine busy into two kernels."""
+"""Splits a long reduction that has too few rows to keep the machine busy into two kernels.
+
+The first reduces each part of one axis into a buffer. The second combines the parts, and finishes.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from fusee.ir.dtypes import I64
-from fusee.ir.index import Axis, flatten
-from fusee.ir.kernel.expr import REDUCED, Builder, Expr, Rewriter, in_order
-from fusee.ir.kernel.kernel import Kernel, Split, Store, points, stride
-from fusee.ir.plan.steps import Buffer
-from fusee.ir.plan.target import Target
+from fusee.ir.index import Axis, Index, flatten, power_of_two
+from fusee.ir.kernel.buffer import Buffer
+from fusee.ir.kernel.builder import Builder, Rewriter
+from fusee.ir.kernel.expr import Reduce, in_order
+from fusee.ir.kernel.kernel import Kernel, Split, Store, operands, points
+from fusee.ir.plan.launches import normalised
+from fusee.ir.plan.steps import Launch, Plan, Step
+from fusee.ir.plan.versions import Read, Use, Version, Write
+from fusee.ir.targets.target import Target
 
 
-def reduces_columns(kernel: Kernel) -> bool:
-    """Whether more of what the passes touch is contiguous along the last parallel axis than along a reduced one."""
-    if not kernel.parallel or not kernel.reduced:
-        return False
-    addresses = [address for address in kernel.addresses if address.axes & REDUCED]
-    reach = {address: points([axis for axis in kernel.axes if address.axes & axis.bit]) for address in addresses}
-    across, along = (
-        sum(reach[address] for address in addresses if stride(address, axis) in (1, -1))
-        for axis in (kernel.parallel[-1], kernel.reduced[-1])
-    )
-    return across > along and (across >= kernel.size or not along)
-
-
-def _pieces(kernel: Kernel, columns: int) -> tuple[int, int]:
-    """How many independent pieces of work the kernel has, and the elements in each."""
-    rows = points(kernel.parallel)
-    pieces = -(-rows // columns) if reduces_columns(kernel) else rows
-    return pieces, kernel.size // pieces
+def split_long_reductions(plan: Plan) -> None:
+    for body in plan.all_bodies:
+        body.steps = [part for step in body.steps for part in _parts(step, plan)]
 
 
 def starves(kernel: Kernel, target: Target) -> bool:
     """Whether the kernel is so short of parallel work that being able to split it beats fusing it further."""
-    pieces, work = _pieces(kernel, 32)
-    return pieces < target.parallelism // 16 and work > 16 * target.piece
+    pieces = _pieces(kernel, target.fewest_columns)
+    return pieces < target.parallelism // target.starved_by and kernel.size // pieces > target.starved_by * target.piece
 
 
-def is_single_pass(kernel: Kernel) -> bool:
-    """Whether nothing that runs along the reduced axes waits for a reduction."""
-    inner = [operand for effect in kernel.effects if kernel.axes_of(effect) & REDUCED for operand in effect.operands]
-    return not any(expr.stage for expr in inner) and not any(expr.stage > 1 for expr in kernel.exprs)
+def _pieces(kernel: Kernel, columns: int) -> int:
+    """How many independent pieces of work the kernel has."""
+    rows = points(kernel.parallel)
+    return -(-rows // columns) if kernel.reduces_columns else rows
 
 
-def split(kernel: Kernel, builder: Builder, target: Target, device: str) -> tuple[Kernel, Kernel] | None:
-    """A kernel that reduces each part into a buffer, and one that combines the parts and finishes."""
-    if not kernel.reduced or kernel.size < 4 * target.piece:
+def _parts(step: Step, plan: Plan) -> list[Step]:
+    if not isinstance(step, Launch) or not (cut := _choose_cut(step.kernel, plan.options.target(step.device))):
+        return [step]
+    halves = _Halves(step.kernel, *cut, plan.builder, step.device)
+    step.kernel = halves.first()
+    second = normalised(halves.second(), plan, step.device)
+    if not second.effects:
+        return [step]
+    note = "combines the parts of a long reduction that was split across the machine"
+    finish = Launch(second, step.device, lines=step.lines, notes=[note])
+    step.uses, finish.uses = _divided(step.uses, step.writes, [Version(b) for b in halves.partials.values()])
+    return [step, finish]
+
+
+def _choose_cut(kernel: Kernel, target: Target) -> tuple[Axis, int] | None:
+    """The axis to cut, and the length of its parts."""
+    if not kernel.reduced or kernel.size < target.fewest_parts * target.piece:
         return None
-    pieces, work = _pieces(kernel, target.columns)
-    wanted = min(-(-target.parallelism // pieces), work // target.piece)
+    if kernel.is_ordered or not kernel.is_single_sweep:
+        return None
+    pieces = _pieces(kernel, target.columns)
+    wanted = min(-(-target.parallelism // pieces), kernel.size // pieces // target.piece)
     # The parts of an outer axis are the longer runs of memory.
     axis = next((outer for outer in kernel.reduced[:-1] if outer.extent >= 2 * wanted), None)
     if axis is None:
         axis = max(kernel.reduced, key=lambda each: each.extent)
-        wanted = min(wanted, axis.extent // 32)
-    if wanted < 4 or kernel.is_ordered or not is_single_pass(kernel):
-        return None
-    length = 1 << (-(-axis.extent // wanted) - 1).bit_length()
-    count = -(-axis.extent // length)
-    by_column = reduces_columns(kernel)
+        wanted = min(wanted, axis.extent // target.shortest_part)
+    return (axis, power_of_two(-(-axis.extent // wanted))) if wanted >= target.fewest_parts else None
 
-    part = Axis(0, count)
-    shifted = {old: Axis(old.number + 1, length if old == axis else old.extent, old.reduced) for old in kernel.axes}
-    mapping = {old: new.index for old, new in shifted.items()} | {axis: part.index * length + shifted[axis].index}
-    first = Rewriter(builder, mapping).run(kernel.exprs)
-    effects = [effect.rebuilt(first) for effect in kernel.effects if kernel.axes_of(effect) & REDUCED]
 
-    def address(row: list[Axis], parts: Axis) -> Expr:
-        axes = [parts, *row] if by_column else [*row, parts]
-        return builder.index(flatten([each.index for each in axes], [each.extent for each in axes]))
+class _Halves:
+    def __init__(self, kernel: Kernel, axis: Axis, length: int, builder: Builder, device: str) -> None:
+        self.kernel, self.axis, self.length, self.builder = kernel, axis, length, builder
+        self.count = -(-axis.extent // length)
+        self.by_column = kernel.reduces_columns
+        size = points(kernel.parallel) * self.count
+        self.partials = {reduction: Buffer(reduction.dtype, size, device) for reduction in kernel.reductions}
 
-    parts = Axis(kernel.axes[-1].number + 1, count, reduced=True)
-    second = Rewriter(builder, {})
-    for expr in kernel.exprs:
-        if expr.op == "reduce":
-            partial = Buffer(expr.dtype, points(kernel.parallel) * count, device)
-            effects.append(Store(partial, address([shifted[old] for old in kernel.parallel], part), first[expr]))
-            loaded = builder.load(partial, address(list(kernel.parallel), parts).attr)
-            second.new[expr] = builder.make("reduce", expr.dtype, (loaded,), expr.attr)
-    finishing = [effect for effect in kernel.effects if not kernel.axes_of(effect) & REDUCED]
-    roots = [operand for effect in finishing for operand in effect.operands]
-    second.run(expr for expr in in_order(roots, lambda e: () if e.op == "reduce" else e.args) if expr.op != "reduce")
+    def _loops(self, row: Sequence[Axis], parts: Axis) -> tuple[Axis, ...]:
+        return (parts, *row) if self.by_column else (*row, parts)
 
-    ragged = Split(part, shifted[axis], builder.const(axis.extent, I64)) if count * length > axis.extent else None
-    axes = (parts, *kernel.parallel) if by_column else (*kernel.parallel, parts)
-    return (
-        replace(kernel, axes=(part, *shifted.values()), effects=tuple(effects), split=ragged),
-        replace(kernel, axes=axes, effects=tuple(effect.rebuilt(second.new) for effect in finishing)),
-    )
+    def _position(self, row: Sequence[Axis], parts: Axis) -> Index:
+        axes = self._loops(row, parts)
+        return flatten([axis.index for axis in axes], [axis.extent for axis in axes])
+
+    def first(self) -> Kernel:
+        kernel, axis, builder, part = self.kernel, self.axis, self.builder, Axis(0, self.count)
+        shifted = {a: Axis(a.number + 1, self.length if a == axis else a.extent, a.reduced) for a in kernel.axes}
+        mapping = {old: new.index for old, new in shifted.items()}
+        mapping[axis] += part.index * self.length
+        new = Rewriter(builder, mapping).run(kernel.exprs)
+        effects = [effect.rebuilt(new) for effect in kernel.swept_effects]
+        address = builder.index(self._position([shifted[old] for old in kernel.parallel], part))
+        effects += [Store(partial, address, new[reduction]) for reduction, partial in self.partials.items()]
+        split = Split(part, shifted[axis], builder.const(axis.extent, I64)) if axis.extent % self.length else None
+        return replace(kernel, axes=(part, *shifted.values()), effects=tuple(effects), split=split)
+
+    def second(self) -> Kernel:
+        kernel, builder = self.kernel, self.builder
+        parts = Axis(kernel.axes[-1].number + 1, self.count, reduced=True)
+        rewriter = Rewriter(builder, {})
+        for reduction, partial in self.partials.items():
+            loaded = builder.load(partial, self._position(kernel.parallel, parts))
+            rewriter.new[reduction] = builder.add(reduction.with_args((loaded,)))
+        needed = in_order(operands(kernel.row_effects), lambda expr: () if isinstance(expr, Reduce) else expr.args)
+        new = rewriter.run(expr for expr in needed if not isinstance(expr, Reduce))
+        effects = tuple(effect.rebuilt(new) for effect in kernel.row_effects)
+        return replace(kernel, axes=self._loops(kernel.parallel, parts), effects=effects)
+
+
+def _divided(uses: list[Use], early: Sequence[Buffer], partials: Sequence[Version]) -> tuple[list[Use], list[Use]]:
+    """The uses of each half. The second finds the buffers that the first stores to, `early`, in their last version."""
+    last = {use.version.buffer: use.version for use in uses if isinstance(use, Write) and use.version.buffer in early}
+    second: list[Use] = [Read(version) for version in [*partials, *last.values()]]
+    second += [use for use in uses if use.version.buffer not in last]
+    second += [Write(version, over=version) for version in last.values()]
+    return [*uses, *map(Write, partials)], second

@@ -1,4 +1,4 @@
-"""A plan: a table of steps over buffers."""
+"""A plan: a tree of steps over buffers."""
 
 from __future__ import annotations
 
@@ -7,37 +7,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fusee.ir import ops
-from fusee.ir.dtypes import DType
+from fusee.ir.kernel.buffer import Buffer
+from fusee.ir.kernel.builder import Builder
+from fusee.ir.kernel.expr import LoopCounter
 from fusee.ir.kernel.kernel import Kernel
 from fusee.ir.kernel.share import Binding
-from fusee.ir.layout import Layout, NDArray, Shape
+from fusee.ir.layout import Layout, Shape
+from fusee.ir.plan.options import Options
+from fusee.ir.plan.versions import Use, Version
 from fusee.ir.source import Line
-
-
-@dataclass(eq=False)
-class Buffer:
-    dtype: DType
-    size: int
-    device: str
-    role: str = "temporary"  # or "argument", "result" or "constant"
-    label: str = ""
-    value: NDArray | None = None  # of a constant
-    note: str = ""  # why the value is in memory
-    aligned: bool = True  # to 16 bytes
-    is_transferred: bool = False  # a transfer allocates it, apart from the arena, to overlap with other work
-    is_pinned: bool = False  # page-locked host memory, also apart from the arena
-    offset: int = 0  # bytes into its device's arena, or from an argument's first element
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
-
-    @property
-    def is_in_arena(self) -> bool:
-        return self.role == "temporary" and not (self.is_transferred or self.is_pinned)
-
-    def __repr__(self) -> str:
-        return self.label or f"<{self.role} {self.dtype.name}[{self.size}]>"
 
 
 class Place(NamedTuple):
@@ -45,10 +23,19 @@ class Place(NamedTuple):
     layout: Layout
 
 
+@dataclass(eq=False)
+class Body:
+    """Steps that run in order: a whole call's, a loop's, or one arm's of a branch."""
+
+    steps: list[Step]
+    closing: list[Use]  # what it hands on
+
+
 @dataclass(eq=False, kw_only=True)
 class Step:
     lines: list[Line] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # why it isn't fused further
+    uses: list[Use] = field(default_factory=list)  # in program order
 
     @property
     def line(self) -> Line | None:
@@ -63,30 +50,37 @@ class Step:
         return ()
 
     @property
-    def blocks(self) -> Sequence[list[Step]]:
+    def buffers(self) -> list[Buffer]:
+        return [*self.reads, *self.writes]
+
+    @property
+    def bodies(self) -> Sequence[Body]:
         return ()
+
+    @property
+    def may_raise(self) -> bool:
+        return False
 
 
 @dataclass(eq=False)
 class Launch(Step):
     kernel: Kernel
     device: str
-    binding: Binding = field(init=False)  # set once all launches are known and share their kernels
+    binding: Binding = field(init=False, repr=False)  # set once all launches are known and share their kernels
 
     @property
     def reads(self) -> Sequence[Buffer]:
-        return list(dict.fromkeys(load.attr for load in self.kernel.loads))
+        return self.kernel.loaded
 
     @property
     def writes(self) -> Sequence[Buffer]:
-        return list(dict.fromkeys(store.buffer for store in self.kernel.stores))
+        return self.kernel.stored
 
 
 @dataclass(eq=False)
 class Call(Step):
-    """A library call or a transfer."""
+    """A step that the runtime carries out with no generated code."""
 
-    op: ops.Matmul | ops.Library | ops.Transfer
     inputs: list[Place]
     outputs: list[Place]
 
@@ -98,13 +92,45 @@ class Call(Step):
     def writes(self) -> Sequence[Buffer]:
         return [place.buffer for place in self.outputs]
 
+    @property
+    def device(self) -> str:
+        return self.inputs[0].buffer.device if self.inputs else "cpu"
+
+    def describe(self) -> str:
+        raise NotImplementedError
+
+
+class Product(Call):
+    def describe(self) -> str:
+        return "matmul"
+
+
+@dataclass(eq=False)
+class LibraryCall(Call):
+    op: ops.Library
+
+    @property
+    def may_raise(self) -> bool:
+        return self.op.may_raise
+
+    def describe(self) -> str:
+        return self.op.describe()
+
+
+@dataclass(eq=False)
+class Transfer(Call):
+    op: ops.Transfer
+
+    def describe(self) -> str:
+        return self.op.describe()
+
 
 @dataclass(eq=False)
 class Repeat(Step):
-    """Runs `body` `trips` times, or while `condition` holds. Parameter `counter` numbers the steps."""
+    """Runs `body` `trips` times, or while `condition` holds."""
 
-    body: list[Step]
-    counter: int
+    body: Body
+    counter: LoopCounter
     trips: int | None
     condition: Place | None
     shared: list[Buffer]  # what the body has in common with the steps around it
@@ -114,22 +140,22 @@ class Repeat(Step):
         return [self.condition.buffer] if self.condition else []
 
     @property
-    def blocks(self) -> Sequence[list[Step]]:
+    def bodies(self) -> Sequence[Body]:
         return (self.body,)
 
 
 @dataclass(eq=False)
 class Choose(Step):
     condition: Place
-    if_true: list[Step]
-    if_false: list[Step]
+    if_true: Body
+    if_false: Body
 
     @property
     def reads(self) -> Sequence[Buffer]:
         return [self.condition.buffer]
 
     @property
-    def blocks(self) -> Sequence[list[Step]]:
+    def bodies(self) -> Sequence[Body]:
         return self.if_true, self.if_false
 
 
@@ -157,38 +183,52 @@ class Stats(NamedTuple):
 
 @dataclass(eq=False)
 class Plan:
-    steps: list[Step]
-    arguments: list[Buffer]
-    results: list[Place]  # each is contiguous in a buffer of its own
-    sites: list[Site]
-    arenas: dict[str, int]  # bytes on each device
-    fills: int
+    options: Options
+    inputs: list[Version]
+    body: Body = field(default_factory=lambda: Body([], []))
+    results: list[Place] = field(default_factory=list)  # each is contiguous in a buffer of its own
+    sites: list[Site] = field(default_factory=list)
+    fills: int = 0
+    arenas: dict[str, int] = field(default_factory=dict)  # bytes on each device, once the temporaries are packed
+    builder: Builder = field(default_factory=Builder)  # of all its kernels, so that fusion finds equal expressions
+
+    @property
+    def arguments(self) -> list[Buffer]:
+        return [version.buffer for version in self.inputs]
+
+    @property
+    def all_steps(self) -> list[Step]:
+        return list(walk(self.body.steps))
+
+    @property
+    def all_bodies(self) -> list[Body]:
+        return [self.body, *(body for step in self.all_steps for body in step.bodies)]
 
     @property
     def launches(self) -> list[Launch]:
-        return [step for step in walk(self.steps) if isinstance(step, Launch)]
+        return [step for step in self.all_steps if isinstance(step, Launch)]
 
     @property
     def stats(self) -> Stats:
-        launches = self.launches
-        calls = [step for step in walk(self.steps) if isinstance(step, Call)]
-        transfers = sum(isinstance(call.op, ops.Transfer) for call in calls)
+        steps, launches = self.all_steps, self.launches
+        transfers = [step for step in steps if isinstance(step, Transfer)]
         # An uploaded argument is still an argument.
-        arrivals = {b for call in calls for b in call.writes if b.is_transferred and call.reads[0].role != "argument"}
-        arrivals |= {b for step in walk(self.steps) for b in step.writes if b.is_pinned}
+        apart = {b for step in transfers for b in step.writes if b.is_transferred and step.reads[0].role != "argument"}
+        apart |= {buffer for step in steps for buffer in step.writes if buffer.is_pinned}
         return Stats(
             kernels=len(launches),
             distinct_kernels=len({launch.binding.kernel for launch in launches}),
-            library_calls=len(calls) - transfers,
+            library_calls=sum(isinstance(step, (Product, LibraryCall)) for step in steps),
             copies=sum(launch.kernel.only_moves_data for launch in launches),
             fills=self.fills,
-            transfers=transfers,
-            temp_bytes=sum(self.arenas.values()) + sum(b.nbytes for b in arrivals if b.role == "temporary"),
+            transfers=len(transfers),
+            temp_bytes=sum(self.arenas.values()) + sum(b.nbytes for b in apart if b.role == "temporary"),
         )
 
 
 def walk(steps: Sequence[Step]) -> Iterator[Step]:
+    """Each step, and then those inside it."""
     for step in steps:
         yield step
-        for block in step.blocks:
-            yield from walk(block)
+        for body in step.bodies:
+            yield from walk(body.steps)

@@ -1,8 +1,6 @@
-/* Runs a plan from its table; `table.py` writes the table and describes each instruction. */
+/* Runs a plan from its table, which `table.py` writes. `slots.py` defines the instructions, slots and statuses. */
 
-enum { STOP, CALL, HOST, DEREFERENCE, CLEAR, JUMP, JUMP_UNLESS, LOOP, NEXT };
-enum { ZERO_SLOT, RESUME_SLOT, TICK_SLOT, ERRORS_SLOT, RECORDER_SLOT };
-enum { FINISHED = 0, PAUSED = -1 }; /* a host step's number counts up from 1; a failed call's status down from -2 */
+#include <stdlib.h>
 
 #define PAUSE_NANOSECONDS 50000000
 
@@ -15,11 +13,11 @@ int64_t fz_run(const int64_t *table, int64_t *slots) {
             int64_t count = at[2], arguments[count];
             for (int64_t n = 0; n < count; n++) arguments[n] = (uint64_t)slots[at[3 + 2 * n]] + (uint64_t)at[4 + 2 * n];
             int status = ((int (*)(const int64_t *))at[1])(arguments);
-            if (status) return -1 - status;
+            if (status) return PAUSED - status;
             at += 3 + 2 * count;
             break;
         }
-        case HOST:
+        case PYTHON:
             slots[RESUME_SLOT] = at + 2 - table;
             return at[1];
         case DEREFERENCE:
@@ -42,7 +40,7 @@ int64_t fz_run(const int64_t *table, int64_t *slots) {
             at = slots[at[2]] < at[3] ? at + 4 : table + at[1];
             break;
         case NEXT:
-            slots[at[2]]++, slots[TICK_SLOT]++;
+            slots[at[2]]++, slots[TRIPS_SLOT]++;
             at = table + at[1];
             /* Python gets a turn now and then, to see Ctrl-C. The quicker the trips, the rarer the clock is read. */
             if (++trips >= every) {
@@ -60,6 +58,27 @@ int64_t fz_run(const int64_t *table, int64_t *slots) {
         }
     }
 }
+
+typedef struct { /* what `CpuExecutable` knows about every call */
+    const int64_t *table;
+    int64_t head, words, record; /* the numbers of slots before the caller's, of the caller's, and in the error record */
+} call_shape;
+
+/* Makes a call's slots and runs it. It gives 0 if that is all, and -1 if there is no memory. If Python has a step to run
+ * or a failure to raise, it gives the slots, to be freed with `fz_end`. */
+int64_t fz_start(const call_shape *shape, const int64_t *words) {
+    int64_t *slots = calloc(shape->head + shape->words + shape->record, sizeof(int64_t));
+    if (!slots) return -1;
+    int64_t *errors = slots + shape->head + shape->words;
+    memcpy(slots + shape->head, words, shape->words * sizeof(int64_t));
+    slots[ERRORS_SLOT] = (int64_t)errors;
+    slots[STATUS_SLOT] = fz_run(shape->table, slots);
+    if (slots[STATUS_SLOT] || errors[0]) return (int64_t)slots;
+    free(slots);
+    return 0;
+}
+
+void fz_end(int64_t *slots) { free(slots); }
 
 typedef struct { /* CUDA_KERNEL_NODE_PARAMS, version 1 */
     void *function;

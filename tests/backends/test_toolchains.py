@@ -16,7 +16,7 @@ from fusee.backends import cache
 from fusee.backends.c import compiler as c_compiler
 from fusee.backends.triton import assembler, compiler
 from fusee.ir.dtypes import F32
-from fusee.ir.plan.target import ABSENT_CARD, Card
+from fusee.ir.targets.gpu import ABSENT_CARD, Card
 from fusee.runtime import devices, matmul
 
 SHARED_KIB = {75: 64, 86: 99, 89: 99, 90: 227, 120: 99}  # that one block may have, by capability

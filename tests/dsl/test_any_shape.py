@@ -8,9 +8,10 @@ import pytest
 from oracle import assert_same, sample
 
 import fusee
-from fusee import eager
+from fusee.arrays import eager
 from fusee.backends import cache
-from fusee.calling.codegen import Code
+from fusee.calling.jitted import Jitted
+from fusee.programs.codegen import Code
 
 
 def blank(*shape, dtype=np.float32):
@@ -43,8 +44,13 @@ def random_extents(count, largest):
     ]
 
 
+def lowered(function, device, backend, args):
+    operation = eager.jitted(function, device, backend)
+    return Jitted(operation.__wrapped__, operation._settings).lower(*args)
+
+
 def code_of(function, args) -> Code:
-    return eager.jitted(function, "cpu", "triton-interpreter").lower(*args)._program.code
+    return lowered(function, "cpu", "triton-interpreter", args)._program.code
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -68,10 +74,9 @@ def test_those_kernels_agree_with_numpy(name, backend):
 
 
 def test_a_new_shape_finds_its_cubin_in_memory(monkeypatch):
-    compiled = eager.jitted(np.subtract, "cuda:0")
-    compiled.lower(blank(5, 7), blank(7)).compile()
+    lowered(np.subtract, "cuda:0", None, [blank(5, 7), blank(7)]).compile()
     monkeypatch.setattr(cache, "fetch", lambda *_: pytest.fail("it went to the disk cache"))
-    compiled.lower(blank(300, 64), blank(64)).compile()
+    lowered(np.subtract, "cuda:0", None, [blank(300, 64), blank(64)]).compile()
 
 
 @pytest.mark.gpu

@@ -15,7 +15,7 @@ import pytest
 from oracle import assert_same, sample
 
 import fusee
-from fusee.calling import trees
+from fusee.values import trees
 
 
 class Built:

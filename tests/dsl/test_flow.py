@@ -5,7 +5,7 @@ import pytest
 from oracle import assert_same, sample
 
 import fusee
-from fusee.calling import trees
+from fusee.values import trees
 
 
 def check_flow(jit, function, *args):
@@ -107,7 +107,7 @@ def test_a_fixed_loop_replays_as_a_cuda_graph():
     with pytest.raises(fusee.DeviceAssertionError):
         compiled(x, weights).block_until_ready()
     ((program,),) = compiled._programs.values()
-    (replayer,) = program.executable.replayers.values()
+    (replayer,) = program.executable.steps.replayers.values()
     assert replayer.replays > 10
 
 

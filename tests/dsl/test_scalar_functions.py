@@ -10,7 +10,7 @@ import pytest
 
 from fusee.ir import dtypes
 from fusee.ir.scalar import FUNCTIONS, TRANSCENDENTAL
-from fusee.tracing.tracer import elementwise
+from fusee.tracing.operands import elementwise
 
 DTYPES = [*map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()), np.dtype(ml_dtypes.bfloat16)]
 ULPS = 4

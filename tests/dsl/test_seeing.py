@@ -14,7 +14,7 @@ from oracle import assert_same, sample
 
 import fusee
 from fusee import __main__ as report
-from fusee.calling import codegen, program, progress, staging
+from fusee.programs import codegen, program, progress, staging
 
 
 def network(x, w, scale):

@@ -8,6 +8,7 @@ import numpy as np
 import scipy.special
 from oracle import check
 
+from fusee.functions.ufuncs import ufunc_method
 from fusee.tracing import dispatch
 
 ROOT = Path(__file__).parents[2]
@@ -17,7 +18,7 @@ MODULES |= {"math.": math, "scipy.special.": scipy.special}
 
 def is_supported(value):
     if isinstance(value, np.ufunc):
-        return dispatch.ufunc_method(value, "__call__") is not None
+        return ufunc_method(value, "__call__") is not None
     return any(key is value or key is type(value) is not np.ndarray for key in dispatch.IMPLEMENTATIONS)
 
 

@@ -9,7 +9,7 @@ from oracle import check, check_calls, ramp, sample
 
 import fusee
 from fusee.backends.triton import compiler
-from fusee.ir.plan.target import ABSENT_CARD
+from fusee.ir.targets.gpu import ABSENT_CARD
 
 
 def test_gcc_keeps_a_kernel_whose_loads_run_backwards_at_two_speeds(jit):

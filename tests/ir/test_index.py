@@ -9,7 +9,7 @@ import pytest
 
 from fusee.ir.index import ZERO, Axis, Div, Mod, disjoint, flatten, linear, unflatten
 from fusee.ir.layout import Layout, axes_of, contiguous, inverse, memory_order
-from fusee.ir.plan.storage import box_of
+from fusee.ir.plan.windows import box_of
 
 
 @pytest.fixture(params=range(2))

@@ -9,15 +9,19 @@ from oracle import check, sample
 from workloads import WORKLOADS, Data
 
 import fusee
-from fusee.backends.c import tiling
+from fusee import modes
 from fusee.ir.dtypes import F32, I64
 from fusee.ir.errors import InvalidIRError
 from fusee.ir.index import Axis
-from fusee.ir.kernel.expr import Builder, Expr
+from fusee.ir.kernel.buffer import Buffer
+from fusee.ir.kernel.builder import Builder
+from fusee.ir.kernel.expr import Load
 from fusee.ir.kernel.kernel import Kernel, Store
-from fusee.ir.kernel.schedule import Branch, schedule
-from fusee.ir.kernel.share import Pointer
+from fusee.ir.kernel.schedule import schedule
+from fusee.ir.kernel.statements import If
 from fusee.ir.kernel.verifier import verify
+from fusee.ir.targets import Tuning
+from fusee.ir.targets.cpu import Cpu
 
 
 def banded_overlay():
@@ -43,15 +47,15 @@ def c_definitions(source):
             scopes[-1].append(found[1])
 
 
-@pytest.mark.parametrize("regions", [1, tiling.MOST_REGIONS], ids=["masked", "split into regions"])
+@pytest.mark.parametrize("zones", [1, Cpu.most_zones], ids=["masked", "peeled"])
 @pytest.mark.parametrize("program", [banded_overlay(), (two_masks, sample(40))], ids=["banded_overlay", "two_masks"])
-def test_c_repeats_nothing_that_an_enclosing_scope_has(program, regions, monkeypatch):
-    monkeypatch.setattr(tiling, "MOST_REGIONS", regions)
-    source = fusee.jit(program[0]).lower(program[1]).source
+def test_c_repeats_nothing_that_an_enclosing_scope_has(program, zones):
+    with modes.changed(tuning=Tuning(cpu=Cpu(most_zones=zones))):
+        source = fusee.jit(program[0]).lower(program[1]).source
+        check(fusee.jit, *program)  # C's own scopes reject a value that leaks
     definitions = list(c_definitions(source))
-    assert definitions and ("else" in source) == (regions == 1)
+    assert definitions and ("else" in source) == (zones == 1)
     assert not [formula for formula, visible in definitions if formula in visible]
-    check(fusee.jit, *program)  # C's own scopes reject a value that leaks
 
 
 @pytest.mark.parametrize("program", [banded_overlay(), (two_masks, sample(40))], ids=["banded_overlay", "two_masks"])
@@ -62,7 +66,7 @@ def test_triton_defines_each_constant_index_and_value_once(program):
     assert source.count("tl.full((), 0.0") <= 1 and source.count("libdevice.exp") <= 1
 
 
-SOURCE, TARGET = Pointer(0, F32, "x", True), Pointer(1, F32, "out", True)
+SOURCE, TARGET = Buffer(F32, 9, "cpu", "pointer", "x"), Buffer(F32, 9, "cpu", "pointer", "out")
 
 
 def masked_statements(outer_load=False):
@@ -76,30 +80,30 @@ def masked_statements(outer_load=False):
     value = builder.call("add", total, load) if outer_load else total
     statements = schedule(Kernel((axis,), (Store(TARGET, builder.index(axis.index), value),)), I64)
     verify(statements)
-    return statements, [statement for statement in statements if isinstance(statement, Branch)]
+    return statements, [statement for statement in statements if isinstance(statement, If)]
 
 
 def loads(statements):
-    return [statement for statement in statements if isinstance(statement, Expr) and statement.op == "load"]
+    return [statement for statement in statements if isinstance(statement, Load)]
 
 
 def test_a_load_is_not_shared_between_masks_but_comes_from_an_enclosing_scope():
     statements, (first, second) = masked_statements()
-    assert not loads(statements) and len({*loads(first.inside), *loads(second.inside)}) == 2
+    assert not loads(statements) and len({*loads(first.if_true), *loads(second.if_true)}) == 2
     statements, (first, second) = masked_statements(outer_load=True)
-    assert len(loads(statements)) == 1 and not loads(first.inside + second.inside)
+    assert len(loads(statements)) == 1 and not loads(first.if_true + second.if_true)
 
 
 def test_the_verifier_rejects_a_value_that_leaves_its_scope():
     statements, (first, _) = masked_statements()
-    statements[-1] = statements[-1]._replace(value=first.inside[-1])
+    statements[-1] = statements[-1]._replace(value=first.if_true[-1])
     with pytest.raises(InvalidIRError, match="outside the scope"):
         verify(statements)
 
 
 def test_the_verifier_rejects_a_value_from_a_sibling():
     statements, (first, second) = masked_statements()
-    second.inside[-1].args = (loads(first.inside)[0], second.inside[-1].args[1])
+    second.if_true[-1].args = (loads(first.if_true)[0], second.if_true[-1].args[1])
     with pytest.raises(InvalidIRError, match="outside the scope"):
         verify(statements)
 
@@ -107,7 +111,7 @@ def test_the_verifier_rejects_a_value_from_a_sibling():
 def test_the_verifier_rejects_a_load_after_a_store():
     statements, _ = masked_statements()
     with pytest.raises(InvalidIRError, match="follows a store"):
-        verify([*statements, Expr("load", F32, (statements[-1].address,), TARGET)])
+        verify([*statements, Load(F32, (statements[-1].address,), TARGET)])
 
 
 def test_a_load_is_not_reused_across_a_store(jit):
@@ -122,7 +126,7 @@ def test_a_load_is_not_reused_across_a_store(jit):
     assert [np.asarray(r).tolist() for r in jit(f)(x, x, np.array([2]))[:2]] == [[old], [5]]
 
 
-def test_a_pass_reuses_the_values_of_its_row():
+def test_a_sweep_reuses_the_values_of_its_row():
     def f(x, scale):
         return (x * np.tanh(scale)[:, None]).sum(1) * np.tanh(scale)
 

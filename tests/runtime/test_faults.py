@@ -18,7 +18,7 @@ from oracle import assert_same, sample
 import fusee
 from fusee.backends import cache
 from fusee.backends.c import compiler
-from fusee.calling import jitted
+from fusee.programs import dispatcher
 from fusee.runtime import devices, pools
 from fusee.tracing import length
 
@@ -135,7 +135,7 @@ if __name__ == "__main__":
 
 def test_a_fork_while_another_thread_compiles(start):
     program = """
-from fusee.calling import program
+from fusee.programs import program
 from fusee.runtime import support
 from fusee.tracing import proxies
 
@@ -316,7 +316,7 @@ def test_a_dropped_function_frees_its_programs_and_constants(jit):
     for _ in range(3):
         f(table)
     ((program,),) = f._programs.values()
-    constants = [b.value for step in program.plan.steps for b in step.reads if b.role == "constant"]
+    constants = [b.value for step in program.plan.all_steps for b in step.reads if b.role == "constant"]
     references = [weakref.ref(each) for each in (f, program, program.executable, table, *constants)]
     del f, program, table, constants
     fusee.synchronize()
@@ -326,7 +326,7 @@ def test_a_dropped_function_frees_its_programs_and_constants(jit):
 
 @pytest.mark.filterwarnings("ignore:fusee has compiled")
 def test_a_function_keeps_a_bounded_number_of_programs(monkeypatch):
-    monkeypatch.setattr(jitted, "MOST_PROGRAMS", 5)
+    monkeypatch.setattr(dispatcher, "MOST_PROGRAMS", 5)
     f = fusee.jit(lambda x, n: x[:n] + 1, backend="numpy")
     for size, n in [(size, 1) for size in range(1, 12)] + [(20, n) for n in range(12)]:
         assert_same(f(sample(size), n), sample(size)[:n] + 1)

@@ -131,7 +131,7 @@ def smoothing(steps):
 
 def replays(f):
     ((program,),) = f._programs.values()
-    return sum(replayer.replays for replayer in program.executable.replayers.values())
+    return sum(replayer.replays for replayer in program.executable.steps.replayers.values())
 
 
 def while_repeating(disturb, work):
@@ -184,4 +184,6 @@ def test_a_graph_that_cannot_be_built_is_no_error(monkeypatch):
     for _ in range(20):
         assert_same(f(x), np.ones(64))
     ((program,),) = f._programs.values()
-    assert [(each.builds, each.replays) for each in program.executable.replayers.values()] == [(graphs.MOST_GRAPHS, 0)]
+    assert [(each.builds, each.replays) for each in program.executable.steps.replayers.values()] == [
+        (graphs.MOST_GRAPHS, 0)
+    ]

@@ -1,0 +1,163 @@
+"""Prints one nest: its loops over the parallel axes, and its sweeps over the reduced ones."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from fusee.backends.c.nests import Nest
+from fusee.backends.c.statements import Ending, StatementPrinter
+from fusee.backends.c.totals import Total
+from fusee.backends.c.vector import Lanes, VectorPrinter
+from fusee.backends.text import affine
+from fusee.ir.index import Axis, c_strides
+from fusee.ir.kernel.expr import Expr, Reduce, Scan
+from fusee.ir.kernel.kernel import Kernel, points
+from fusee.ir.kernel.statements import Sweep
+
+
+def extent_of(kernel: Kernel, axis: Axis) -> str:
+    return f"p{kernel.limits[axis]}" if axis in kernel.limits else str(axis.extent)
+
+
+class NestPrinter:
+    """Prints the part of a task's tile that lies in the nest's zone."""
+
+    def __init__(self, nest: Nest, printer: StatementPrinter) -> None:
+        self.nest, self.printer, self.line = nest, printer, printer.writer.line
+
+    @functools.cached_property
+    def vectors(self) -> VectorPrinter:
+        return VectorPrinter(self.nest, self.printer, self._sweep)
+
+    def print(self) -> None:
+        nest, vector = self.nest, self.nest.vector
+        with contextlib.ExitStack() as loops:
+            for axis in nest.zone.parallel:
+                if axis != vector:
+                    loops.enter_context(self._loop(axis, *self._bounds(axis)))
+            if vector and not vector.reduced:
+                self.vectors.print(nest.statements, loops.enter_context(self._columns(vector)))
+                return
+            for statement in nest.statements:
+                if isinstance(statement, Sweep):
+                    self._sweep(statement, None)
+                else:
+                    self.printer.print(statement)
+
+    def _loop(self, axis: Axis, begin: str, end: str) -> contextlib.AbstractContextManager[None]:
+        return self.printer.block(f"for (int64_t {axis} = {begin}; {axis} < {end}; {axis}++)")
+
+    def _bounds(self, axis: Axis) -> tuple[str, str]:
+        begin = f"fz_max({axis}_begin, {axis.lo})" if axis.lo else f"{axis}_begin"
+        return begin, f"fz_min({axis}_end, {axis.hi + 1})" if axis.hi < self.nest.whole(axis).hi else f"{axis}_end"
+
+    def _length(self, axis: Axis) -> str:
+        split, extent = self.nest.kernel.split, extent_of(self.nest.kernel, axis)
+        if split and axis == split.axis:
+            return f"fz_min({extent}, {self.printer.text(split.total)} - {split.part} * {extent})"
+        return extent
+
+    @contextlib.contextmanager
+    def _columns(self, vector: Axis) -> Iterator[Lanes]:
+        nest, (begin, end) = self.nest, self._bounds(vector)
+        self.line(f"const int64_t first = {begin}, count = {end} - first;")
+        with self.printer.block("if (count > 0)") if vector != nest.whole(vector) else contextlib.nullcontext():
+            if width := nest.columns_in_registers(vector):
+                with self.printer.block(f"for (int64_t done = 0; done < count; done += {width})"):
+                    self.line(f"const int64_t here = first + fz_min(done, count - {width});")
+                    yield Lanes(vector, "here", str(width), width)
+            else:
+                yield Lanes(
+                    vector, "first", "count", nest.tile(vector), nest.tile_step(vector), nest.ahead_of_tile(vector)
+                )
+
+    def _sweep(self, sweep: Sweep, columns: Lanes | None) -> None:
+        """Without `columns` the lanes, if there are any, lie along the last reduced axis."""
+        nest, printer = self.nest, self.printer
+        along = None if columns else nest.vector
+        totals = self._totals(sweep, columns, along)
+        kept = self._kept(sweep, columns)
+        counter = printer.fresh("pending")
+        compensated = [total for total in totals.values() if total.is_compensated]
+        if compensated:
+            self.line(f"int {counter} = 0;")
+        for lanes, repeated in self._steps(sweep, columns, along):
+            lane = "lane" if lanes else "0"
+            endings = [
+                Ending(each.args[0], functools.partial(totals[each].add, lane, repeated)) for each in sweep.reductions
+            ]
+            endings += [Ending.into(element, value) for value, element in kept.items()]
+            if lanes:
+                self.vectors.print(sweep.body, lanes, endings)
+            else:
+                printer.print_all(sweep.body)
+                printer.end_with(endings)
+            if compensated:
+                with printer.block(f"if (++{counter} % {nest.cpu.carry_every} == 0)"):
+                    printer.each_lane(compensated[0].used, *(total.carry for total in compensated))
+        for value, element in kept.items():
+            printer.names[value] = printer.from_array(element, value.dtype)
+        for reduction in sweep.reductions:
+            printer.names[reduction] = totals[reduction].by_column() if columns else totals[reduction].folded()
+
+    def _totals(self, sweep: Sweep, columns: Lanes | None, along: Axis | None) -> dict[Expr, Total]:
+        terms = points(self.nest.zone.reduced)
+        if columns:
+            width, used = columns.room, columns.used
+        else:
+            width = self.nest.strip_width(sweep, along) if along else 1
+            used, terms = str(width), terms // width
+        scans = [statement for statement in sweep.body if isinstance(statement, Scan)]
+        running: list[Reduce | Scan] = [*sweep.reductions, *scans]
+        totals: dict[Expr, Total] = {
+            each: Total(self.printer, each, width, used, self.nest.is_compensated(each, terms)) for each in running
+        }
+        self.printer.scans |= {scan: f"{totals[scan].name}[{'lane' if columns else 0}]" for scan in scans}
+        return totals
+
+    def _kept(self, sweep: Sweep, columns: Lanes | None) -> Mapping[Expr, str]:
+        """Declares an array for each value that later sweeps use, and gives its element."""
+        extents = {str(axis): axis.extent for axis in self.nest.zone.reduced}
+        if columns:
+            extents["lane"] = columns.room
+        place = affine(list(zip(extents, c_strides([*extents.values()]))), 0)
+        length = math.prod(extents.values())
+        return {value: f"{self.printer.array('kept', value.dtype, length)}[{place}]" for value in sweep.kept}
+
+    def _steps(self, sweep: Sweep, columns: Lanes | None, along: Axis | None) -> Iterator[tuple[Lanes | None, int]]:
+        """Opens the sweep's loops. At each place for its body, gives the lanes and how many of them are repeats."""
+        with contextlib.ExitStack() as loops:
+            for axis in self.nest.zone.reduced:
+                if axis != along:
+                    loops.enter_context(self._loop(axis, "0", self._length(axis)))
+            if columns:
+                yield replace(columns, ahead=self.nest.ahead_of_columns(sweep, columns.most)), 0
+            elif along is None:
+                yield None, 0
+            else:
+                for lanes, repeated in self._strips(sweep, along):
+                    for stream in self.nest.ahead_of_row(sweep, along):
+                        self.printer.prefetch(stream, along, lanes.first, lanes.most)
+                    yield lanes, repeated
+
+    def _strips(self, sweep: Sweep, axis: Axis) -> Iterator[tuple[Lanes, int]]:
+        """Opens a loop over the whole strips of a row, and then a block for what is left."""
+        nest, block = self.nest, self.printer.block
+        length, width = self._length(axis), nest.strip_width(sweep, axis)
+        if width >= axis.extent:
+            with block(""):
+                yield Lanes(axis, "0", length, width, nest.row_step(sweep, axis)), 0
+            return
+        whole = str(axis.extent // width * width) if nest.is_fixed(axis) else f"{length} / {width} * {width}"
+        with block(f"for (int64_t start = 0; start < {whole}; start += {width})"):
+            yield Lanes(axis, "start", str(width), width), 0
+        if not nest.is_fixed(axis):
+            with block(""):
+                yield Lanes(axis, whole, f"{length} % {width}", width), 0
+        elif end := nest.row_end(sweep, axis, width):
+            with block(""):
+                yield Lanes(axis, str(end.first), str(end.lanes), end.lanes), end.repeated

@@ -1,0 +1,160 @@
+"""The function that is being printed: its names, and the coordinates and masks of its block.
+
+Along the first side the position is `x`, and along the second `y`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from fusee.backends.text import Writer, affine, pointer_names
+from fusee.backends.triton.blocks import Blocks, Side
+from fusee.backends.triton.spelling import literal, triton_type
+from fusee.ir.dtypes import I32, I64
+from fusee.ir.index import Axis
+from fusee.ir.kernel.expr import Affine, Argument, Const, Coordinate, Expr
+from fusee.ir.kernel.kernel import Kernel, bits, points
+from fusee.ir.kernel.statements import is_shift
+from fusee.ir.targets.gpu import Gpu
+
+Count: TypeAlias = int | str  # known now, or a formula of the launch's arguments
+
+FIRST, SECOND = 0, 1  # sides
+_LARGEST_BLOCK = 2**16  # positions run this far past the last point
+
+
+class Frame:
+    def __init__(self, kernel: Kernel, name: str, blocks: Blocks, gpu: Gpu) -> None:
+        self.kernel, self.name, self.blocks, self.gpu = kernel, name, blocks, gpu
+        self.pointers = pointer_names(kernel)
+        self.index_type = I32 if _reach(kernel) < 2**31 - _LARGEST_BLOCK else I64
+        self.in_one_trip = not blocks.sides[-1].is_reduced or not self.may_exceed(blocks.sides[-1], 1)
+        self.writer = Writer(braces=False)
+        self.line = self.writer.line
+        self.names: dict[Expr, str] = {}
+        self.helpers: dict[str, str] = {}  # functions of `a` and `b`, by name
+        self.masks: dict[int, str] = {}  # for each side that has idle lanes, which lanes are live
+        self._constants: dict[str, str] = {}
+        self._numbers = itertools.count()
+        self._widening = ".to(tl.int64)" if self.index_type == I64 else ""
+
+    @property
+    def body(self) -> list[str]:
+        return [f"{name} = {text}" for text, name in self._constants.items()] + self.writer.lines
+
+    def fresh(self, stem: str, formula: str) -> str:
+        name = f"{stem}{next(self._numbers)}"
+        self.line(f"{name} = {formula}")
+        return name
+
+    def constant(self, value: np.generic) -> str:
+        return self._constants.setdefault(literal(value), f"c{len(self._constants)}")
+
+    def operand(self, value: Expr) -> str:
+        return f"({self.text(value)})" if is_shift(value) and value.args else self.text(value)
+
+    def text(self, value: Expr) -> str:
+        match value:
+            case Const():
+                return self.constant(value.value)
+            case Argument():
+                return f"p{value.number}"
+            case Coordinate():
+                return str(value.axis)
+            case Affine(args=[]):
+                return self.constant(value.dtype.type(value.offset))
+            case Affine() if is_shift(value):
+                return self.sum(value)
+        return self.names[value]
+
+    def bare(self, value: Expr) -> str:
+        """Its text, but a constant is a Python number."""
+        return str(value.value) if isinstance(value, Const) else self.text(value)
+
+    def sum(self, value: Affine) -> str:
+        return affine(list(zip(map(self.operand, value.args), value.scales)), value.offset)
+
+    def may_exceed(self, side: Side, trips: int) -> bool:
+        return side.trips > trips or (self.kernel.any_shape and bool(side.axes))
+
+    def walks_singly(self, side: Side) -> bool:
+        return side.is_reduced and side.block == 1 and not self.kernel.is_ordered
+
+    def sides_along(self, axes: int) -> set[int]:
+        return {number for number, side in enumerate(self.blocks.sides) if axes & bits(side.axes)}
+
+    def shape(self, sides: set[int]) -> str:
+        return str([side.block if number in sides else 1 for number, side in enumerate(self.blocks.sides)])
+
+    def count(self, axes: Sequence[Axis]) -> Count:
+        """The number of points on `axes`."""
+        limits = self.kernel.limits
+        fixed = math.prod(axis.extent for axis in axes if axis not in limits)
+        factors: list[Count] = [f"p{limits[a]}.to({triton_type(self.index_type)})" for a in axes if a in limits]
+        return f"({' * '.join(_factors([*factors, fixed]))})" if factors else fixed
+
+    def open_program(self) -> None:
+        """Defines the outer axes, and each side that needs no loop."""
+        outer, sides = self.blocks.outer, self.blocks.sides
+        self.line(f"program = tl.program_id(0){self._widening}")
+        counts = [self.count([axis]) for axis in outer] + [self._trips(side) for side in sides if not side.is_reduced]
+        digits = iter(_digits("program", counts))
+        for axis in outer:
+            self.line(f"{axis} = {next(digits)}")
+        for number, side in enumerate(sides):
+            if not side.is_reduced:
+                digit = next(digits)
+                self.open_side(number, f"{digit} * {side.block} + " if self.may_exceed(side, 1) else "")
+            elif self.in_one_trip:
+                self.open_side(number, "")
+
+    def _trips(self, side: Side) -> Count:
+        count = self.count(side.axes)
+        return side.trips if isinstance(count, int) else f"tl.cdiv({count}, {side.block})"
+
+    def open_side(self, number: int, start: str) -> None:
+        """Defines the side's axes, and the mask of its live lanes."""
+        side, position = self.blocks.sides[number], "xy"[number]
+        if self.walks_singly(side):  # as a scalar, what varies only with it is loaded once for each thread
+            self.line(f"{position} = start + {self.constant(self.index_type.type(0))}")
+        else:
+            spread = ("[:, None]", "[None, :]")[number] if len(self.blocks.sides) == 2 else ""
+            self.line(f"{position} = {start}tl.arange(0, {side.block}){spread}{self._widening}")
+        for axis, digit in zip(side.axes, _digits(position, [self.count([axis]) for axis in side.axes])):
+            self.line(f"{axis} = {digit}")
+        if tests := self._liveness(side, position):
+            self.masks[number] = f"{position}_live"
+            self.line(f"{position}_live = {' & '.join(tests)}")
+
+    def _liveness(self, side: Side, position: str) -> list[str]:
+        count, split, tests = self.count(side.axes), self.kernel.split, []
+        if not isinstance(count, int) or count % side.block:
+            tests.append(f"({position} < {count})")
+        if split and side.is_reduced:
+            tests.append(f"({split.part} * {self.count([split.axis])} + {split.axis} < {self.bare(split.total)})")
+        return tests
+
+
+def _reach(kernel: Kernel) -> int:
+    """The largest number that index arithmetic can meet."""
+    indices = [part for index in kernel.indices for part in index.nested()]
+    sums = [abs(i.offset) + sum(abs(scale) * max(-atom.lo, atom.hi) for atom, scale in i.terms) for i in indices]
+    return max([points(kernel.parallel), points(kernel.reduced), *sums])
+
+
+def _factors(counts: Sequence[Count]) -> list[str]:
+    """The formulas among `counts`, and then the product of the numbers unless it is 1."""
+    formulas = [count for count in counts if isinstance(count, str)]
+    product = math.prod(count for count in counts if isinstance(count, int))
+    return formulas if product == 1 else [*formulas, str(product)]
+
+
+def _digits(number: str, bases: Sequence[Count]) -> list[str]:
+    """`number` in a mixed radix, most significant digit first."""
+    quotients = [" // ".join([number, *_factors(bases[position + 1 :])]) for position in range(len(bases))]
+    return quotients[:1] + [f"{quotient} % {base}" for quotient, base in zip(quotients[1:], bases[1:])]

@@ -1,0 +1,89 @@
+"""Chooses the shape of a reduction's block. `usual` is the number of points that a thread would take anyway."""
+
+from __future__ import annotations
+
+from fusee.ir.index import power_of_two
+from fusee.ir.kernel.expr import REDUCED
+from fusee.ir.kernel.kernel import Kernel, bits, points
+from fusee.ir.targets.gpu import MOST_WARPS, WARP, Gpu, Shape
+
+MOST_THREADS = MOST_WARPS * WARP
+
+
+def shape_down_columns(kernel: Kernel, usual: int, gpu: Gpu) -> Shape:
+    """For a reduction whose memory is contiguous along the last parallel axis."""
+    length, width = points(kernel.reduced), kernel.parallel[-1].extent
+    if width <= gpu.narrow_matrix and length > gpu.long_column:
+        columns = power_of_two(width)
+        per_thread = gpu.scan_of_many.per_thread if kernel.is_ordered else gpu.vector_points
+        return Shape(columns, gpu.column_points // columns, per_thread)
+    if not kernel.is_single_sweep and (shape := _held_columns(kernel, usual, gpu)):
+        return shape
+    has_many_columns = points(kernel.parallel) > WARP * gpu.programs
+    if kernel.is_ordered and length > gpu.short_column:
+        return gpu.scan_of_many if has_many_columns else gpu.scan_of_few
+    if length > gpu.long_column and not (has_many_columns and kernel.is_single_sweep):
+        return gpu.few_columns
+    return _streamed_columns(kernel, gpu)
+
+
+def _columns_in_block(kernel: Kernel, gpu: Gpu) -> int:
+    total, width = points(kernel.parallel), kernel.parallel[-1].extent
+    filling = min(gpu.most_columns, power_of_two(total // gpu.programs))
+    columns = min(power_of_two(total), max(WARP, filling))
+    while columns > WARP and width >= WARP and -width % columns > width // gpu.idle_share:
+        columns //= 2
+    return columns
+
+
+def _held_columns(kernel: Kernel, usual: int, gpu: Gpu) -> Shape | None:
+    """A block of whole columns, which stay in registers between sweeps."""
+    length = power_of_two(points(kernel.reduced))
+    if length <= gpu.held_column:
+        fewest = 2 * WARP if length <= gpu.short_held_column else WARP
+        columns = min(_columns_in_block(kernel, gpu), max(fewest, gpu.column_points // length))
+        per_thread = max(gpu.vector_points, columns * length // gpu.held_threads)
+        return Shape(columns, length, min(gpu.most_per_thread, per_thread))
+    longest = gpu.thin_threads * min(usual, gpu.per_thread)
+    return Shape(gpu.thin_block, length, gpu.thin_block * longest // MOST_THREADS) if length <= longest else None
+
+
+def _streamed_columns(kernel: Kernel, gpu: Gpu) -> Shape:
+    total, columns = points(kernel.reduced), _columns_in_block(kernel, gpu)
+    has_column_for_each_thread = columns >= gpu.threads
+    if has_column_for_each_thread and total <= gpu.short_column and not kernel.is_ordered:
+        return Shape(columns, 1, gpu.vector_points)
+    block = gpu.column_points // 2 if has_column_for_each_thread else gpu.column_points
+    length = min(power_of_two(total), block // columns)
+    while length > 1 and -total % length > total // gpu.ragged_share:
+        length //= 2
+    return Shape(columns, length, min(gpu.per_thread, max(gpu.vector_points, columns * length // gpu.threads)))
+
+
+def shape_along_rows(kernel: Kernel, usual: int, gpu: Gpu) -> Shape:
+    total, parallel = points(kernel.parallel), bits(kernel.parallel)
+    length, most_rows = power_of_two(points(kernel.reduced)), power_of_two(total // gpu.programs)
+    swept = [address for address in kernel.addresses if address.axes & REDUCED]
+    if length > gpu.pair_length and total > gpu.fewest_pair_rows and not any(each.axes & parallel for each in swept):
+        rows = min(gpu.pair_rows, most_rows)
+        return Shape(rows, gpu.pair_points // rows, usual if len(kernel.reductions) == 1 else gpu.per_thread_crowded)
+    if length > (gpu.streamed_row if kernel.is_single_sweep else gpu.held_row_threads * usual):
+        return _streamed_row(length, total, usual, gpu)
+    if length > gpu.row_points:
+        return Shape(1, length, 2 * usual)
+    if length < gpu.tiny_row or most_rows == 1:
+        return Shape(min(gpu.row_points // length, most_rows), length, usual)
+    # The fewer warps a row spans, the less they exchange. But a GPU can't start very small programs fast enough.
+    if length <= gpu.pair_length and not any(each.axes & parallel == parallel for each in swept):
+        per_thread = gpu.most_per_thread // 2 if kernel.point_cost > gpu.heavy_cost else gpu.most_per_thread
+        return Shape(min(gpu.pair_points // length, most_rows), length, per_thread)
+    return Shape(min(max(1, gpu.threads * usual // length), most_rows), length, 2 * usual)
+
+
+def _streamed_row(length: int, rows: int, usual: int, gpu: Gpu) -> Shape:
+    """A GPU has too few registers for masks to overlap many masked loads in a thread, so it takes more threads."""
+    per_thread = max(gpu.per_thread_crowded, usual // 2)
+    threads = MOST_THREADS
+    if rows >= gpu.programs:
+        threads = min(MOST_THREADS, max(gpu.threads, length // (gpu.streamed_trips * per_thread)))
+    return Shape(1, per_thread * threads, per_thread)

@@ -1,0 +1,102 @@
+"""Prints reductions and scans, which run along the block's second side."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from fusee.backends.triton import workarounds
+from fusee.backends.triton.frame import FIRST, SECOND, Frame
+from fusee.backends.triton.spelling import combined, literal
+from fusee.ir import dtypes
+from fusee.ir.kernel.expr import Reduce, Scan
+from fusee.ir.kernel.statements import Sweep
+
+
+class Totals:
+    def __init__(self, frame: Frame) -> None:
+        self.frame = frame
+        self._carries: dict[Scan, str] = {}  # from one trip to the next
+
+    @contextlib.contextmanager
+    def sweep(self, sweep: Sweep) -> Iterator[None]:
+        """Prints what goes around the sweep's body."""
+        frame = self.frame
+        if frame.in_one_trip:
+            yield
+            for reduction in sweep.reductions:
+                frame.names[reduction] = frame.fresh("v", self._across(reduction, self._term(reduction)))
+            return
+        running = {reduction: self._start(reduction) for reduction in sweep.reductions}
+        for scan in (statement for statement in sweep.body if isinstance(statement, Scan)):
+            shape = frame.shape(frame.sides_along(scan.args[0].axes) - {SECOND})
+            self._carries[scan] = frame.fresh("carry", literal(_identity(scan), shape))
+        with frame.writer.block(f"for start in {self._trips()}"):
+            frame.open_side(SECOND, "start + ")
+            yield
+            for reduction, (total, lost) in running.items():
+                term = frame.fresh("v", self._term(reduction))
+                if lost:
+                    frame.line(f"{lost} += ({total} - ({total} + {term})) + {term}")
+                frame.line(f"{total} = {combined(reduction.combine, reduction.dtype, total, term)}")
+        for reduction, (total, lost) in running.items():
+            if lost:  # once the total is infinite its error is NaN
+                frame.line(f"{total} += tl.where({lost} - {lost} == 0, {lost}, 0.0)")
+            frame.names[reduction] = frame.fresh("v", self._across(reduction, total))
+
+    def _start(self, reduction: Reduce) -> tuple[str, str | None]:
+        """Defines a total for each lane and, for a compensated sum, its rounding error."""
+        frame, split = self.frame, self.frame.kernel.split
+        sides = frame.sides_along(reduction.axes | (split.part.bit if split else 0))
+        start = literal(_identity(reduction), frame.shape(sides | {SECOND}))
+        is_float_sum = reduction.combine == "add" and reduction.dtype.kind == "f"
+        is_compensated = is_float_sum and frame.may_exceed(frame.blocks.sides[SECOND], frame.gpu.plain_sum)
+        return frame.fresh("total", start), frame.fresh("lost", start) if is_compensated else None
+
+    def _trips(self) -> str:
+        frame, side = self.frame, self.frame.blocks.sides[SECOND]
+        bounds = f"0, {frame.count(side.axes)}, {side.block}"
+        if frame.walks_singly(side):
+            return f"tl.range({bounds}, loop_unroll_factor={frame.gpu.single_unroll})"
+        return f"range({bounds})"
+
+    def scan(self, scan: Scan) -> str:
+        frame = self.frame
+        terms = frame.fresh("v", self._term(scan))
+        if FIRST in frame.sides_along(scan.args[0].axes) or frame.blocks.sides[FIRST].block == 1:
+            scanned = f"tl.associative_scan({terms}, 1, {self._helper(scan)})"
+        else:
+            either = f"{frame.name}_either"
+            frame.helpers[either] = "a"
+            scanned = workarounds.scan_of_shared_row(terms, self._helper(scan), either, frame.fresh)
+        if frame.in_one_trip:
+            return scanned
+        carry, helper = self._carries[scan], self._helper(scan)
+        result = frame.fresh("v", f"{helper}({carry}, {scanned})")
+        frame.line(f"{carry} = {helper}({carry}, {self._across(scan, terms)})")
+        return result
+
+    def _helper(self, total: Reduce | Scan) -> str:
+        name = f"{self.frame.name}_{total.combine}_{total.dtype.name}"
+        self.frame.helpers[name] = combined(total.combine, total.dtype, "a", "b")
+        return name
+
+    def _term(self, total: Reduce | Scan) -> str:
+        """What it takes from each lane."""
+        frame, (value,) = self.frame, total.args
+        text = frame.text(value)
+        if SECOND in frame.masks:
+            return f"tl.where({frame.masks[SECOND]}, {text}, {frame.constant(_identity(total))})"
+        return text if SECOND in frame.sides_along(value.axes) else f"tl.broadcast({text}, y)[0]"
+
+    def _across(self, total: Reduce | Scan, block: str) -> str:
+        if total.combine == "add" and total.dtype.itemsize >= 4:  # `tl.sum` would widen a narrower type
+            return f"tl.sum({block}, 1, keep_dims=True)"
+        return f"tl.reduce({block}, 1, {self._helper(total)}, keep_dims=True)"
+
+
+def _identity(total: Reduce | Scan) -> np.generic:
+    identity = dtypes.identity if isinstance(total, Reduce) else dtypes.scan_identity
+    return identity(total.combine, total.dtype)

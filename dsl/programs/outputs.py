@@ -1,0 +1,155 @@
+"""Where each leaf of a call's results comes from."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fusee.ir import ops
+from fusee.ir.graph import Node
+from fusee.ir.layout import Layout, contiguous
+from fusee.ir.plan.ownership import origin
+from fusee.programs.arguments import Group
+from fusee.tracing.cells import Cell, PartCell
+from fusee.tracing.context import Trace
+from fusee.tracing.operands import copied, lift
+from fusee.tracing.scalars import Scalar, prologue_number
+from fusee.tracing.tracer import Tracer, cell_of, is_writeable, layout_of, order_of, picks_of, scalar_type
+
+
+@dataclass(frozen=True)
+class Fixed:
+    value: Any
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """One of the prologue's values."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Argument:
+    """The very leaf that was passed."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class _View:
+    number: int
+    layout: Layout
+    shift: int | None  # the prologue's value that is added to the layout's offset
+    writeable: bool
+    scalar: type | None  # what a 0-d value is converted to on the host
+
+
+class ViewOfGroup(_View):
+    """Of the memory of some arguments."""
+
+
+@dataclass(frozen=True)
+class ViewOfResult(_View):
+    """Of one of the graph's outputs."""
+
+    is_whole: bool
+
+
+Output: TypeAlias = Fixed | Replayed | Argument | ViewOfGroup | ViewOfResult
+
+
+class OutputFinder:
+    """Adds to the graph's outputs whatever can't be returned in another way."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        groups: Sequence[Group],
+        cells: Sequence[Cell],
+        stand_ins: Sequence[Any],
+        donated: Collection[int],
+    ) -> None:
+        self.trace, self.graph, self.groups, self.donated = trace, trace.graph, groups, donated
+        unmoved = {cell: n for n, cell in enumerate(cells) if cell.node.device == self.graph.inputs[n].device}
+        arrays = [(position, x) for position, x in enumerate(stand_ins) if type(x) is Tracer]
+        self.positions = {id(x): position for position, x in arrays if cell_of(x) in unmoved}
+        self.in_groups = {cell: number for cell, number in unmoved.items() if not groups[number].is_packed}
+        self.in_results: dict[Cell, int] = {}
+
+    def outputs(self, leaves: Sequence[Any]) -> list[Output]:
+        values = [leaf if self._stays_on_host(leaf) else lift(leaf) for leaf in leaves]
+        sharers = collections.Counter(cell_of(x) for x in values if type(x) is Tracer)
+        return [self._output(x, sharers) for x in values]
+
+    def _stays_on_host(self, leaf: Any) -> bool:
+        """Python scalars do, and so do NumPy's if the call does."""
+        if type(leaf) is Tracer:
+            return False
+        is_python = leaf.__class__ in (int, float, complex, bool)
+        return is_python or (isinstance(leaf, np.generic) and self.trace.device == "cpu")
+
+    def _output(self, x: Any, sharers: collections.Counter[Cell]) -> Output:
+        if type(x) is Scalar:
+            return Replayed(prologue_number(x))
+        if type(x) is not Tracer:
+            return Fixed(x)
+        if id(x) in self.positions:
+            return Argument(self.positions[id(x)])
+        cell, scalar = cell_of(x), scalar_type(x)
+        writeable = is_writeable(x) and not _is_part_of_argument(cell)
+        self.trace.adopt(cell.node, cell.trace)
+        is_picked_by_data = any(not isinstance(pick.place, Scalar) for pick in picks_of(x))
+        if is_picked_by_data or (sharers[cell] == 1 and self._wastes_memory(x)):
+            x = copied(x, order_of(x))
+        return self._view(x, writeable, scalar)
+
+    def _wastes_memory(self, x: Tracer) -> bool:
+        """Whether it is a part of a value that needn't otherwise be made whole."""
+        cell = cell_of(x)
+        if cell in self.in_groups or (cell.is_pinned and not cell.is_argument):  # a copy wouldn't be pinned
+            return False
+        return x.size < cell.node.size and not isinstance(cell.node.op, (ops.Matmul, ops.Result))
+
+    def _view(self, x: Tracer, writeable: bool, scalar: type | None) -> Output:
+        cell, layout, shift = cell_of(x), layout_of(x), _shift(x)
+        if cell not in self.in_groups and cell not in self.in_results:
+            self._place(cell)
+        if cell in self.in_groups:
+            return ViewOfGroup(self.in_groups[cell], layout, shift, writeable, scalar)
+        is_whole = layout == contiguous(cell.node.shape) and shift is None and writeable
+        return ViewOfResult(self.in_results[cell], layout, shift, writeable, scalar, is_whole)
+
+    def _place(self, cell: Cell) -> None:
+        if (number := self._donor(cell.node)) is not None:
+            self.groups[number].is_written, self.graph.writes[number] = True, cell.node
+            self.in_groups[cell] = number
+        else:
+            self.in_results[cell] = len(self.graph.outputs)
+            self.graph.outputs.append(cell.node)
+
+    def _donor(self, node: Node) -> int | None:
+        """The donated input that `node` is an update of. It can be updated in place, and returned."""
+        first = origin(node)
+        if first is node or first not in self.graph.inputs:
+            return None
+        number = self.graph.inputs.index(first)
+        group = self.groups[number]
+        is_free = number not in self.graph.writes and not group.is_packed
+        return number if is_free and all(position in self.donated for position in group.positions) else None
+
+
+def _is_part_of_argument(cell: Cell) -> bool:
+    """The real part of an argument is returned as a copy, so a write to it must not pass for one to the argument."""
+    return type(cell) is PartCell and cell.whole.is_argument
+
+
+def _shift(x: Tracer) -> int | None:
+    """The prologue's value that holds the offset of what Python scalars pick."""
+    picks: Sequence[Any] = picks_of(x)
+    offset: Any = sum((pick.place % pick.extent) * pick.stride for pick in picks)
+    return prologue_number(offset) if picks else None

@@ -1,0 +1,222 @@
+"""The one way to run a program: straight-line Python, written for it, with all that can be decided already decided.
+
+For `x * y` on NumPy arrays, the lines are:
+
+    out = empty((8,), float64)
+    if slots := start(shape, (id(x), id(y), id(out))): finish(slots)
+    return out
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias, assert_never
+
+from fusee.ir.errors import located
+from fusee.ir.layout import Layout, NDArray
+from fusee.ir.plan.steps import Place
+from fusee.ir.source import user_line
+from fusee.programs import arguments
+from fusee.programs.arguments import Group
+from fusee.programs.outputs import Argument, Fixed, Output, Replayed, ViewOfGroup, ViewOfResult
+from fusee.programs.reference import Reference
+from fusee.programs.script import Script, tuple_of
+from fusee.programs.staging import Staged
+from fusee.runtime import storage
+from fusee.runtime.checks import Outcome
+from fusee.runtime.executable import CpuExecutable
+from fusee.runtime.gpu_executable import GpuExecutable
+from fusee.values import trees
+from fusee.values.array_base import ArrayBase, wrap_numpy
+from fusee.values.containers import put
+from fusee.values.structures import LEAF, Structure, TupleOf
+
+AnyExecutable: TypeAlias = CpuExecutable | GpuExecutable | Reference
+
+
+class Convention(NamedTuple):
+    """What is known about the arrays of every call that a program serves."""
+
+    array_class: type[ArrayBase]
+    ours: frozenset[int]  # the positions of the leaves of that class
+    donated: frozenset[int]
+
+
+class RunWriter:
+    """Adds the lines to a script that has defined `leaves`, and `admitted` if the program has scalars."""
+
+    def __init__(
+        self, script: Script, leaves: Sequence[str], staged: Staged, convention: Convention, executable: AnyExecutable
+    ) -> None:
+        self.script, self.leaves, self.staged, self.executable = script, leaves, staged, executable
+        self.array_class, self.ours, self.donated = convention
+        self.on_gpu = isinstance(executable, GpuExecutable)
+        self.gives_numpy = not self.on_gpu and not self.ours
+        self.parameters = "admitted[1]" if staged.prologue.parameters else "()"
+
+    def write(self, containers: str) -> None:
+        script, groups = self.script, self.staged.groups
+        for group in groups:
+            self._check_writeable(group)
+        firsts = [self.leaves[group.first.position] for group in groups]
+        inputs = [script.define(script.call(arguments.packed, x)) if g.is_packed else x for x, g in zip(firsts, groups)]
+        results = self._execute(inputs)
+        for first, copy, group in zip(firsts, inputs, groups):
+            if group.is_packed and group.is_written:
+                script.line(f"{first}[...] = {copy}")
+        outputs = [self._output(output, results) for output in self.staged.outputs]
+        if donated := sorted(self.donated & self.ours):
+            outputs = list(map(script.define, outputs))
+            for position in donated:
+                script.line(f"{self.leaves[position]}._memory.is_donated = True")
+        script.line(f"return {self._result(outputs, containers)}")
+
+    def _check_writeable(self, group: Group) -> None:
+        """A read-only view may share memory with a written array."""
+        if group.is_written:
+            flags = [
+                f"{self.leaves[p]}.{'_writeable' if p in self.ours else 'flags.writeable'}" for p in group.positions
+            ]
+            error = self.script.call(_read_only, self.script.constant(self.staged.labels[group.first.position]))
+            self.script.line(f"if not ({' or '.join(flags)}): raise {error}")
+
+    def _execute(self, inputs: Sequence[str]) -> list[str]:
+        """Gives the memory of each of the graph's outputs."""
+        script, executable, count = self.script, self.executable, len(self.staged.graph.outputs)
+        match executable:
+            case CpuExecutable():
+                arrays = self._on_host(inputs)
+                fresh = [script.define(script.call(allocate)) for allocate in executable.allocators]
+                words = [f"id({name})" for name in (*arrays, *fresh)]
+                if self.staged.prologue.parameters:
+                    words.append(f"*{self.parameters}")
+                start = script.call(executable.start, script.constant(executable.shape), tuple_of(words))
+                script.line(f"if slots := {start}: {script.call(executable.finish, 'slots')}")
+                return fresh[:count]
+            case GpuExecutable():
+                spans = [self._span(x, group) for x, group in zip(inputs, self.staged.groups)]
+                memories, addresses = tuple_of(span[0] for span in spans), tuple_of(span[1] for span in spans)
+                script.line(f"results, outcome = {script.call(executable.run, memories, addresses, self.parameters)}")
+            case Reference():
+                script.line(
+                    f"results = {script.call(executable.run, tuple_of(self._on_host(inputs)), self.parameters)}"
+                )
+            case _:
+                assert_never(executable)
+        return [f"results[{number}]" for number in range(count)]
+
+    def _on_host(self, inputs: Sequence[str]) -> list[str]:
+        return [
+            self.script.define(f"{x}._numpy({group.is_written})") if group.first.position in self.ours else x
+            for x, group in zip(inputs, self.staged.groups)
+        ]
+
+    def _span(self, x: str, group: Group) -> tuple[str, str]:
+        """Its storage, and the address of its lowest element."""
+        if group.first.position in self.ours:
+            memory = self.script.define(f"{x}._storage")
+            return memory, f"{memory}.address + {x}._lowest"
+        memory = self.script.define(f"{self.script.call(storage.of_numpy, x)}[0]")
+        return memory, f"{memory}.address"
+
+    def _output(self, output: Output, results: Sequence[str]) -> str:
+        match output:
+            case Fixed():
+                return self.script.constant(output.value)
+            case Replayed():
+                return f"admitted[0][{output.number}]"
+            case Argument():
+                return self._of_argument(self.leaves[output.position], output.position, None)
+            case ViewOfGroup():
+                return self._view_of_group(output)
+            case ViewOfResult():
+                return self._view_of_result(output, results[output.number])
+            case _:
+                assert_never(output)
+
+    def _window(self, layout: Layout, shift: int | None) -> str:
+        fixed = self.script.constant(layout)
+        return fixed if shift is None else self.script.call(_shifted, fixed, f"admitted[0][{shift}]")
+
+    def _view_of_group(self, output: ViewOfGroup) -> str:
+        script, group = self.script, self.staged.groups[output.number]
+        position = group.first.position
+        operands = self.leaves[position], script.constant(group), self._window(output.layout, output.shift)
+        if position in self.ours:
+            view = script.call(_view_of_ours, *operands, str(output.writeable), str(position in self.donated))
+        else:
+            view = script.call(_view_of_numpy, *operands, str(output.writeable))
+        return self._of_argument(view, position, output.scalar)
+
+    def _of_argument(self, view: str, position: int, scalar: type | None) -> str:
+        if position not in self.ours:
+            view = self._from_numpy(view, scalar)
+        return self.script.call(_carrying, view, "outcome") if self.on_gpu else view
+
+    def _view_of_result(self, output: ViewOfResult, result: str) -> str:
+        script, layout, is_whole = self.script, output.layout, output.is_whole
+        place: Place | None = None if isinstance(self.executable, Reference) else self.executable.results[output.number]
+        if place and place.layout.size != place.buffer.size:
+            layout, is_whole = _shifted(layout, place.layout.offset), False
+        window = self._window(layout, output.shift)
+        if place and self.on_gpu:
+            return script.call(
+                self.array_class, result, window, script.constant(place.buffer.dtype), str(output.writeable)
+            )
+        view = result if is_whole else script.call(_view_of_result, result, window, str(output.writeable))
+        return self._from_numpy(view, output.scalar)
+
+    def _from_numpy(self, array: str, scalar: type | None) -> str:
+        if not self.gives_numpy:
+            return self.script.call(wrap_numpy, self.script.constant(self.array_class), array)
+        return self.script.call(scalar, f"{array}[()]") if scalar else array
+
+    def _result(self, outputs: Sequence[str], containers: str) -> str:
+        result, *rebound = self.staged.structure.children
+        if not rebound and result == LEAF:
+            return outputs[0]
+        if not rebound and result == Structure(TupleOf(tuple), (LEAF,) * len(outputs)):
+            return tuple_of(outputs)
+        return self.script.call(_rebuilt, self.script.constant(self.staged), tuple_of(outputs), containers)
+
+
+def _read_only(label: str) -> Exception:
+    message = f"assignment destination is read-only: the function writes {label}. Pass a copy."
+    return located(ValueError, message, user_line())
+
+
+def _shifted(layout: Layout, shift: int) -> Layout:
+    return layout._replace(offset=layout.offset + int(shift))
+
+
+def _view_of_result(result: NDArray, layout: Layout, writeable: bool) -> NDArray:
+    view = layout.of(result)
+    view.flags.writeable = writeable
+    return view
+
+
+def _view_of_numpy(first: NDArray, group: Group, layout: Layout, writeable: bool) -> NDArray:
+    view = layout.of(group.memory(first))
+    view.flags.writeable &= writeable
+    return view
+
+
+def _view_of_ours(first: ArrayBase, group: Group, layout: Layout, writeable: bool, is_donated: bool) -> ArrayBase:
+    memory = first._memory.successor() if is_donated else first._memory
+    layout = _shifted(layout, first._layout.offset - group.first.layout.offset)
+    return type(first)(memory, layout, first.dtype, writeable and first._writeable)
+
+
+def _carrying(x: ArrayBase, outcome: Outcome | None) -> ArrayBase:
+    """An argument that is returned carries the call's error, though the argument itself doesn't."""
+    if outcome is None or x._memory.outcome is outcome:
+        return x
+    return type(x)(storage.Alias(x._memory, outcome), x._layout, x.dtype, x._writeable)
+
+
+def _rebuilt(staged: Staged, outputs: Sequence[Any], containers: list[Any]) -> Any:
+    """The result's tree. Items and attributes that the function rebound are set in the arguments."""
+    result, *rebound = trees.unflatten(staged.structure, iter(outputs), containers)
+    for (number, key), value in zip(staged.rebinds, rebound):
+        put(containers[number], key, value)
+    return result

@@ -1,0 +1,47 @@
+"""Writes a Python function line by line. Values reach it only as names bound to them, never as text."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+
+class Script:
+    def __init__(self, name: str, *parameters: str) -> None:
+        self.lines = [f"def {name}({', '.join(parameters)}):"]
+        self._name, self._values = name, dict[str, Any](__name__=__name__)
+        self._numbers = itertools.count()
+
+    def line(self, text: str) -> None:
+        self.lines.append(f"    {text}")
+
+    def fresh(self) -> str:
+        return f"x{next(self._numbers)}"
+
+    def constant(self, value: Any) -> str:
+        name = f"k{next(self._numbers)}"
+        self._values[name] = value
+        return name
+
+    def call(self, function: Callable[..., Any], *arguments: str) -> str:
+        return f"{self.constant(function)}({', '.join(arguments)})"
+
+    def define(self, formula: str) -> str:
+        name = self.fresh()
+        self.line(f"{name} = {formula}")
+        return name
+
+    def unpack(self, sequence: str, count: int) -> list[str]:
+        names = [self.fresh() for _ in range(count)]
+        if names:
+            self.line(f"{tuple_of(names)} = {sequence}")
+        return names
+
+    def function(self) -> Callable[..., Any]:
+        exec("\n".join(self.lines), self._values)
+        return self._values.pop(self._name)  # left there, it would be in a cycle with its globals
+
+
+def tuple_of(items: Iterable[str]) -> str:
+    return f"({''.join(f'{item}, ' for item in items)})"

@@ -1,0 +1,115 @@
+"""A cell: the memory that traced arrays are views of. It holds a node of the graph.
+
+A write gives the cell a new node, so every view sees it and mutation is recorded as pure updates.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fusee.ir import build, ops
+from fusee.ir.dtypes import I64
+from fusee.ir.errors import UnsupportedError
+from fusee.ir.graph import Node
+from fusee.ir.layout import Layout, contiguous
+from fusee.tracing import context
+from fusee.tracing.context import Trace
+from fusee.tracing.scalars import Scalar, parameter_node
+
+
+class Pick(NamedTuple):
+    """An axis that was indexed by a scalar known only when the program runs."""
+
+    place: Scalar | Cell  # which holds one int64
+    extent: int
+    stride: int
+
+    def node(self) -> Node:
+        return parameter_node(self.place, I64) if isinstance(self.place, Scalar) else self.place.read(contiguous(()))
+
+
+def with_picked_axes(layout: Layout, picks: Sequence[Pick]) -> Layout:
+    """`layout` with those axes put back in front."""
+    extents, strides = [pick.extent for pick in picks], [pick.stride for pick in picks]
+    return Layout((*extents, *layout.shape), (*strides, *layout.strides), layout.offset).canonical()
+
+
+class Cell:
+    __slots__ = ("trace", "node", "is_argument", "is_pinned")
+
+    def __init__(self, trace: Trace, node: Node, is_argument: bool = False, is_pinned: bool = False) -> None:
+        self.trace, self.node, self.is_argument, self.is_pinned = trace, node, is_argument, is_pinned
+
+    def require_trace(self) -> None:
+        if not self.trace.is_open or not context.active_trace():
+            raise context.escaped(self.node.line)
+
+    def read(self, layout: Layout, picks: Sequence[Pick] = (), indices: Sequence[Node] = ()) -> Node:
+        """The window `layout`, whose leading axes `indices` pick along."""
+        self.require_trace()
+        is_own = type(self) is Cell and self.trace is context.active_trace()
+        if is_own and not picks and not indices and layout == contiguous(self.node.shape):
+            return self.node  # no node is added, so the user's line needn't be found
+        trace = context.current()
+        base = trace.adopt(self.node, self.trace)
+        if not picks and not indices:
+            return build.view(trace.graph, base, layout)
+        return trace.graph.add(ops.Gather(with_picked_axes(layout, picks)), base, *_all_indices(picks, indices))
+
+    def write(
+        self,
+        value: Node,
+        layout: Layout,
+        picks: Sequence[Pick] = (),
+        indices: Sequence[Node] = (),
+        combine: str | None = None,
+    ) -> None:
+        trace = context.current()
+        if self.trace is not trace:
+            trace.adopt(self.node, self.trace)
+            raise UnsupportedError(
+                "a function passed to control flow or to a transformation writes into an array from outside it. "
+                "Pass the array in, as an operand or in the carry, and return it."
+            )
+        graph = trace.graph
+        if self.is_pinned and self.node.device and value.device not in (None, self.node.device):
+            value = graph.add(ops.Transfer(self.node.device), value)
+        keeps_memory = self.is_argument or self.is_pinned
+        if not (keeps_memory or picks or indices) and layout.is_whole(self.node.shape):
+            self.node = graph.add(ops.Copy(), build.reshape(graph, value, self.node.shape))
+            return
+        places = _all_indices(picks, indices)
+        self.node = graph.add(ops.Update(with_picked_axes(layout, picks), combine), self.node, value, *places)
+
+
+def _all_indices(picks: Sequence[Pick], indices: Sequence[Node]) -> list[Node]:
+    picked = [pick.node() for pick in picks]
+    if indices:
+        picked = [build.broadcast(context.current().graph, index, indices[0].shape) for index in picked]
+    return [*picked, *indices]
+
+
+class PartCell(Cell):
+    """The real or the imaginary parts of a complex cell. Reads and writes go through to that one."""
+
+    __slots__ = ("whole", "part", "_seen")
+
+    def __init__(self, whole: Cell, part: str) -> None:
+        self.trace, self.is_argument, self.whole, self.part = whole.trace, False, whole, part
+        self.is_pinned = False
+        self._seen = whole.node, self._of(part)
+
+    def _of(self, part: str) -> Node:
+        return self.trace.graph.add(build.elementwise(part), self.whole.node)
+
+    @property
+    def node(self) -> Node:
+        if self._seen[0] is not self.whole.node:
+            self._seen = self.whole.node, self._of(self.part)
+        return self._seen[1]
+
+    @node.setter
+    def node(self, value: Node) -> None:
+        parts = (value, self._of("imag")) if self.part == "real" else (self._of("real"), value)
+        self.whole.write(self.trace.graph.add(build.elementwise("complex"), *parts), contiguous(value.shape))

@@ -1,0 +1,1 @@
+"""Internal: functions of functions: derivatives, `vmap` and control flow."""

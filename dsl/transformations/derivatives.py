@@ -1,0 +1,326 @@
+"""Derivatives, with JAX's signatures. A function that is differentiated works on copies of its arguments."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusee import modes
+from fusee.calling import pickling
+from fusee.calling.jitted import jit
+from fusee.ir import build, derivatives, dtypes, ops
+from fusee.ir.control import Checkpoint, CustomVjp
+from fusee.ir.graph import Node, Type
+from fusee.tracing import context
+from fusee.tracing.operands import converted, lift
+from fusee.tracing.tracer import from_node, is_weak, node_of
+from fusee.transformations.mapping import vmap
+from fusee.transformations.regions import Traced, closed, copies, leaves_of, stand_in, trace_region, transformed
+from fusee.values import trees
+from fusee.values.structures import LEAF, Structure, TupleOf, leaf_count, paths
+
+Function = Callable[..., Any]
+
+
+def _traced(fun: Function, primals: Sequence[Any], has_aux: bool) -> tuple[Traced, list[Node], Structure]:
+    """The trace of `fun` as a pair of a result and aux, the nodes of its arguments, and their structure."""
+    leaves, structure = leaves_of(tuple(primals))
+    nodes = [node_of(lift(x)) for x in leaves]
+    for node, path in zip(nodes, paths(structure, "argument ")):
+        if dtypes.kind(node.dtype) != "f":
+            raise TypeError(
+                f"a derivative needs real floats, but differentiated {path} is {node.dtype}. "
+                "Convert it (write 2.0 for 2), or leave it out of argnums."
+            )
+
+    def paired(given: list[Any]) -> Any:
+        result = fun(*trees.unflatten(structure, iter(given)))
+        if has_aux and not (isinstance(result, (tuple, list)) and len(result) == 2):
+            raise TypeError("with has_aux=True the function must return a pair: the result and the auxiliary data")
+        return tuple(result) if has_aux else (result, None)
+
+    return trace_region(paired, nodes, leaves, orders=1), nodes, structure
+
+
+def _matching(tree: Any, structure: Structure, like: Sequence[Node], what: str) -> list[Node | None]:
+    """The nodes of tangents or cotangents. Those of integers are ignored."""
+    nodes: list[Node | None] = []
+    for x, primal, path in zip(leaves_of(tree, structure, what)[0], like, paths(structure, what)):
+        x = converted(x, primal.dtype) if is_weak(x) else lift(x)
+        if derivatives.is_differentiable(primal) and (x.shape, x.dtype) != primal.type:
+            raise TypeError(f"{path} must be {primal.type}, not {Type(x.shape, x.dtype)}")
+        nodes.append(node_of(x) if derivatives.is_differentiable(primal) else None)
+    return nodes
+
+
+def _tree(structure: Structure, nodes: Sequence[Node | None], like: Sequence[Node]) -> Any:
+    graph = context.current().graph
+    filled = (node or build.zeros_like(graph, x) for node, x in zip(nodes, like))
+    return trees.unflatten(structure, (from_node(node, scalar=True) for node in filled))
+
+
+def jvp(fun: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False) -> tuple[Any, ...]:
+    """`fun(*primals)` and its derivative along `tangents`, and then the auxiliary data with `has_aux`."""
+    if not all(isinstance(x, (tuple, list)) for x in (primals, tangents)):
+        raise TypeError("jvp's primals and tangents must be tuples or lists, with one item for each argument")
+
+    def run(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, ...]:
+        traced, nodes, structure = _traced(fun, primals, has_aux)
+        region, captured = traced.closed()
+        given = [*_matching(tuple(tangents), structure, nodes, "tangents"), *[None] * len(captured)]
+        outputs, changes = derivatives.jvp(context.current().graph, region, nodes + captured, given)
+        result, aux = traced.rebuilt(outputs)
+        return (result, _tree(traced.structure.children[0], changes, outputs), aux)[: 2 + has_aux]
+
+    return transformed(fun, run)(primals, tangents)
+
+
+def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`fun(*primals)`, a function from its cotangent to those of `primals`, and the auxiliary data with `has_aux`."""
+    if not context.active_trace():
+        saved = copies(primals)
+        result, *aux = transformed(fun, lambda *args: vjp(fun, *args, has_aux=has_aux)[::2])(*saved)
+        return result, _eager_pullback(fun, saved, result, has_aux), *aux
+    traced, nodes, structure = _traced(fun, primals, has_aux)
+    (region, captured), owner = traced.closed(), context.current()
+    linearised = derivatives.linearise(
+        owner.graph, region, nodes + captured, [True] * len(nodes) + [False] * len(captured)
+    )
+
+    def pullback(cotangent: Any) -> Any:
+        given, trace = (
+            _matching(cotangent, traced.structure.children[0], linearised.outputs, "the cotangent"),
+            context.current(),
+        )
+        return _tree(
+            structure, derivatives.pull_back(trace.graph, linearised, given, lambda x: trace.adopt(x, owner)), nodes
+        )
+
+    result, aux = traced.rebuilt(linearised.outputs)
+    return (result, pullback, aux)[: 2 + has_aux]
+
+
+def _eager_pullback(fun: Function, primals: Any, result: Any, has_aux: bool) -> Function:
+    """Traced at once, so that it sees what `fun` closes over as it is now, whenever it is called."""
+    like, structure = leaves_of(result)
+
+    def uniform(cotangent: Any) -> Any:
+        """In the one form that was traced."""
+        leaves = leaves_of(cotangent, structure, "the cotangent")[0]
+        plain = [np.array(x, np.result_type(y), order="C") for x, y in zip(leaves, like)]
+        return trees.unflatten(structure, iter(plain))
+
+    pull = jit(lambda args, cotangent: vjp(fun, *args, has_aux=has_aux)[1](cotangent))
+    lowered = pull.lower(primals, uniform(result))
+    return lambda cotangent: lowered.compile()(primals, cotangent if context.active_trace() else uniform(cotangent))
+
+
+def _of_argnums(fun: Function, argnums: Any, rule: Callable[[Function, list[Any]], Any]) -> Function:
+    """A function that applies `rule` to `fun` of just the chosen arguments, and to those arguments."""
+    numbers = (argnums,) if isinstance(argnums, int) else tuple(argnums)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not all(-len(args) <= number < len(args) for number in numbers) or len(
+            {n % len(args) for n in numbers}
+        ) < len(numbers):
+            raise TypeError(f"argnums={argnums} doesn't suit a call with {len(args)} positional arguments")
+
+        def of_chosen(*chosen: Any) -> Any:
+            given = {number % len(args): x for number, x in zip(numbers, chosen)}
+            return fun(*(given[n] if n in given else copies(x) for n, x in enumerate(args)), **copies(kwargs))
+
+        return rule(of_chosen, [args[number] for number in numbers])
+
+    return transformed(fun, run)
+
+
+@pickling.transformation
+def value_and_grad(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
+    """A function that gives `fun`'s scalar result (paired with the auxiliary data with `has_aux`) and its gradient."""
+
+    def rule(function: Function, primals: list[Any]) -> Any:
+        value, pullback, *aux = vjp(function, *primals, has_aux=has_aux)
+        if not hasattr(value, "dtype") or value.shape or dtypes.kind(value.dtype) != "f":
+            found = Type(value.shape, value.dtype) if hasattr(value, "dtype") else type(value).__name__
+            raise TypeError(
+                f"grad needs a function that returns one real scalar, not {found}. Sum it, use has_aux, or use jacrev."
+            )
+        gradients = pullback(1.0)
+        return (value, *aux) if has_aux else value, gradients[0] if isinstance(argnums, int) else gradients
+
+    return _of_argnums(fun, argnums, rule)
+
+
+@pickling.transformation
+def grad(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
+    """A function that gives the gradient of `fun`'s scalar result, and the auxiliary data with `has_aux`."""
+    both = value_and_grad(fun, argnums, has_aux)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        value, gradient = both(*args, **kwargs)
+        return (gradient, value[1]) if has_aux else gradient
+
+    return transformed(fun, run)
+
+
+def _basis(leaves: Sequence[Any], position: int, structure: Structure, function: Function) -> list[Any]:
+    """The leaves of `function` at each unit vector of one leaf, stacked along a first axis."""
+    x = leaves[position]
+
+    def along(unit: Any) -> Any:
+        return function(
+            trees.unflatten(structure, (unit if n == position else np.zeros_like(y) for n, y in enumerate(leaves)))
+        )
+
+    units = context.current().graph.add(ops.Iota(x.size))
+    return trees.flatten(
+        vmap(along)((from_node(units)[:, None] == from_node(units)).astype(x.dtype).reshape(x.size, *x.shape))
+    )[0]
+
+
+def _jacobian(fun: Function, argnums: Any, has_aux: bool, forward: bool) -> Function:
+    def rule(function: Function, primals: list[Any]) -> Any:
+        if forward:
+            result, _, *aux = jvp(function, primals, primals, has_aux)
+        else:
+            result, pullback, *aux = vjp(function, *primals, has_aux=has_aux)
+        (inputs, inner), (outputs, outer) = leaves_of(tuple(primals)), leaves_of(result)
+        inputs, outputs = list(map(lift, inputs)), list(map(lift, outputs))
+        if forward:
+            columns = [
+                _basis(inputs, n, inner, lambda t: jvp(function, primals, t, has_aux)[1]) for n in range(len(inputs))
+            ]
+            blocks = [[np.moveaxis(column[n], 0, -1) for column in columns] for n in range(len(outputs))]
+        else:
+            blocks = [_basis(outputs, n, outer, pullback) for n in range(len(outputs))]
+        rows = [
+            trees.unflatten(inner, (block.reshape(y.shape + x.shape)[()] for block, x in zip(row, inputs)))
+            for row, y in zip(blocks, outputs)
+        ]
+        jacobian = trees.unflatten(outer, (row[0] if isinstance(argnums, int) else row for row in rows))
+        return (jacobian, *aux) if has_aux else jacobian
+
+    return _of_argnums(fun, argnums, rule)
+
+
+@pickling.transformation
+def jacfwd(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
+    """The Jacobian of `fun`, column by column in forward mode: best when there are few inputs."""
+    return _jacobian(fun, argnums, has_aux, forward=True)
+
+
+@pickling.transformation
+def jacrev(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
+    """The Jacobian of `fun`, row by row in reverse mode: best when there are few outputs."""
+    return _jacobian(fun, argnums, has_aux, forward=False)
+
+
+@pickling.transformation
+def hessian(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
+    """The second derivatives of `fun`."""
+    return jacfwd(jacrev(fun, argnums, has_aux), argnums, has_aux)
+
+
+def stop_gradient(x: Any) -> Any:
+    """`x`, a pytree, as a constant to every derivative."""
+    if not context.active_trace():
+        return x
+    leaves, structure = trees.flatten(x)
+    nodes = [node_of(lift(leaf)) for leaf in leaves]
+    stopped = [context.current().graph.add(ops.StopGradient(), node) for node in nodes]
+    return trees.unflatten(structure, map(stand_in, stopped, leaves))
+
+
+@pickling.transformation
+def checkpoint(fun: Function, *, prevent_cse: bool = True, static_argnums: int | Sequence[int] = ()) -> Function:
+    """`fun`, but reverse mode computes its intermediate values again rather than keep them.
+
+    The options are JAX's, and change nothing: every argument reaches `fun` as it was passed.
+    """
+
+    @functools.wraps(fun)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not context.active_trace():
+            return fun(*copies(args), **copies(kwargs))
+        traced = trace_region(lambda _: fun(*copies(args), **copies(kwargs)), (), ())
+        body, captured = traced.closed()
+        return traced.rebuilt(build.call(context.current().graph, Checkpoint(body), *captured))
+
+    return run
+
+
+class custom_vjp:
+    """`fun` with a reverse rule of its own, which `defvjp` gives."""
+
+    def __init__(self, fun: Function, nondiff_argnums: Sequence[int] = ()) -> None:
+        functools.update_wrapper(self, fun, updated=())
+        self._fun, self._fixed = fun, tuple(nondiff_argnums)
+        self._rules: tuple[Function, Function] | None = None
+
+    def __reduce__(self) -> Any:
+        return pickling.reduced(self, (custom_vjp, (self._fun, self._fixed), {"_rules": self._rules}))
+
+    def defvjp(self, fwd: Function, bwd: Function) -> None:
+        """`fwd(*args)` gives (result, residuals), and `bwd(*nondiff_args, residuals, cotangent)` the cotangents."""
+        self._rules = fwd, bwd
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        trace = modes.current.get().trace
+        if not (trace and trace.orders):
+            return self._fun(*args, **kwargs)
+        if self._rules is None:
+            raise TypeError("a custom_vjp function has no rule yet. Call its defvjp first.")
+        (fwd, bwd), bound = self._rules, inspect.signature(self._fun).bind(*args, **kwargs)
+        bound.apply_defaults()
+        args = bound.args
+        leaves, structure = leaves_of(tuple(x for n, x in enumerate(args) if n not in self._fixed))
+        nodes = [node_of(lift(x)) for x in leaves]
+
+        def called(function: Function, given: list[Any]) -> Any:
+            varying = iter(trees.unflatten(structure, iter(given)))
+            return function(*(x if n in self._fixed else next(varying) for n, x in enumerate(args)))
+
+        # The rules use up one derivative, so a rule that calls the function again comes to an end.
+        body = trace_region(functools.partial(called, self._fun), nodes, leaves)
+        forward = trace_region(lambda given: tuple(called(fwd, given)), nodes, leaves, orders=-1)
+        count = len(body.outputs)
+        if [x.type for x in forward.outputs[:count]] != [x.type for x in body.outputs] or len(
+            forward.structure.children
+        ) != 2:
+            raise TypeError("a custom_vjp's fwd must return a pair: a result like the function's, and the residuals")
+
+        def pulled(given: list[Any]) -> Any:
+            remaining = iter(given)
+            residuals, cotangent = (
+                trees.unflatten(forward.structure.children[1], remaining),
+                trees.unflatten(body.structure, remaining),
+            )
+            found = bwd(*(args[n] for n in self._fixed), residuals, cotangent)
+            if not isinstance(found, (tuple, list)) or len(found) != len(structure.children):
+                raise TypeError(
+                    f"a custom_vjp's bwd must return a tuple of {len(structure.children)} cotangents, "
+                    "one for each argument"
+                )
+            shares: list[Node | None] = []
+            for share, child in zip(found, structure.children):
+                own = nodes[len(shares) :][: leaf_count(child)]
+                shares += [None] * len(own) if share is None else _matching(share, child, own, "a cotangent from bwd")
+            return _tree(Structure(TupleOf(tuple), (LEAF,) * len(nodes)), shares, nodes)
+
+        backward = trace_region(
+            pulled,
+            forward.outputs[count:] + body.outputs,
+            forward.kinds[count:] + list(map(_strong, body.kinds)),
+            orders=-1,
+        )
+        captured = list(body.region.captures | forward.region.captures | backward.region.captures)
+        graphs = [closed(each.region, each.outputs, captured) for each in (body, forward, backward)]
+        return body.rebuilt(build.call(context.current().graph, CustomVjp(*graphs, len(nodes)), *nodes, *captured))  # type: ignore[call-arg,arg-type]
+
+
+def _strong(kind: Any) -> Any:
+    return np.float64(0) if is_weak(kind) else kind

@@ -1,0 +1,38 @@
+"""The memory that kernels load from and store to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from fusee.ir.dtypes import DType
+from fusee.ir.layout import NDArray
+
+# A plan has the first four. A shared kernel has pointers in their place, and a backend may add local arrays.
+Role: TypeAlias = Literal["argument", "result", "constant", "temporary", "pointer", "local"]
+
+
+@dataclass(eq=False)
+class Buffer:
+    dtype: DType
+    size: int
+    device: str
+    role: Role = "temporary"
+    label: str = ""
+    value: NDArray | None = None  # of a constant
+    note: str = ""  # why the value is in memory
+    aligned: bool = True  # to 16 bytes
+    is_transferred: bool = False  # a transfer allocates it, apart from the arena, to overlap with other work
+    is_pinned: bool = False  # page-locked host memory, also apart from the arena
+    offset: int = 0  # bytes into its device's arena, or from an argument's first element
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_in_arena(self) -> bool:
+        return self.role == "temporary" and not (self.is_transferred or self.is_pinned)
+
+    def __repr__(self) -> str:
+        return self.label or f"<{self.role} {self.dtype.name}[{self.size}]>"

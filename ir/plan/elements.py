@@ -1,0 +1,217 @@
+"""Turns one stored node, with everything inlined into it, into a kernel with one effect."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeAlias
+
+from fusee.ir import dtypes, ops
+from fusee.ir.dtypes import I32, U64
+from fusee.ir.graph import Node
+from fusee.ir.index import ZERO, Axis, Index, flatten, linear
+from fusee.ir.kernel.buffer import Buffer
+from fusee.ir.kernel.builder import Builder
+from fusee.ir.kernel.expr import (
+    Apply,
+    CallParameter,
+    Const,
+    Dynamic,
+    Expr,
+    IndexValue,
+    LoopCounter,
+    Parameter,
+    Reduce,
+    Scan,
+)
+from fusee.ir.kernel.kernel import Check, Kernel, Store
+from fusee.ir.kernel.loops import combined
+from fusee.ir.layout import Layout, Shape
+from fusee.ir.plan.versions import Version
+from fusee.ir.plan.windows import box_of
+from fusee.ir.source import Line
+
+Coordinates: TypeAlias = tuple[Index, ...]
+# A rule yields the operand elements that it needs and is sent each back, so that nothing recurses.
+Rule: TypeAlias = Generator[tuple[Node, Coordinates], Expr, Expr]
+
+
+def loop_over(shape: Shape, reduced: Sequence[int] = ()) -> tuple[tuple[Axis, ...], Coordinates]:
+    """An axis for each extent above one, and the coordinates that they give."""
+    axes: list[Axis] = []
+    coordinates = []
+    for position, extent in enumerate(shape):
+        if extent > 1:
+            axes.append(Axis(len(axes), extent, position in reduced))
+        coordinates.append(axes[-1].index if extent > 1 else ZERO)
+    return tuple(axes), tuple(coordinates)
+
+
+class Inliner:
+    """`memory(node)` gives what holds a node already, or None if it is to be inlined."""
+
+    def __init__(self, builder: Builder, memory: Callable[[Node], Version | None]) -> None:
+        self.builder, self.memory = builder, memory
+        self.lines: dict[Line | None, None] = {}
+        self.read: dict[Version, None] = {}
+        self._known: dict[tuple[Node, Coordinates], Expr] = {}
+
+    def store(self, node: Node, buffer: Buffer) -> Kernel:
+        self.lines[node.line] = None
+        match node.op:
+            case ops.Reduce(combine, along):
+                axes, at = loop_over(node.inputs[0].shape, along)
+                value = self._total(Reduce, combine, self.element(node.inputs[0], at), axes)
+                at = tuple(index for axis, index in enumerate(at) if axis not in along)
+            case ops.Cumulative(combine, axis):
+                axes, at = loop_over(node.shape, [axis])
+                value = self._total(Scan, combine, self.element(node.inputs[0], at), axes)
+            case _:
+                axes, at = loop_over(node.shape)
+                value = self.element(node, at)
+        return Kernel(axes, (Store(buffer, self.builder.index(flatten(at, node.shape)), value),))
+
+    def _total(self, kind: type[Reduce | Scan], combine: str, term: Expr, axes: Sequence[Axis]) -> Expr:
+        return self.builder.add(kind(term.dtype, (term,), combine)) if any(axis.reduced for axis in axes) else term
+
+    def update(self, node: Node, base: Version, in_order: bool) -> Kernel:
+        """An update in place. With `in_order`, the axes along which indices may repeat are walked in order."""
+        op, (_, source, *indices), builder = node.op, node.inputs, self.builder
+        assert isinstance(op, ops.Update)
+        self.lines[node.line] = None
+        leading = len(indices[0].shape) if indices else 0
+        scatters = bool(indices) and indices[0].size > 1
+        axes, at = loop_over(source.shape, range(leading) if in_order and not op.unique else ())
+        picked, valid = self._pick(op.layout, [self.element(index, at[:leading]) for index in indices])
+        position = op.layout.position((*picked, *at[leading:]))
+        value, combine = self.element(source, at), op.combine
+        if combine and (op.unique or not scatters):
+            value, combine = builder.call(combine, self._load(base, position), value), None
+        return Kernel(axes, (Store(base.buffer, builder.index(position), value, valid, combine, scatters),))
+
+    def check(self, node: Node, site: int) -> Kernel:
+        condition, *reported = node.inputs
+        self.lines[node.line] = None
+        axes, at = loop_over(condition.shape)
+        report = self.element(reported[0], at) if reported else self.builder.index(flatten(at, condition.shape) + 1)
+        return Kernel(axes, (Check(self.builder.const(site, I32), self.element(condition, at), report),))
+
+    def element(self, node: Node, at: Coordinates) -> Expr:
+        stack = [((node, at), self._rule(node, at))]
+        answer = None
+        while stack:
+            try:
+                wanted = stack[-1][1].send(answer)  # type: ignore[arg-type]
+                answer = self._known.get(wanted)
+                if answer is None:
+                    stack.append((wanted, self._rule(*wanted)))
+            except StopIteration as finished:
+                answer = self._known[stack.pop()[0]] = finished.value
+        assert answer is not None
+        return answer
+
+    def _load(self, version: Version, position: Index) -> Expr:
+        self.read[version] = None
+        return self.builder.load(version.buffer, position)
+
+    def _rule(self, node: Node, at: Coordinates) -> Rule:
+        builder, inputs = self.builder, node.inputs
+        if version := self.memory(node):
+            return self._load(version, flatten(at, node.shape))
+        if not inputs:
+            return self._source(node, at)
+        self.lines[node.line] = None
+        match node.op:
+            case ops.Elementwise(function):
+                args = []
+                for operand in inputs:
+                    args.append((yield operand, at if operand.shape else ()))
+                return builder.add(Apply(node.dtype, tuple(args), function.name))
+            case ops.View(layout):
+                return (yield from self._through(inputs[0], layout, at))
+            case ops.Cast(dtype, bits):
+                return (builder.bitcast if bits else builder.cast)((yield inputs[0], at), dtype)
+            case ops.Copy():
+                return (yield inputs[0], at)
+            case ops.Gather(layout):
+                return (yield from self._gather(node, layout, at))
+            case ops.Concatenate(axis):
+                return (yield from self._concatenate(inputs, axis, at))
+            case ops.Update(layout):
+                return (yield from self._select(node, layout, at))
+            case ops.Reduce() as op:
+                return (yield from self._unrolled(inputs[0], op, at))
+        raise AssertionError(f"{node} can't be inlined")
+
+    def _source(self, node: Node, at: Coordinates) -> Expr:
+        match node.op:
+            case ops.Constant() as op:
+                return self.builder.add(Const(node.dtype, (), op.value.tobytes()))
+            case ops.Parameter(_, number):
+                return self.builder.add(Parameter(node.dtype, (), CallParameter(number)))
+            case ops.Trip(loop):
+                return self.builder.add(Parameter(node.dtype, (), LoopCounter(loop)))
+            case ops.Iota():
+                return self.builder.index(at[0])
+            case ops.Empty():
+                return self.builder.const(dtypes.poison(node.dtype), node.dtype)
+        raise AssertionError(f"{node} can't be inlined")
+
+    def _through(self, base: Node, layout: Layout, at: Coordinates) -> Rule:
+        if version := self.memory(base):
+            return self._load(version, layout.position(at))
+        return (yield base, layout.coordinates_in(base.shape, at))
+
+    def _gather(self, node: Node, layout: Layout, at: Coordinates) -> Rule:
+        leading, indices = len(node.inputs[1].shape), []
+        for index in node.inputs[1:]:
+            indices.append((yield index, at[:leading]))
+        picked, _ = self._pick(layout, indices)
+        return (yield from self._through(node.inputs[0], layout, (*picked, *at[leading:])))
+
+    def _unrolled(self, terms: Node, op: ops.Reduce, at: Coordinates) -> Rule:
+        values = []
+        for steps in itertools.product(*(range(terms.shape[axis]) for axis in op.axes)):
+            fixed, kept = dict(zip(op.axes, steps)), iter(at)
+            full = [ZERO + fixed[axis] if axis in fixed else next(kept) for axis in range(len(terms.shape))]
+            values.append((yield terms, tuple(full)))
+        return combined(self.builder, op.combine, values)
+
+    def _pick(self, layout: Layout, indices: Sequence[Expr]) -> tuple[list[Index], Expr | None]:
+        """Coordinates that are always in range (zero for a bad index), and whether all the indices were good."""
+        builder, coordinates, conditions = self.builder, [], []
+        for index, extent in zip(indices, layout.shape):
+            if isinstance(index, IndexValue) and not index.args and 0 <= index.index.lo and index.index.hi < extent:
+                coordinates.append(index.index)
+                continue
+            wrapped = builder.call("where", builder.call("less", index, 0), builder.call("add", index, extent), index)
+            conditions.append(builder.call("less", builder.cast(wrapped, U64), extent))
+            coordinates.append(Dynamic(builder.call("where", conditions[-1], wrapped, 0), 0, extent - 1).index)
+        return coordinates, builder.all(conditions) if conditions else None
+
+    def _concatenate(self, parts: Sequence[Node], axis: int, at: Coordinates) -> Rule:
+        position, end = at[axis], sum(part.shape[axis] for part in parts)
+        result = None
+        for part in reversed(parts):
+            start = end - part.shape[axis]
+            if position.lo < end and start <= position.hi:
+                within = ZERO if part.shape[axis] == 1 else position - start
+                value = yield part, (*at[:axis], within, *at[axis + 1 :])
+                before = self.builder.guard(linear([(position, -1)], end - 1))
+                result = value if result is None else self.builder.branch(before, value, result)
+            end = start
+        # No part is reached only in a region that is itself never reached.
+        return result or self.builder.const(0, parts[0].dtype)
+
+    def _select(self, node: Node, layout: Layout, at: Coordinates) -> Rule:
+        builder, box = self.builder, box_of(layout, node.shape)
+        assert box is not None
+        guards = []
+        for index, start, extent, whole in zip(at, box.start, box.extents, node.shape):
+            guards += [builder.guard(index - start)] if start else []
+            guards += [builder.guard(linear([(index, -1)], start + extent - 1))] if start + extent < whole else []
+        inside = builder.all(guards)
+        within = tuple(ZERO if axis is None else at[axis] - box.start[axis] for axis in box.axes)
+        if isinstance(inside, Const):
+            return (yield (node.inputs[1], within) if inside.value else (node.inputs[0], at))
+        return builder.branch(inside, (yield node.inputs[1], within), (yield node.inputs[0], at))

@@ -1,0 +1,125 @@
+"""Makes one kernel of two, if their loops match and each iteration depends only on the same iteration."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from fusee.ir.index import Axis, Index, flatten, unflatten
+from fusee.ir.kernel.buffer import Buffer
+from fusee.ir.kernel.builder import Builder, Rewriter
+from fusee.ir.kernel.expr import Expr, Load
+from fusee.ir.kernel.kernel import Kernel, Store, points
+from fusee.ir.plan.overlap import clashes
+from fusee.ir.plan.splitting import starves
+from fusee.ir.targets.target import Target
+
+
+class Refusal(Exception):
+    """Why two kernels can't be one."""
+
+
+def merge(first: Kernel, second: Kernel, builder: Builder, target: Target, is_dependent: bool) -> Kernel:
+    """`is_dependent` says that `second` needs `first`, so that merging them saves a trip through memory."""
+    if first.scatters or second.scatters:
+        raise Refusal("a scatter runs alone")
+    if sum(target.weight(expr.cost) for expr in {*first.exprs, *second.exprs}) > target.most_expressions:
+        raise Refusal("the kernel would grow too large")
+    if second.reduced and not first.reduced:
+        moved = _fit(first, second)
+        merged = _join(first.rewritten(builder, second.axes, moved), second, {}, builder)
+        unavoidable = [second]
+    else:
+        moved = _fit(second, first)
+        merged = _join(first, second, moved, builder)
+        unavoidable = [first, second]
+    if not is_dependent and not all(index.is_affine for index in moved.values()):
+        if _divisions(merged) > sum(map(_divisions, unavoidable)):
+            raise Refusal("their shapes differ")
+    if len({*merged.loaded, *merged.stored}) > target.most_buffers:
+        raise Refusal("the kernel would use too many buffers")
+    if merged.reduced and starves(merged, target):
+        if not merged.is_single_sweep or (merged.is_ordered and not is_dependent):
+            raise Refusal("the reduction is long and has few rows, so it is split across the machine")
+    return merged
+
+
+def with_checks(kernel: Kernel, checks: Kernel, builder: Builder, target: Target, must_share: bool) -> Kernel | None:
+    """Checks have no result and may be repeated, so they can run on any of a kernel's axes that fit.
+
+    With `must_share`, only if that saves a load.
+    """
+    if len(kernel.exprs) > 2 * target.most_expressions:
+        return None
+    for axes in itertools.islice(_subsets(kernel.axes), target.check_placements):
+        if points(axes) != checks.size:
+            continue
+        try:
+            merged = _join(kernel, checks, _in_step(checks.axes, axes), builder)
+        except Refusal:
+            continue
+        shares = len(merged.loads) < len(kernel.loads) + len(checks.loads)
+        is_cheap = not must_share and axes in ((), kernel.axes, kernel.parallel)
+        if (shares or is_cheap) and (merged.is_single_sweep or not starves(merged, target)):
+            return merged
+    return None
+
+
+def _subsets(axes: Sequence[Axis]) -> Iterator[tuple[Axis, ...]]:
+    for count in reversed(range(len(axes) + 1)):
+        yield from itertools.combinations(axes, count)
+
+
+def _divisions(kernel: Kernel) -> int:
+    return sum(not index.is_affine for index in kernel.indices)
+
+
+def _pattern(axes: Sequence[Axis]) -> list[tuple[bool, int]]:
+    return [(reduced, points(list(run))) for reduced, run in itertools.groupby(axes, lambda axis: axis.reduced)]
+
+
+def _in_step(axes: Sequence[Axis], others: Sequence[Axis]) -> dict[Axis, Index]:
+    """Each of `axes` in terms of `others`, such that both count through their points together."""
+    if [axis.extent for axis in axes] == [axis.extent for axis in others]:
+        return {axis: other.index for axis, other in zip(axes, others) if axis != other}
+    position = flatten([axis.index for axis in others], [axis.extent for axis in others])
+    return dict(zip(axes, unflatten(position, [axis.extent for axis in axes])))
+
+
+def _fit(guest: Kernel, receiver: Kernel) -> dict[Axis, Index]:
+    """The guest's axes in terms of the receiver's."""
+    if guest.reduced:
+        if _pattern(guest.axes) == _pattern(receiver.axes):
+            return _in_step(guest.parallel, receiver.parallel) | _in_step(guest.reduced, receiver.reduced)
+    else:
+        for axes in (receiver.axes, receiver.parallel):
+            if points(axes) == guest.size:
+                return _in_step(guest.axes, axes)
+    raise Refusal("their loops differ")
+
+
+def _join(first: Kernel, second: Kernel, mapping: dict[Axis, Index], builder: Builder) -> Kernel:
+    """`second` takes what `first` stores from registers."""
+    stores: dict[Buffer, list[Store]] = {}
+    for store in first.stores:
+        stores.setdefault(store.buffer, []).append(store)
+
+    def earlier_store(access: Load | Store) -> Store | None:
+        candidates = stores.get(access.buffer, ())
+        if any(clashes(store, access.address) for store in candidates):
+            raise Refusal("it needs elements that other iterations write")
+        return next((store for store in candidates if store.address is access.address), None)
+
+    def forward(expr: Expr) -> Expr:
+        store = earlier_store(expr) if isinstance(expr, Load) else None
+        return store.value if store else expr
+
+    new = Rewriter(builder, mapping, forward).run(second.exprs)
+    effects, added = list(first.effects), [effect.rebuilt(new) for effect in second.effects]
+    for store in (effect for effect in added if isinstance(effect, Store)):
+        if any(load.buffer is store.buffer and clashes(store, load.address) for load in first.loads):
+            raise Refusal("it overwrites elements that other iterations read")
+        if replaced := earlier_store(store):
+            effects.remove(replaced)
+    return replace(first, effects=(*effects, *added))

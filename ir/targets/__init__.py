@@ -1,0 +1,29 @@
+"""What each kind of hardware can do, and every number that the compiler is tuned by.
+
+`target.py` has what the planner asks of any target. `cpu.py` and `gpu.py` complete it, and add their backend's numbers.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+from fusee.ir.targets.cpu import Cpu
+from fusee.ir.targets.gpu import Gpu
+
+Choices = TypeVar("Choices")
+
+
+@dataclass(frozen=True, eq=False)
+class Tuning:
+    """The tables that a call is compiled with. To try others, call under `modes.changed(tuning=...)`."""
+
+    cpu: Cpu = Cpu()
+    gpu: Gpu = Gpu()
+
+    def revise(self, choices: Choices) -> Choices:
+        """The last word on each kernel's `Tiling` or `Blocks`. A subclass may override or search them here."""
+        return choices
+
+
+DEFAULT = Tuning()

@@ -1,0 +1,95 @@
+"""The CPU's table, measured on x86-64 with AVX2 and AVX-512. Costs are for one element, in additions."""
+
+import math
+from dataclasses import dataclass
+
+from fusee.ir.targets.target import Target
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Cpu(Target):
+    stores_in_order: bool = True
+    queues_launches: bool = False
+    runs_trips_in_kernel: bool = True
+    peels_guards: bool = True
+    vectorises_one_axis: bool = True
+    scans_in_blocks: bool = False
+    needs_even_stacks: bool = False
+    longest_library_sum: float = math.inf
+
+    short_run: int = 512  # eight cache lines, which is too few for the prefetcher to start
+    small_matrix: int = 16  # a BLAS call takes about as long as such a product
+    parallelism: int = 64  # a few pieces for each core of a large machine
+    piece: int = 1 << 15  # some microseconds, which repays waking a thread
+    columns: int = 1024  # their totals stay in the first-level cache
+
+    # The hardware
+    line_bytes: int = 64  # of a cache line, and of the widest vector
+    lanes: int = 16  # float32s in that vector
+    shuffled_stride: int = 4  # the C compiler's own shuffles serve strides up to this
+    in_cache: int = 1 << 16  # elements that the second-level cache holds
+
+    # The vector axis: c/tiling.py
+    contiguous_cost: float = 1  # of a load that moves by one along the axis
+    shuffled_cost: float = 4  # of one with a short stride, or from a local copy
+    gathered_cost: float = 12  # of any other
+    store_factor: float = 1.5  # a store also reads its line
+    loop_cost: float = 20  # of starting a vector loop
+    fold_cost: float = 300  # of starting one along a reduced axis, and folding its lanes afterwards
+
+    # Tasks: c/tiling.py
+    task_points: int = 4096  # a tile has about this many: enough to hide its set-up, and many tiles to share out
+    chunk_work: int = 400_000  # additions that are worth handing to another thread
+    access_cost: int = 6  # of a load or a store, in estimating that work
+    copy_cost: int = 2  # of passing through a local copy
+    scalar_factor: int = 8  # how much slower a kernel with no vector axis is
+    strip: int = 256  # lanes at a time, where values wait in arrays between loops: those stay in the first-level cache
+    fewest_columns_a_task: int = 64  # four vectors, so that additions to the totals overlap
+    streamed_totals: int = 2048  # in a task that streams through memory: they stay in the first-level cache
+    cached_columns: int = 128  # in a task that doesn't: their totals stay near the registers
+    fewest_tasks: int = 8  # of a column reduction that is larger than the cache, so that the cores share it
+    long_axis: int = 512  # from here on, tiles are whole multiples of `fewest_columns_a_task`
+    tile_slack: int = 256  # how far a tile may grow so that the last one fills a vector
+    transposed_stride: int = 8  # past this, an operand wastes most of each line unless the task is a rectangle
+    transposed_rows: int = 64  # of that rectangle: its lines stay in the first-level cache
+
+    # Local copies: c/copies.py
+    most_copies: int = 6  # in a kernel: they share the first-level cache
+    smallest_copied_kernel: int = 1024  # points: fewer don't repay the code
+    longest_copied_row: int = 64  # elements: a longer row fills vectors by itself
+    shortest_transposed_axis: int = 8  # the side of the smallest block that is transposed in registers
+    copied_bytes: int = 12288  # of short rows in a task: they stay in the first-level cache
+    transposed_bytes: int = 512  # of all the copies, for each lane: a run this long keeps the prefetcher going
+    fewest_transposed_rows: int = 32  # however wide the copies are
+    copy_reuses: int = 16  # steps of an axis that doesn't move the copies: enough to hide their cost
+
+    # Loop peeling: c/zones.py
+    most_zones: int = 64  # each is a loop nest of its own, to be compiled
+    most_zone_expressions: int = 3000  # in all of them
+
+    # Lanes and totals: c/nests.py and c/vector.py
+    totals_bytes: int = 256  # of one total's lanes: four vectors hide an addition's latency, and fit in registers
+    fewest_total_lanes: int = 8  # one AVX2 vector
+    short_row: int = 256  # elements: a shorter row gets half the lanes, since folding them would take too much of it
+    short_loop: int = 2048  # lanes: in a longer loop, the scalar end doesn't matter
+    narrowest_step: int = 4  # lanes, and the inverse share of a vector: a narrower step is slower than a scalar end
+    shortest_cut_loop: int = 32  # lanes: in a loop this short the CPU overlaps slow functions by itself
+    plain_sum: int = 32  # terms that one lane may add up with no compensation, and stay as accurate as NumPy
+    carry_every: int = 16  # terms, in a compensated sum
+    kept_points: int = 65536  # a costly value is kept for later sweeps if they cover no more: it stays in cache
+    most_kept_bytes: int = 1 << 19  # on a thread's stack
+
+    # Prefetching: c/prefetch.py
+    streamed_bytes: int = 1 << 21  # more than the second-level cache holds
+    ahead_bytes: int = 2048  # what memory delivers within its latency
+    shortest_fetch: int = 128  # bytes: lines arrive in pairs
+    cached_row: int = 1 << 14  # elements: this row, the next and the results fit in the cache together
+
+    # The product in runtime/native/gemm.c, where it beats the BLAS
+    gemm_panel_bytes: int = 256  # of a row of the right operand, in one panel
+    gemm_idle_share: int = 8  # at most one column in this many is padding
+    gemm_fewest_rows: int = 48  # that repay packing the right operand
+    gemm_fewest_rows_transposed: int = 384  # if packing must transpose it too
+    gemm_shortest_sum: int = 16  # a shorter one is mostly loading and storing the results
+    gemm_least_work: int = 10**6  # multiplications: below this the BLAS has kernels that pack nothing
+    gemm_most_left_bytes: int = 1 << 23  # it reads the left operand again for each block of columns

@@ -1,0 +1,109 @@
+"""The GPU's table, measured on an H100. A program is one block of threads, and costs are in additions."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fusee.ir.targets.target import Target
+
+WARP = 32  # threads
+MOST_WARPS = 32  # in a program
+
+
+@dataclass(frozen=True)
+class Card:
+    """The limits of one GPU and its driver."""
+
+    capability: int
+    shared_bytes: int  # for one program
+    cuda_major: int  # of the driver
+
+
+ABSENT_CARD = Card(capability=90, shared_bytes=227 << 10, cuda_major=12)  # an H100: compiled for when there is no GPU
+
+
+class Shape(NamedTuple):
+    """A reduction's block."""
+
+    rows: int  # points of the parallel axes
+    length: int  # points of the reduced axes
+    per_thread: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Gpu(Target):
+    stores_in_order: bool = False
+    queues_launches: bool = True
+    runs_trips_in_kernel: bool = False
+    peels_guards: bool = False
+    vectorises_one_axis: bool = False
+    scans_in_blocks: bool = True
+    needs_even_stacks: bool = True
+    longest_library_sum: float = 2**31 - 1  # cuBLAS would sum a longer one in one program
+
+    short_run: int = 0  # a warp reads a run of any length in whole sectors
+    small_matrix: int = 4  # cuBLAS has good kernels for stacks of anything larger
+    parallelism: int = 2048  # some programs for each multiprocessor
+    piece: int = 1 << 13  # a few trips of one program
+    columns: int = 128  # a program's threads, one for each
+
+    # The hardware
+    programs: int = 512  # enough to fill a large GPU
+    threads: int = 128  # in the usual program: four warps, one for each scheduler
+    vector_bytes: int = 16  # of a thread's widest load
+    vector_points: int = 4  # the most that are asked of such a load
+    narrowest_side: int = 8  # points: fewer neighbouring floats would not fill a 32-byte sector
+    idle_share: int = 16  # one idle lane in this many costs less than dividing indices to avoid it
+
+    # Points for each thread: triton/tiling.py
+    per_thread: int = 8  # two vector loads of float32 in flight
+    per_thread_bytes: int = 16  # one vector of one-byte elements
+    per_thread_crowded: int = 4  # with 8-byte elements or heavy work, or when each access is an instruction and a mask
+    per_thread_most_crowded: int = 2  # with 8-byte elements and either heavy work or many loads
+    most_per_thread: int = 32  # in a reduction that holds its block in registers
+    heavy_cost: int = 150  # of a point: past this its values crowd the registers
+    many_loads: int = 5  # likewise
+    many_shared_loads: int = 8  # that don't vary: a thread makes them once, so it gains from more points
+
+    # Transposes: triton/tiling.py
+    transposed_stride: int = 4  # past this, a warp wastes most of each sector unless the block is a rectangle
+    transposed_width: int = 64  # of that rectangle, and half of it if the registers are crowded
+    transposed_threads: int = 256  # each with twice the usual points, to hide the exchange
+
+    # Reductions down columns: triton/reductions.py
+    column_points: int = 2048  # in a block, and half of it if the block has a column for each thread
+    most_columns: int = 256  # in a block: more leave too few programs
+    narrow_matrix: int = 16  # columns: a block covers whole rows of such a matrix, which are contiguous
+    long_column: int = 256  # a longer one needs many threads along it
+    held_column: int = 512  # one no longer stays in registers between sweeps, with a warp's width of others
+    short_held_column: int = 128  # one no longer does so with twice that width
+    held_threads: int = 64  # in such a program: few, so that they exchange little
+    thin_block: int = 16  # columns, where a block must be long: it still reads two whole sectors of each row
+    thin_threads: int = 256  # down the longest column that stays in the registers of a thin block
+    short_column: int = 64  # one no longer is summed by a single thread, with no exchange
+    ragged_share: int = 8  # at most one lane in this many idles in a column's last trip
+    few_columns: Shape = Shape(16, 512, 8)  # long blocks make up for few programs, and stay in cache between sweeps
+    scan_of_many: Shape = Shape(16, 32, 16)  # a scan is quickest within one warp
+    scan_of_few: Shape = Shape(16, 128, 16)  # longer, since there are too few programs to hide each trip
+
+    # Reductions along rows: triton/reductions.py
+    row_points: int = 1024  # in a block of short rows
+    pair_points: int = 4096  # in a block over all pairs, where rows share their loads
+    pair_rows: int = 8  # that share them: more crowd the registers
+    fewest_pair_rows: int = 64  # with fewer, sharing would leave too few programs
+    pair_length: int = 256  # a longer row takes several trips, and a shorter one stays in registers
+    streamed_row: int = 2048  # with one sweep, a longer row is quicker in several trips
+    held_row_threads: int = 4096  # times the points for each thread: the longest row that stays in registers
+    streamed_trips: int = 8  # that a long row should take, so that loads overlap
+    tiny_row: int = 64  # a shorter row fits in a warp whatever the block
+
+    # Kernels that serve any shape: triton/buckets.py
+    bucket_points: int = 1024  # the usual block
+    bucket_tile: int = 32  # the side of a square block, and the length for short rows and columns
+    bucket_short_row: int = 64  # up to here that length wastes the fewest lanes
+    bucket_long_row: int = 2048  # past here a row has a block to itself
+
+    # Sums and launches: triton/totals.py and runtime/table.py
+    plain_sum: int = 32  # trips that one lane may add up with no compensation, and stay as accurate as NumPy
+    single_unroll: int = 4  # of a loop that takes one point a trip, so that loads overlap
+    fewest_replayed: int = 8  # launches: fewer don't repay a CUDA graph
+    most_replayed: int = 100_000  # a larger graph takes too long to build, and too much memory

@@ -1,0 +1,85 @@
+"""What the planner knows about a target. The numbers with a value here suit both targets.
+
+All are constants rather than measurements of the machine, so that a result's bits don't depend on the thread count.
+Costs are for one element, in additions.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Target:
+    # Capabilities
+    stores_in_order: bool  # a scatter's stores can be made one by one, so the last wins and none needs to be atomic
+    queues_launches: bool  # the host runs ahead, so a loop can't stop as soon as a check fails
+    runs_trips_in_kernel: bool  # a kernel can repeat itself, with each trip seeing the last one's stores
+    peels_guards: bool  # its backend cuts a loop where a guard changes, which removes the guard
+    vectorises_one_axis: bool  # lanes lie along a single axis, so a tiny last axis would leave most of them idle
+    scans_in_blocks: bool  # one worker is too slow for a long running total, so it is done as many short ones
+    needs_even_stacks: bool  # its matrix library takes a stack in one call only if the matrices are evenly spaced
+    longest_library_sum: float  # the inner length past which its matrix library stops working in parallel
+
+    # Rewriting ops: plan/expand.py
+    widest_concatenate: int = 8  # parts: choosing between more inside a kernel costs more than a copy of each
+    scan_block: int = 4096  # elements: one GPU program scans this many in a few trips
+    fewest_scan_blocks: int = 8  # fewer don't repay the two extra kernels
+    enough_scan_rows: int = 256  # this many rows keep the machine busy with no blocks
+    short_run: int  # bytes: memory is slow to give scattered runs of no more
+    many_runs: int = 32  # for each result: fewer short runs are served well by the prefetcher
+    cached_elements: int = 1 << 18  # the cache holds an array this small, so its order doesn't matter
+
+    # Matrix products: plan/products.py
+    small_matrix: int  # the longest side of matrices whose stacks are faster to multiply without the library
+    short_vector: int = 8  # likewise for a matrix by a vector, which gives the library less to do for each call
+    many_results: int = 1 << 14  # elements: a smaller product is quick whichever way it is done
+    product_lanes: int = 8  # an inner length that isn't a multiple of this vectorises badly
+    few_calls: int = 8  # to the library: no more are cheaper than packing the stack
+    full_call: int = 1 << 22  # elements of a result: one call this large fills the machine by itself
+
+    # Storing or recomputing: plan/materialise.py and plan/recomputing.py
+    load_cost: int = 8  # from a large array, at memory's speed
+    store_cost: int = 20  # a store and the load that reads it back
+    costly: int = 12  # too much to repeat along a broadcast axis
+    most_uses: int = 16  # places that recompute a value: more would bloat their kernels, however cheap it is
+    trivial: int = 2  # a cost so low that even those are better than a store
+    kernel_nodes: int = 320  # past this, a kernel takes in only small expressions, to bound its compile time
+    small_expression: int = 12  # nodes
+    cost_per_node: int = 4  # a costly function counts as several nodes, since it takes as long to compile
+    short_sum: int = 16  # terms: worth unrolling if they are made from small arrays, as in a sum over all pairs
+    pairs_growth: int = 4  # a value this many times the size of its operands counts as made from small arrays
+    long_scatter: int = 1 << 14  # elements: enough to repay a vectorised kernel for the scatter's values
+    longest_select: int = 8  # updates of a fresh array that become choices inside one kernel
+    widest_base: int = 2  # times a library's operand: storing the array under the view may waste this much
+
+    # Fusion: plan/fusion.py and plan/merging.py
+    most_expressions: int = 448  # in a kernel: the compilers' time grows faster than its size
+    most_buffers: int = 32  # in a kernel: more pointers don't fit in registers
+    few_trips: int = 64  # of a Python loop over single elements: more share one kernel, which compiles once
+    look_back: int = 4  # steps searched for a sibling: it keeps planning linear
+    waiting_checks: int = 8  # that wait for a kernel to join: it keeps planning linear
+    check_placements: int = 256  # sets of axes tried for one check: a kernel of high rank has too many
+
+    # Loops: kernel/loops.py
+    tiny_axis: int = 4  # an axis this short, such as a 3-vector's, may be unrolled
+    most_unrolled: int = 2000  # expressions after unrolling, to bound the compile time
+    shared_cost: int = 6  # work that the steps of a tiny axis have in common: more is worth unrolling for
+    most_cuts: int = 8  # axes cut to remove a division: each cut rebuilds the kernel
+
+    # Splitting long reductions: plan/splitting.py
+    parallelism: int  # independent pieces of work that keep the machine busy
+    piece: int  # the fewest elements worth making a piece of
+    columns: int  # how many neighbouring columns one piece reduces together
+    fewest_columns: int = 32  # that a backend ever gives to one piece
+    starved_by: int = 16  # a kernel this many times short of pieces, and as much too long, is kept fit for splitting
+    fewest_parts: int = 4  # fewer don't repay the second kernel
+    shortest_part: int = 32  # steps: a shorter part is mostly its start and its end
+
+    # Memory and launches: plan/stores.py and plan/launches.py
+    large_temporary: int = 1 << 18  # bytes: below this, sharing memory saves too little to be worth another kernel
+    specialised_sizes: int = 3  # up to this many sizes of one kernel each get their own code, tuned to them
+    small_body: int = 1024  # points: a loop's only kernel, if no larger, costs less than launching it
+    batch_points: int = 1 << 18  # over the trips of one launch: it returns often enough for Ctrl-C
+
+    def weight(self, cost: int) -> int:
+        """How many plain nodes or expressions take as long to compile as one of this cost."""
+        return 1 + cost // self.cost_per_node

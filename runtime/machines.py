@@ -1,0 +1,48 @@
+"""A plan's kernels once they are loaded, and its constants once they are in place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from fusee.ir.kernel.buffer import Buffer
+from fusee.ir.kernel.kernel import Kernel
+from fusee.runtime import devices, storage, transfers
+from fusee.runtime.storage import Storage
+
+
+class CpuKernel(NamedTuple):
+    address: int
+    tasks: Callable[[Sequence[int]], tuple[int, int]]
+
+
+class GpuKernel(NamedTuple):
+    function: devices.GpuFunction
+    threads: int
+    shared_bytes: int
+    programs: Callable[[Sequence[int]], int]
+
+
+class PythonKernel(NamedTuple):
+    """Runs in Python, given the extents and the arguments: bytes for each pointer, and the scalars."""
+
+    run: Callable[[Sequence[int], list[Any]], None]
+
+
+Machine: TypeAlias = CpuKernel | GpuKernel | PythonKernel
+
+
+@dataclass
+class Loaded:
+    machines: Mapping[Kernel, Machine]
+    constants: dict[Buffer, Storage] = field(default_factory=dict)
+
+    def constant(self, buffer: Buffer) -> Storage:
+        if buffer not in self.constants:
+            assert buffer.value is not None
+            memory, _ = storage.of_numpy(buffer.value)
+            if buffer.device != "cpu":
+                memory = transfers.transfer(transfers.Span(memory, 0), buffer.nbytes, buffer.device, False)
+            self.constants[buffer] = memory
+        return self.constants[buffer]

@@ -1,0 +1,91 @@
+"""The array of int64 slots that one call gives to `native/runner.c`, and the instructions that work on it.
+
+In order it holds the fixed slots, the loops' counters, the addresses of the allocations, and the call's parameters.
+The C side gets its enums from here.
+"""
+
+from __future__ import annotations
+
+import enum
+from typing import TypeAlias
+
+import numpy as np
+
+from fusee.ir.kernel.buffer import Buffer
+from fusee.ir.kernel.expr import CallParameter, LoopCounter
+from fusee.ir.kernel.share import Immediate, Scalar
+from fusee.ir.plan.steps import Plan, Repeat
+
+Operand: TypeAlias = tuple[int, int]  # a slot, and a number to add to it
+Allocation: TypeAlias = Buffer | str  # a buffer with memory of its own, or a device's name for its arena
+
+
+class Slot(enum.IntEnum):
+    ZERO = 0
+    STATUS = enum.auto()  # with which the runner first returned
+    RESUME = enum.auto()  # where in the table to go on
+    TRIPS = enum.auto()  # that have ended, in all loops
+    ERRORS = enum.auto()  # the error record
+    RECORDER = enum.auto()  # while a CUDA graph is being built
+    STREAM = enum.auto()
+    CUBLAS = enum.auto()
+    FLAG = enum.auto()  # where a condition from the GPU has been copied to
+
+
+class Instruction(enum.IntEnum):
+    STOP = 0
+    CALL = enum.auto()  # function count operands...: calls `int function(const int64_t *values)`
+    PYTHON = enum.auto()  # number: returns to Python for that step, and resumes after it
+    DEREFERENCE = enum.auto()  # slot offset: replaces a NumPy array's address with that of its data
+    CLEAR = enum.auto()  # slot
+    JUMP = enum.auto()  # target
+    JUMP_UNLESS = enum.auto()  # target operand: jumps if the byte at that address is zero
+    LOOP = enum.auto()  # target counter trips: jumps once the counter reaches trips; stops if a check has failed
+    NEXT = enum.auto()  # target counter: counts a trip and jumps
+
+
+# What the runner returns. A Python step's number counts up from 1, and a failed call's status down from -2.
+FINISHED, PAUSED = 0, -1
+
+
+def failure_of(status: int) -> int:
+    """The status that the failed call itself returned."""
+    return PAUSED - status
+
+
+def c_definitions() -> str:
+    values = {f"{slot.name}_SLOT": slot.value for slot in Slot} | {each.name: each.value for each in Instruction}
+    values |= {"FINISHED": FINISHED, "PAUSED": PAUSED}
+    return f"enum {{ {', '.join(f'{name} = {value}' for name, value in values.items())} }};\n"
+
+
+def as_word(value: np.generic) -> int:
+    """A scalar's bits as the int64 that holds them in its low bytes."""
+    return int.from_bytes(value.tobytes(), "little", signed=True)
+
+
+class SlotLayout:
+    def __init__(self, plan: Plan) -> None:
+        steps = plan.all_steps
+        loops = [step.counter for step in steps if isinstance(step, Repeat)]
+        self.counters = {counter: slot for slot, counter in enumerate(loops, len(Slot))}
+        self.head = (0,) * (len(Slot) + len(loops))  # a call's slots are this, its addresses and its parameters
+        apart = [buffer for step in steps for buffer in step.buffers if buffer.is_transferred or buffer.is_pinned]
+        ordered: list[Allocation] = [*plan.arguments, *(place.buffer for place in plan.results), *plan.arenas, *apart]
+        self.allocations = {allocation: number for number, allocation in enumerate(dict.fromkeys(ordered))}
+
+    def number_of(self, buffer: Buffer) -> int:
+        """Which of the allocations it lies in."""
+        return self.allocations[buffer if buffer in self.allocations else buffer.device]
+
+    def address_slot(self, number: int) -> int:
+        return len(self.head) + number
+
+    def scalar(self, scalar: Scalar) -> Operand:
+        match scalar:
+            case Immediate():
+                return Slot.ZERO, as_word(scalar.value)
+            case LoopCounter():
+                return self.counters[scalar], 0
+            case CallParameter():
+                return len(self.head) + len(self.allocations) + scalar.number, 0
