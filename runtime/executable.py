@@ -97,8 +97,8 @@ class CpuExecutable(Executable):
                     self.run_on_host(self.table.python_steps[status - 1], slots)
                 status = self.run_table(self.table.code, slots)
         finally:  # a failed check comes before whatever its garbage went on to cause
-            record = ffi.cast("int64_t *", slots[Slot.ERRORS])
-            failure = record[0] and checks.first_failure(np.array(ffi.unpack(record, self.record_words)), self.sites)
+            record = ffi.buffer(ffi.cast("int64_t *", slots[Slot.ERRORS]), I64.itemsize * self.record_words)
+            failure = checks.first_failure(np.frombuffer(record, I64), self.sites) if self.sites else None
             support.load().end(slots)
             if failure:
                 raise failure from None
