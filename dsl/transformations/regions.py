@@ -71,7 +71,7 @@ def closed(region: Trace, outputs: Sequence[Node], captured: Sequence[Node]) -> 
 def copies(tree: Any) -> Any:
     """Control flow passes values, in and out: each array is one of its own, in C order."""
     leaves, structure = trees.flatten(tree)
-    is_array = [hasattr(x, "__setitem__") and not getattr(x, "_is_scalar", False) for x in leaves]
+    is_array = [hasattr(x, "__setitem__") and not (type(x) is Tracer and is_scalar(x)) for x in leaves]
     return trees.unflatten(structure, (np.copy(x, order="C") if array else x for x, array in zip(leaves, is_array)))
 
 

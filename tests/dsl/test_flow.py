@@ -148,3 +148,10 @@ def test_comparisons_of_a_loops_counter_are_python_bools(jit):
     for i in range(5):
         want = step(i, want)
     assert_same(jit(lambda x: fusee.fori_loop(0, 5, step, x))(x), want)
+
+
+def test_a_python_number_is_still_one_inside_a_branch(jit):
+    def f(x):
+        return fusee.cond(x[0] > 0, lambda s: x * s, lambda s: x + s, x[1].item())
+
+    assert jit(f)(np.ones(3, np.float32)).dtype == np.float32
