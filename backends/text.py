@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.expr import Arithmetic, Expr, Variable
-from fusee.ir.kernel.kernel import Kernel
 
 
 class Writer:
@@ -34,13 +33,15 @@ class Writer:
         return "\n".join(self.lines) + "\n"
 
 
-def pointer_names(kernel: Kernel) -> dict[Buffer, str]:
+def buffer_names(buffers: Sequence[Buffer]) -> dict[Buffer, str]:
     names: dict[Buffer, str] = {}
-    for number, pointer in enumerate(kernel.pointers):
+    taken = set()
+    for number, buffer in enumerate(buffers):
         # Only ASCII letters of a user's name get through, and no keyword ends in _ptr.
-        stem = re.sub("[^A-Za-z0-9]+", "_", pointer.label).strip("_")
+        stem = re.sub("[^A-Za-z0-9]+", "_", buffer.label).strip("_")
         name = f"{stem[:40]}_ptr"
-        names[pointer] = name if stem[:1].isalpha() and name not in names.values() else f"buffer{number}"
+        names[buffer] = name if stem[:1].isalpha() and name not in taken else f"buffer{number}"
+        taken.add(name)
     return names
 
 

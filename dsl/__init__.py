@@ -8,6 +8,7 @@ import importlib
 from typing import Any
 
 from fusee import fft, linalg, random
+from fusee import moved as _moved  # noqa: F401
 from fusee.arrays import Array
 from fusee.arrays.placement import Stream, device_put, empty, empty_like, synchronize
 from fusee.calling.jitted import Lowered, jit

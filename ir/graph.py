@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
@@ -37,6 +37,7 @@ Tangents: TypeAlias = "Sequence[Node | None]"
 Differentiated: TypeAlias = "tuple[Sequence[Node], Tangents]"
 Operands: TypeAlias = "Sequence[Node | Linear]"
 Cotangents: TypeAlias = Sequence[Any]  # for each operand a node, a Part or None
+_NOTHING_INHERITED: Mapping[int, int] = {}
 
 
 class Op:
@@ -47,6 +48,7 @@ class Op:
     # What the planner asks.
     is_pointwise: ClassVar[bool] = False  # each element comes from the operands' elements at the same position
     only_renames: ClassVar[bool] = False  # its elements are its operand's, so storing it would save no work
+    is_never_stored: ClassVar[bool] = False  # a kernel must see how it is made
     runs_alone: ClassVar[bool] = False  # it is a step of its own, which takes its operands from memory
     is_library: ClassVar[bool] = False  # that step is slow enough to repay storing more than an operand's view shows
     shares_copies: ClassVar[bool] = False  # other ops often take another view of its operands, as with `a` and `a.T`
@@ -64,9 +66,13 @@ class Op:
         return self.runs_alone or bool(self.stored_because)
 
     @property
-    def overwrites(self) -> range:
-        """The positions of the operands whose memory it takes over."""
-        return range(0)
+    def inherits(self) -> Mapping[int, int]:
+        """For each result that takes over an operand's memory, that operand's position."""
+        return _NOTHING_INHERITED
+
+    @property
+    def overwrites(self) -> Collection[int]:
+        return self.inherits.values()
 
     @property
     def may_raise(self) -> bool:

@@ -26,9 +26,13 @@ _COMMUTATIVE = ("add", "multiply", "bitwise_and", "bitwise_or", "bitwise_xor")
 
 
 def simplify(graph: Graph, fast_math: bool = False) -> Graph:
-    result = prune(graph.rebuild(SimplifyingGraph(fast_math)).remove_dead_nodes())
+    result = prune(_simplified(graph, fast_math))
     result.writes = {position: node for position, node in result.writes.items() if node is not result.inputs[position]}
     return result
+
+
+def _simplified(graph: Graph, fast_math: bool) -> Graph:
+    return graph.rebuild(SimplifyingGraph(fast_math)).remove_dead_nodes()
 
 
 def uniform_value(node: Node) -> Any:
@@ -57,7 +61,7 @@ class SimplifyingGraph(Graph):
             return call
         if isinstance(op, ops.Result) and inputs[0] in self._inlined:
             return self._inlined[inputs[0]][op.number]
-        regions = [simplify(region, self.fast_math) for region in op.regions]
+        regions = [_simplified(region, self.fast_math) for region in op.regions]
         node = Node(op.with_regions(regions), inputs, self.line)
         node = self._fold(node) or self._rewrite(node) or self.append(node)
         if op.pure:

@@ -12,10 +12,11 @@ import numpy as np
 from fusee.ir.dtypes import I64, U8, DType
 from fusee.ir.kernel.legalise import parameter_type
 from fusee.ir.layout import NDArray, Shape
-from fusee.ir.plan.steps import Launch, LibraryCall, Place, Plan, Product
-from fusee.runtime import checks, library, pools, support
+from fusee.ir.plan.interfaces import arguments_of_launch
+from fusee.ir.plan.steps import Call, Launch, LibraryCall, Nest, Place, Plan, Product
+from fusee.runtime import checks, library, links, pools, support
 from fusee.runtime.machines import Loaded, PythonKernel
-from fusee.runtime.slots import PAUSED, Slot
+from fusee.runtime.slots import PAUSED, Slot, failure_of
 from fusee.runtime.support import ffi
 from fusee.runtime.table import Mark, PythonStep, Stopwatch, Table
 
@@ -32,32 +33,34 @@ class Executable:
         match step:
             case Mark():
                 step.run()
-            case Launch():
+            case Launch() | Nest():
                 self._interpret(step, slots)
             case LibraryCall():
-                results = library.on_host(step.op, [self._numpy(place, slots) for place in step.inputs], step.line)
-                assign([self._numpy(place, slots) for place in step.outputs], results)
+                results = library.on_host(
+                    step.op, [self._numpy(step, place, slots) for place in step.inputs], step.line
+                )
+                assign([self._numpy(step, place, slots) for place in step.outputs], results)
             case Product():  # NumPy has no BLAS that takes it
-                a, b, c = (self._numpy(place, slots) for place in (*step.inputs, *step.outputs))
+                a, b, c = (self._numpy(step, place, slots) for place in (*step.inputs, *step.outputs))
                 with np.errstate(all="ignore"):
                     np.matmul(a, b, out=c)
             case _:
                 raise AssertionError(f"{step} needs a GPU")
 
-    def _numpy(self, place: Place, slots: Any) -> NDArray:
-        slot, offset = self.table.locate(place.buffer)
+    def _numpy(self, step: Call, place: Place, slots: Any) -> NDArray:
+        slot, offset = self.table.locate(place.buffer, step)
         return place.layout.of(pools.bytes_at(slots[slot] + offset, place.buffer.nbytes, None).view(place.buffer.dtype))
 
-    def _interpret(self, step: Launch, slots: Any) -> None:
-        kernel, buffers, _, extents = step.binding
-        words = iter([slots[slot] + offset for slot, offset in self.table.launch_operands(step)])
+    def _interpret(self, step: Launch | Nest, slots: Any) -> None:
+        code, buffers, _, dtypes, has_errors, has_trips, extents = arguments_of_launch(step)
+        words = iter([slots[slot] + offset for slot, offset in self.table.operands_of(step)])
         arguments: list[Any] = [pools.bytes_at(next(words), buffer.nbytes, None) for buffer in buffers]
-        arguments += [np.array([next(words)], I64).view(parameter_type(dtype))[0] for dtype in kernel.scalars]
-        if kernel.has_checks:
+        arguments += [np.array([next(words)], I64).view(parameter_type(dtype))[0] for dtype in dtypes]
+        if has_errors:
             arguments.append(pools.bytes_at(next(words), I64.itemsize * self.record_words, None))
-        if kernel.checks_in_loop:
+        if has_trips:
             arguments.append(np.int64(next(words)))
-        machine = self.table.loaded.machines[kernel]
+        machine = self.table.loaded.machines[code]
         assert isinstance(machine, PythonKernel)
         machine.run(extents, arguments)
 
@@ -93,8 +96,10 @@ class CpuExecutable(Executable):
         try:
             status = slots[Slot.STATUS]
             while status:
-                if status != PAUSED:
+                if status > 0:
                     self.run_on_host(self.table.python_steps[status - 1], slots)
+                elif status != PAUSED:
+                    links.raise_for(failure_of(status))
                 status = self.run_table(self.table.code, slots)
         finally:  # a failed check comes before whatever its garbage went on to cause
             record = ffi.buffer(ffi.cast("int64_t *", slots[Slot.ERRORS]), I64.itemsize * self.record_words)

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from fusee.ir.errors import DeviceError
 from fusee.ir.plan.steps import Plan
-from fusee.runtime import checks, devices, matmul, storage, streams
+from fusee.runtime import checks, devices, links, matmul, storage, streams
 from fusee.runtime.checks import Outcome, Record
 from fusee.runtime.executable import Executable
 from fusee.runtime.gpu_steps import CallState, GpuSteps
@@ -33,7 +33,14 @@ _Allocator: TypeAlias = Callable[[Queue, int], Storage | None]
 
 def gpu_of(plan: Plan) -> str | None:
     buffers = [*(buffer for step in plan.all_steps for buffer in step.buffers), *(p.buffer for p in plan.results)]
-    gpus = sorted({*(buffer.device for buffer in buffers), *(step.device for step in plan.launches)} - {"cpu"})
+    gpus = sorted(
+        {
+            *(buffer.device for buffer in buffers),
+            *(step.device for step in plan.launches),
+            *(nest.device for nest in plan.nests),
+        }
+        - {"cpu"}
+    )
     if len(gpus) > 1:
         raise DeviceError(f"one function uses both {gpus[0]} and {gpus[1]}. Call fusee.device_put outside jit.")
     if gpus:
@@ -74,6 +81,7 @@ class GpuExecutable(Executable):
         self._queue, self._current_stream = streams.cupy_queue(device), devices.require().cuda.get_current_stream
         self._is_small = sum(plan.arenas.values()) + sum(b.nbytes for b in self._results) <= SMALL_CALL
         self._is_small &= all(isinstance(each, str) or not each.is_pinned for each in own)
+        self._is_small &= not self.steps.replayers  # a graph serves only calls that get the same memory
         self._ready: dict[Queue, _Fresh] = {}  # for the next call, if it is small
 
     def run(
@@ -125,6 +133,7 @@ class GpuExecutable(Executable):
                 if not self.steps.run(step, call):
                     self.run_on_host(step, call.slots)
             elif status != PAUSED:
+                links.raise_for(failure_of(status))
                 devices.check(failure_of(status))
             status = self.run_table(self._code, call.slots)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fusee.ir.dtypes import U8
+from fusee.ir.dtypes import I64
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.layout import NDArray
 from fusee.ir.plan.steps import LibraryCall, Place, Plan, Repeat, Step, Transfer, walk
@@ -30,7 +30,7 @@ class CallState:
     fresh: list[Storage | None]  # the allocations after the arguments
     earlier: Sequence[Outcome]  # that the arguments carry
     record: Record | None
-    flag: NDArray = field(default_factory=lambda: np.zeros(1, U8))
+    flag: NDArray = field(default_factory=lambda: np.zeros(1, I64))
 
 
 class GpuSteps:
@@ -55,14 +55,16 @@ class GpuSteps:
             case Transfer():
                 self._transfer(step, call)
             case LibraryCall() if step.device != "cpu":
-                inputs, outputs = ([self._cupy(p, call) for p in places] for places in (step.inputs, step.outputs))
+                inputs, outputs = (
+                    [self._cupy(step, p, call) for p in places] for places in (step.inputs, step.outputs)
+                )
                 assign(outputs, library.on_gpu(step.op, inputs, step.line, call.queue))
             case _:
                 return False
         return True
 
-    def _span(self, place: Place, call: CallState) -> Span:
-        slot, offset = self.table.start_of(place)
+    def _span(self, place: Place, call: CallState, step: LibraryCall | None = None) -> Span:
+        slot, offset = self.table.start_of(place, step)
         memory = self._memory(place.buffer, call)
         return Span(memory, call.slots[slot] + offset - memory.address)
 
@@ -74,14 +76,20 @@ class GpuSteps:
         assert memory, "a transfer comes before any use of its target"
         return memory
 
-    def _cupy(self, place: Place, call: CallState) -> Any:
-        memory, offset = self._span(place, call)
+    def _cupy(self, step: LibraryCall, place: Place, call: CallState) -> Any:
+        memory, offset = self._span(place, call, step)
         return memory.cupy(place.layout._replace(offset=0), place.buffer.dtype, offset)
 
     def _read_flag(self, place: Place, call: CallState) -> None:
         cuda = devices.cuda()
         call.slots[Slot.FLAG] = address = pools.address_of(call.flag)
-        cuda.memcpyAsync(address, self._span(place, call).address, 1, cuda.memcpyDeviceToHost, call.queue.handle)
+        cuda.memcpyAsync(
+            address,
+            self._span(place, call).address,
+            place.buffer.dtype.itemsize,
+            cuda.memcpyDeviceToHost,
+            call.queue.handle,
+        )
         cuda.streamSynchronize(call.queue.handle)
         for outcome in call.earlier:
             outcome.settle()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.kernel import Kernel
+from fusee.ir.plan.steps import Call, Launch, Nest, Repeat
 from fusee.runtime import devices, storage, transfers
 from fusee.runtime.storage import Storage
 
@@ -30,12 +31,17 @@ class PythonKernel(NamedTuple):
     run: Callable[[Sequence[int], list[Any]], None]
 
 
-Machine: TypeAlias = CpuKernel | GpuKernel | PythonKernel
+class CpuNest(NamedTuple):
+    address: int
+    calls: Sequence[Launch | Call | Repeat]
+
+
+Machine: TypeAlias = CpuKernel | CpuNest | GpuKernel | PythonKernel
 
 
 @dataclass
 class Loaded:
-    machines: Mapping[Kernel, Machine]
+    machines: Mapping[Kernel | Nest, Machine]
     constants: dict[Buffer, Storage] = field(default_factory=dict)
 
     def constant(self, buffer: Buffer) -> Storage:

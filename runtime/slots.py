@@ -1,15 +1,14 @@
 """The array of int64 slots that one call gives to `native/runner.c`, and the instructions that work on it.
 
-In order it holds the fixed slots, the loops' counters, the addresses of the allocations, and the call's parameters.
+In order it holds the fixed slots, the loops' own, the addresses of the allocations, and the call's parameters.
 The C side gets its enums from here.
 """
 
 from __future__ import annotations
 
 import enum
+import itertools
 from typing import TypeAlias
-
-import numpy as np
 
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.expr import CallParameter, LoopCounter
@@ -38,9 +37,12 @@ class Instruction(enum.IntEnum):
     PYTHON = enum.auto()  # number: returns to Python for that step, and resumes after it
     DEREFERENCE = enum.auto()  # slot offset: replaces a NumPy array's address with that of its data
     CLEAR = enum.auto()  # slot
+    READ = enum.auto()  # slot operand: sets it to the int64 at that address
+    PICK = enum.auto()  # slot counter count operands...: sets it to the operand for that trip, counting round
     JUMP = enum.auto()  # target
     JUMP_UNLESS = enum.auto()  # target operand: jumps if the byte at that address is zero
-    LOOP = enum.auto()  # target counter trips: jumps once the counter reaches trips; stops if a check has failed
+    JUMP_UNLESS_DUE = enum.auto()  # target counter: jumps in most trips, and the more so as they go on
+    LOOP = enum.auto()  # target counter operand: jumps once the counter reaches it; stops if a check has failed
     NEXT = enum.auto()  # target counter: counts a trip and jumps
 
 
@@ -59,17 +61,16 @@ def c_definitions() -> str:
     return f"enum {{ {', '.join(f'{name} = {value}' for name, value in values.items())} }};\n"
 
 
-def as_word(value: np.generic) -> int:
-    """A scalar's bits as the int64 that holds them in its low bytes."""
-    return int.from_bytes(value.tobytes(), "little", signed=True)
-
-
 class SlotLayout:
     def __init__(self, plan: Plan) -> None:
         steps = plan.all_steps
-        loops = [step.counter for step in steps if isinstance(step, Repeat)]
-        self.counters = {counter: slot for slot, counter in enumerate(loops, len(Slot))}
-        self.head = (0,) * (len(Slot) + len(loops))  # a call's slots are this, its addresses and its parameters
+        in_nests = {step for nest in plan.nests for step in nest.steps}
+        loops = [step for step in steps if isinstance(step, Repeat) and step not in in_nests]
+        free = itertools.count(len(Slot))
+        self.counters = {loop.counter: next(free) for loop in loops}
+        self.counts = {loop: next(free) for loop in loops if loop.count}
+        self.rotated = {(loop, b): next(free) for loop in loops for rotation in loop.rotations for b in rotation}
+        self.head = (0,) * next(free)  # a call's slots are this, its addresses and its parameters
         apart = [buffer for step in steps for buffer in step.buffers if buffer.is_transferred or buffer.is_pinned]
         ordered: list[Allocation] = [*plan.arguments, *(place.buffer for place in plan.results), *plan.arenas, *apart]
         self.allocations = {allocation: number for number, allocation in enumerate(dict.fromkeys(ordered))}
@@ -84,7 +85,7 @@ class SlotLayout:
     def scalar(self, scalar: Scalar) -> Operand:
         match scalar:
             case Immediate():
-                return Slot.ZERO, as_word(scalar.value)
+                return Slot.ZERO, int(scalar.word)
             case LoopCounter():
                 return self.counters[scalar], 0
             case CallParameter():

@@ -8,19 +8,19 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from fusee.ir.kernel.buffer import Buffer
-from fusee.ir.plan.steps import Call, Choose, Launch, Place, Plan, Product, Repeat, Step, Transfer
+from fusee.ir.plan.interfaces import arguments_of_launch
+from fusee.ir.plan.steps import Call, Choose, Launch, Nest, Place, Plan, Product, Repeat, Step, Transfer, walk
 from fusee.runtime import devices, matmul, support
-from fusee.runtime.machines import CpuKernel, GpuKernel, Loaded, PythonKernel
+from fusee.runtime.links import Links
+from fusee.runtime.machines import CpuKernel, CpuNest, GpuKernel, Loaded, PythonKernel
 from fusee.runtime.slots import Instruction, Operand, Slot, SlotLayout
-
-ENDLESS = 2**63 - 1  # trips
 
 
 class ReadFlag(NamedTuple):
-    """Fetches a condition from the GPU."""
+    """Fetches a condition or a count from the GPU."""
 
     place: Place
 
@@ -38,8 +38,9 @@ class Mark(NamedTuple):
     run: Callable[[], None]
 
 
-PythonStep: TypeAlias = Launch | Call | ReadFlag | Replay | Mark
-Stopwatch: TypeAlias = Callable[[Launch | Call], tuple[Mark, Mark]]  # what to do before a step, and after it
+Work: TypeAlias = Launch | Call | Nest
+PythonStep: TypeAlias = Work | ReadFlag | Replay | Mark
+Stopwatch: TypeAlias = Callable[[Work], tuple[Mark, Mark]]  # what to do before a step, and after it
 
 
 class Table:
@@ -50,6 +51,9 @@ class Table:
         self.uses_cublas = False
         self._stopwatch = stopwatch
         self._words: list[int] = []
+        self._rotated: dict[Buffer, Operand] = {}  # inside the loops that are being written
+        self._rotated_at: dict[object, dict[Buffer, Operand]] = {}  # the same for each step in Python
+        self._links: list[Links] = []
         if data_offset:
             for number in self.layout.allocations.values():
                 self._words += [Instruction.DEREFERENCE, self.layout.address_slot(number), data_offset]
@@ -62,26 +66,31 @@ class Table:
         self.end = len(self._words)
         self.code = support.ffi.new("int64_t[]", [*self._words, Instruction.STOP])
 
-    def locate(self, buffer: Buffer) -> Operand:
+    def locate(self, buffer: Buffer, step: Work | None = None) -> Operand:
+        """Where it is for `step`, or else at this point of the table."""
+        if rotated := self._rotated_at.get(step, self._rotated).get(buffer):
+            return rotated
         if buffer.role == "constant":
             return Slot.ZERO, self.loaded.constant(buffer).address
         return self.layout.address_slot(self.layout.number_of(buffer)), buffer.offset
 
-    def start_of(self, place: Place) -> Operand:
-        slot, offset = self.locate(place.buffer)
+    def start_of(self, place: Place, step: Work | None = None) -> Operand:
+        slot, offset = self.locate(place.buffer, step)
         return slot, offset + place.layout.offset * place.buffer.dtype.itemsize
 
     def _is_worth_replaying(self, steps: Sequence[Step]) -> bool:
         gpu = self.tuning.gpu
         return not self._stopwatch and gpu.fewest_replayed <= _launch_count(steps) <= gpu.most_replayed
 
-    def _call(self, function: str, *operands: Operand | int) -> None:
-        self._words += [Instruction.CALL, support.load().address(function), len(operands)]
+    def _call(self, function: str | int, *operands: Operand | int) -> None:
+        address = support.load().address(function) if isinstance(function, str) else function
+        self._words += [Instruction.CALL, address, len(operands)]
         for operand in operands:
             self._words += operand if isinstance(operand, tuple) else (Slot.ZERO, operand)
 
     def _in_python(self, step: PythonStep) -> None:
         self.python_steps.append(step)
+        self._rotated_at[step] = self._rotated
         self._words += [Instruction.PYTHON, len(self.python_steps)]
 
     def _replay(self, steps: Sequence[Step]) -> None:
@@ -96,11 +105,14 @@ class Table:
         self._words += [instruction, 0, *rest]
         return len(self._words) - len(rest) - 1
 
-    def _jump_unless(self, place: Place) -> int:
+    def _on_host(self, place: Place) -> Operand:
         if place.buffer.device == "cpu":
-            return self._jump(Instruction.JUMP_UNLESS, *self.start_of(place))
+            return self.start_of(place)
         self._in_python(ReadFlag(place))
-        return self._jump(Instruction.JUMP_UNLESS, Slot.FLAG, 0)
+        return Slot.FLAG, 0
+
+    def _jump_unless(self, place: Place) -> int:
+        return self._jump(Instruction.JUMP_UNLESS, *self._on_host(place))
 
     def _land(self, *jumps: int) -> None:
         for jump in jumps:
@@ -115,12 +127,12 @@ class Table:
                     self._repeat(step)
                 case Transfer():  # it is timed on its own stream, where it is made
                     self._in_python(step)
-                case Launch() | Call() if self._stopwatch:
+                case Launch() | Call() | Nest() if self._stopwatch:
                     before, after = self._stopwatch(step)
                     self._in_python(before)
                     self._work(step)
                     self._in_python(after)
-                case Launch() | Call():
+                case Launch() | Call() | Nest():
                     self._work(step)
 
     def _choose(self, step: Choose) -> None:
@@ -132,56 +144,103 @@ class Table:
         self._land(end)
 
     def _repeat(self, step: Repeat) -> None:
-        counter = self.layout.counters[step.counter]
+        counter, trips = self.layout.counters[step.counter], (int(Slot.ZERO), step.most_trips)
+        if step.count:
+            count, trips = self._on_host(step.count), (self.layout.counts[step], 0)
+            self._words += [Instruction.READ, self.layout.counts[step], *count]
         self._words += [Instruction.CLEAR, counter]
-        head = len(self._words)
-        exits = [self._jump(Instruction.LOOP, counter, ENDLESS if step.trips is None else step.trips)]
+        head, outer = len(self._words), self._rotated
+        exits = [self._jump(Instruction.LOOP, counter, *trips)]
         if step.condition:
+            unasked = [self._jump(Instruction.JUMP_UNLESS_DUE, counter)] if step.is_gated else []
             exits.append(self._jump_unless(step.condition))
+            self._land(*unasked)
+        self._rotate(step, counter)
         self._steps(step.body.steps)
         self._words += [Instruction.NEXT, head, counter]
         self._land(*exits)
+        self._rotated = outer
 
-    def _work(self, step: Launch | Call) -> None:
-        if isinstance(step, Launch):
+    def _rotate(self, loop: Repeat, counter: int) -> None:
+        slots = {}
+        for rotation in loop.rotations:
+            homes = list(map(self.locate, rotation))
+            for number, buffer in enumerate(rotation):
+                slots[buffer] = self.layout.rotated[loop, buffer], 0
+                choices = itertools.chain(*homes[number:], *homes[:number])
+                self._words += [Instruction.PICK, self.layout.rotated[loop, buffer], counter, len(homes), *choices]
+        self._rotated = self._rotated | slots
+
+    def _work(self, step: Work) -> None:
+        if isinstance(step, (Launch, Nest)):
             self._launch(step)
         elif isinstance(step, Product):
             self._product(step)
         else:
             self._in_python(step)
 
-    def launch_operands(self, step: Launch) -> list[Operand]:
-        kernel, buffers, scalars, _ = step.binding
-        operands = [*map(self.locate, buffers), *map(self.layout.scalar, scalars)]
-        if kernel.has_checks:
+    def operands_of(self, step: Launch | Nest) -> list[Operand]:
+        arguments = arguments_of_launch(step)
+        operands = [self.locate(buffer, step) for buffer in arguments.buffers]
+        operands += map(self.layout.scalar, arguments.scalars)
+        if arguments.has_errors:
             operands.append((Slot.ERRORS, 0))
-        if kernel.checks_in_loop:
+        if arguments.has_trips:
             operands.append((Slot.TRIPS, 1))
         return operands
 
-    def _launch(self, step: Launch) -> None:
-        operands, extents = self.launch_operands(step), step.binding.extents
-        match machine := self.loaded.machines[step.binding.kernel]:
+    def _launch(self, step: Launch | Nest) -> None:
+        operands, arguments = self.operands_of(step), arguments_of_launch(step)
+        match machine := self.loaded.machines[arguments.code]:
             case CpuKernel():
-                self._call("fz_kernel", machine.address, *machine.tasks(extents), *operands)
+                self._call("fz_kernel", machine.address, *machine.tasks(arguments.extents), *operands)
+            case CpuNest():
+                self._call(machine.address, self._link(machine, step).address, *operands)
             case GpuKernel():
                 operands += [(Slot.ZERO, 0)] * 2  # Triton's scratch pointers
                 launch = devices.driver().address("cuLaunchKernel")
-                shape = machine.programs(extents), machine.threads, machine.shared_bytes
+                shape = machine.programs(arguments.extents), machine.threads, machine.shared_bytes
                 queue = (Slot.STREAM, 0), (Slot.RECORDER, 0)
                 self._call("fz_launch", launch, machine.function.handle, *shape, *queue, len(operands), *operands)
             case PythonKernel():
                 self._in_python(step)
 
+    def _link(self, machine: CpuNest, nest: Step) -> Links:
+        self._links.append(links := Links())
+        threaded = {
+            inner for step in walk([nest]) if isinstance(step, Repeat) and step.is_parallel for inner in walk([step])
+        }
+        for step in machine.calls:
+            if isinstance(step, Repeat):
+                links.add("fz_linked_loop", [0])
+            elif isinstance(step, Launch):
+                kernel = self.loaded.machines[step.binding.kernel]
+                assert isinstance(kernel, CpuKernel)
+                links.add("fz_linked_kernel", [kernel.address])
+            else:
+                words = self._blas_words(step, [0, 0, 0])
+                links.add("fz_linked_product", [len(words), *words])
+            if self._stopwatch and step not in threaded and not isinstance(step, Repeat):
+                links.surround_last(*(mark.run for mark in self._stopwatch(step)))
+        return links
+
+    def _blas_words(self, step: Call, pointers: Sequence[Any]) -> list[Any]:
+        """Nothing if NumPy has no BLAS that takes it."""
+        dtype, dimensions = step.outputs[0].buffer.dtype, matmul.dimensions(*(x.layout for x in step.inputs))
+        if not (functions := matmul.blas_functions(dtype, max(dimensions))):
+            return []
+        own = matmul.own_gemm(dtype, dimensions, self.tuning.cpu)
+        return [*functions, own, dtype.itemsize, dtype.kind == "c", *pointers, *dimensions]
+
     def _product(self, step: Product) -> None:
-        (a, b), (c,) = step.inputs, step.outputs
-        dtype, dimensions = c.buffer.dtype, matmul.dimensions(a.layout, b.layout)
-        product: list[Operand | int] = [dtype.itemsize, dtype.kind == "c", *map(self.start_of, (a, b, c)), *dimensions]
-        if c.buffer.device != "cpu":
+        dtype, pointers = step.outputs[0].buffer.dtype, list(map(self.start_of, (*step.inputs, *step.outputs)))
+        if step.device != "cpu":
             self.uses_cublas = True
-            self._call("fz_cublas", *matmul.cublas_functions(dtype), (Slot.CUBLAS, 0), (Slot.STREAM, 0), 0, *product)
-        elif functions := matmul.blas_functions(dtype, max(dimensions)):
-            self._call("fz_blas", *functions, matmul.own_gemm(dtype, dimensions, self.tuning.cpu), *product)
+            library: list[Operand | int] = [*matmul.cublas_functions(dtype), (Slot.CUBLAS, 0), (Slot.STREAM, 0), 0]
+            dimensions = matmul.dimensions(*(x.layout for x in step.inputs))
+            self._call("fz_cublas", *library, dtype.itemsize, dtype.kind == "c", *pointers, *dimensions)
+        elif words := self._blas_words(step, pointers):
+            self._call("fz_blas", *words)
         else:
             self._in_python(step)
 
@@ -190,7 +249,7 @@ def _is_gpu_kernels(step: Step) -> bool:
     """Whether it comes to a fixed list of launches."""
     if isinstance(step, Repeat):
         return step.trips is not None and all(map(_is_gpu_kernels, step.body.steps))
-    return isinstance(step, Launch) and step.device != "cpu"
+    return isinstance(step, (Launch, Nest)) and step.device != "cpu"
 
 
 def _launch_count(steps: Sequence[Step]) -> int:

@@ -1,26 +1,27 @@
 """A kernel as a C function that runs a range of its tasks. Each task is one tile of the parallel axes.
 
-Deciding comes first: `tiling.py` for the kernel, then `nests.py` for each zone of it. This file, `loops.py`,
+Deciding comes first: `tiling.py` for the kernel, then `lanes.py` for each zone of it. This file, `loops.py`,
 `vector.py` and `statements.py` print the result from the outside in.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusee.backends.c import workarounds
 from fusee.backends.c.copies import LocalCopy, using_copies
-from fusee.backends.c.loops import NestPrinter, extent_of
+from fusee.backends.c.lanes import ZonePlan
+from fusee.backends.c.loops import ZonePrinter, extent_of
 from fusee.backends.c.narrowing import with_narrow_sums, without_half_round_trips
-from fusee.backends.c.nests import Nest
 from fusee.backends.c.spelling import c_type, suffix
 from fusee.backends.c.statements import StatementPrinter
 from fusee.backends.c.tiling import Tiling, choose_tiling
 from fusee.backends.c.zones import zones
-from fusee.backends.text import Writer, affine, pointer_names
+from fusee.backends.text import Writer, affine, buffer_names
 from fusee.ir.index import Axis
+from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.kernel import Kernel
 from fusee.ir.kernel.legalise import legalise, parameter_type, storage_type
 from fusee.ir.targets import Tuning
@@ -40,26 +41,25 @@ def generate(kernel: Kernel, name: str, tuning: Tuning) -> CKernel:
     kernel = without_half_round_trips(workarounds.with_hidden_gathers(kernel))
     tiling = tuning.revise(choose_tiling(kernel, tuning.cpu))
     kernel, copies = using_copies(kernel, tiling.vector, tiling.tiles, tuning.cpu)
-    nests = [Nest(kernel, zone, tiling, tuning.cpu) for zone in zones(kernel, tuning.cpu)]
-    text = _FunctionPrinter(kernel, tiling, copies, nests).print(name)
-    if kernel.trips:  # they must not overlap, so the whole launch is one task
-        tiling = tiling._replace(tiles={})
-    return CKernel(name, text, tiling)
+    plans = [ZonePlan(kernel, zone, tiling, tuning.cpu) for zone in zones(kernel, tuning.cpu)]
+    return CKernel(name, _FunctionPrinter(kernel, tiling, copies, plans).print(name), tiling)
 
 
 class _FunctionPrinter:
-    def __init__(self, kernel: Kernel, tiling: Tiling, copies: Sequence[LocalCopy], nests: Sequence[Nest]) -> None:
-        self.kernel, self.tiling, self.copies, self.nests = kernel, tiling, copies, nests
+    def __init__(self, kernel: Kernel, tiling: Tiling, copies: Sequence[LocalCopy], plans: Sequence[ZonePlan]) -> None:
+        self.kernel, self.tiling, self.copies, self.plans = kernel, tiling, copies, plans
         self.writer = Writer(braces=True)
-        self.pointers = pointer_names(kernel) | {copy.local: copy.local.label for copy in copies}
+        self.pointers = buffer_names(kernel.pointers) | {copy.local: copy.local.label for copy in copies}
 
     def print(self, name: str) -> str:
         writer, parameters = self.writer, self._parameters()
         declared = "".join(f"{declaration}, " for declaration, _ in parameters)
         with writer.block(f"__attribute__((noinline)) static void {name}_tasks({declared}int64_t begin, int64_t end)"):
-            if any(nest.uses_hidden_zero for nest in self.nests):
+            if any(plan.uses_hidden_zero for plan in self.plans):
                 writer.line(f"FZ_HIDE({workarounds.HIDDEN_ZERO}, 0);")
-            with self._trips(), writer.block("for (int64_t task = begin; task < end; task++)"):
+            if any(isinstance(self.kernel.limits.get(axis), Buffer) for axis in self.kernel.parallel):
+                writer.line(f"end = fz_min(end, {' * '.join(map(self._tile_count, self.tiling.tiles))});")
+            with writer.block("for (int64_t task = begin; task < end; task++)"):
                 self._tile_bounds()
                 self._task()
         passed = "".join(f"arguments[{number}].{member}, " for number, (_, member) in enumerate(parameters))
@@ -80,33 +80,19 @@ class _FunctionPrinter:
             parameters.append(("int64_t *errors", "pointer"))
         return parameters
 
-    @contextlib.contextmanager
-    def _trips(self) -> Iterator[None]:
-        """Runs many trips of a small loop in one call, where the compiler can keep the carries in registers."""
-        kernel, line = self.kernel, self.writer.line
-        if kernel.trips is None:
-            yield
-            return
-        number, batch, total, condition = kernel.trips
-        counter = f"p{number}"
-        line(f"const int64_t first_trip = {counter} * {batch}, last_trip = fz_min(first_trip + {batch}, {total}LL);")
-        tests = [f"{counter} < last_trip"]
-        if condition:
-            tests.append(f"{self.pointers[condition]}[0]")
-        if kernel.has_checks:
-            tests.append("!errors[0]")
-        tasks, _ = self.tiling.tasks([axis.extent for axis in kernel.axes])
-        with self.writer.block(f"for ({counter} = first_trip; {' && '.join(tests)}; {counter}++)"):
-            line(f"const int64_t begin = 0, end = {tasks};")
-            yield
+    def _tile_count(self, axis: Axis) -> str:
+        tile = self.tiling.tiles[axis]
+        if axis in self.kernel.limits:
+            return f"(({extent_of(self.kernel, axis, self.pointers)} + {tile - 1}) / {tile})"
+        return str(-(-axis.extent // tile))
 
     def _tile_bounds(self) -> None:
         position = "(uint64_t)task"
         for axis, tile in reversed(self.tiling.tiles.items()):
-            extent, is_fixed = extent_of(self.kernel, axis), axis not in self.kernel.limits
+            extent, is_fixed = extent_of(self.kernel, axis, self.pointers), axis not in self.kernel.limits
             begin = "0"
             if not is_fixed or tile < axis.extent:
-                count = str(-(-axis.extent // tile)) if is_fixed else f"(({extent} + {tile - 1}) / {tile})"
+                count = self._tile_count(axis)
                 number = position if axis == self.kernel.parallel[0] else f"{position} % {count}"
                 begin = number if tile == 1 else f"{number} * {tile}"
                 position += f" / {count}"
@@ -121,9 +107,9 @@ class _FunctionPrinter:
             writer.line(f"{c_type(copy.local.dtype)} {copy.local.label}[{copy.local.size}] FZ_ALIGNED;")
             if not copy.source.is_written:
                 self._transpose(copy)
-        for nest in self.nests:
-            with writer.block("") if len(self.nests) > 1 else contextlib.nullcontext():
-                NestPrinter(nest, StatementPrinter(writer, self.pointers)).print()
+        for plan in self.plans:
+            with writer.block("") if len(self.plans) > 1 else contextlib.nullcontext():
+                ZonePrinter(plan, StatementPrinter(writer, self.pointers)).print()
         for copy in self.copies:
             if copy.source.is_written:
                 self._transpose(copy)

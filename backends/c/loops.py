@@ -1,4 +1,4 @@
-"""Prints one nest: its loops over the parallel axes, and its sweeps over the reduced ones."""
+"""Prints one zone: its loops over the parallel axes, and its sweeps over the reduced ones."""
 
 from __future__ import annotations
 
@@ -8,41 +8,45 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from fusee.backends.c.nests import Nest
+from fusee.backends.c.lanes import ZonePlan
 from fusee.backends.c.statements import Ending, StatementPrinter
 from fusee.backends.c.totals import Total
 from fusee.backends.c.vector import Lanes, VectorPrinter
 from fusee.backends.text import affine
 from fusee.ir.index import Axis, c_strides
+from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.expr import Expr, Reduce, Scan
 from fusee.ir.kernel.kernel import Kernel, points
 from fusee.ir.kernel.statements import Sweep
 
 
-def extent_of(kernel: Kernel, axis: Axis) -> str:
-    return f"p{kernel.limits[axis]}" if axis in kernel.limits else str(axis.extent)
+def extent_of(kernel: Kernel, axis: Axis, pointers: Mapping[Buffer, str]) -> str:
+    limit = kernel.limits.get(axis)
+    if isinstance(limit, Buffer):
+        return f"{pointers[limit]}[0]"
+    return str(axis.extent) if limit is None else f"p{limit}"
 
 
-class NestPrinter:
-    """Prints the part of a task's tile that lies in the nest's zone."""
+class ZonePrinter:
+    """Prints the part of a task's tile that lies in one zone."""
 
-    def __init__(self, nest: Nest, printer: StatementPrinter) -> None:
-        self.nest, self.printer, self.line = nest, printer, printer.writer.line
+    def __init__(self, plan: ZonePlan, printer: StatementPrinter) -> None:
+        self.plan, self.printer, self.line = plan, printer, printer.writer.line
 
     @functools.cached_property
     def vectors(self) -> VectorPrinter:
-        return VectorPrinter(self.nest, self.printer, self._sweep)
+        return VectorPrinter(self.plan, self.printer, self._sweep)
 
     def print(self) -> None:
-        nest, vector = self.nest, self.nest.vector
+        plan, vector = self.plan, self.plan.vector
         with contextlib.ExitStack() as loops:
-            for axis in nest.zone.parallel:
+            for axis in plan.zone.parallel:
                 if axis != vector:
                     loops.enter_context(self._loop(axis, *self._bounds(axis)))
             if vector and not vector.reduced:
-                self.vectors.print(nest.statements, loops.enter_context(self._columns(vector)))
+                self.vectors.print(plan.statements, loops.enter_context(self._columns(vector)))
                 return
-            for statement in nest.statements:
+            for statement in plan.statements:
                 if isinstance(statement, Sweep):
                     self._sweep(statement, None)
                 else:
@@ -53,32 +57,32 @@ class NestPrinter:
 
     def _bounds(self, axis: Axis) -> tuple[str, str]:
         begin = f"fz_max({axis}_begin, {axis.lo})" if axis.lo else f"{axis}_begin"
-        return begin, f"fz_min({axis}_end, {axis.hi + 1})" if axis.hi < self.nest.whole(axis).hi else f"{axis}_end"
+        return begin, f"fz_min({axis}_end, {axis.hi + 1})" if axis.hi < self.plan.whole(axis).hi else f"{axis}_end"
 
     def _length(self, axis: Axis) -> str:
-        split, extent = self.nest.kernel.split, extent_of(self.nest.kernel, axis)
+        split, extent = self.plan.kernel.split, extent_of(self.plan.kernel, axis, self.printer.pointers)
         if split and axis == split.axis:
             return f"fz_min({extent}, {self.printer.text(split.total)} - {split.part} * {extent})"
         return extent
 
     @contextlib.contextmanager
     def _columns(self, vector: Axis) -> Iterator[Lanes]:
-        nest, (begin, end) = self.nest, self._bounds(vector)
+        plan, (begin, end) = self.plan, self._bounds(vector)
         self.line(f"const int64_t first = {begin}, count = {end} - first;")
-        with self.printer.block("if (count > 0)") if vector != nest.whole(vector) else contextlib.nullcontext():
-            if width := nest.columns_in_registers(vector):
+        with self.printer.block("if (count > 0)") if vector != plan.whole(vector) else contextlib.nullcontext():
+            if width := plan.columns_in_registers(vector):
                 with self.printer.block(f"for (int64_t done = 0; done < count; done += {width})"):
                     self.line(f"const int64_t here = first + fz_min(done, count - {width});")
                     yield Lanes(vector, "here", str(width), width)
             else:
                 yield Lanes(
-                    vector, "first", "count", nest.tile(vector), nest.tile_step(vector), nest.ahead_of_tile(vector)
+                    vector, "first", "count", plan.tile(vector), plan.tile_step(vector), plan.ahead_of_tile(vector)
                 )
 
     def _sweep(self, sweep: Sweep, columns: Lanes | None) -> None:
         """Without `columns` the lanes, if there are any, lie along the last reduced axis."""
-        nest, printer = self.nest, self.printer
-        along = None if columns else nest.vector
+        plan, printer = self.plan, self.printer
+        along = None if columns else plan.vector
         totals = self._totals(sweep, columns, along)
         kept = self._kept(sweep, columns)
         counter = printer.fresh("pending")
@@ -97,7 +101,7 @@ class NestPrinter:
                 printer.print_all(sweep.body)
                 printer.end_with(endings)
             if compensated:
-                with printer.block(f"if (++{counter} % {nest.cpu.carry_every} == 0)"):
+                with printer.block(f"if (++{counter} % {plan.cpu.carry_every} == 0)"):
                     printer.each_lane(compensated[0].used, *(total.carry for total in compensated))
         for value, element in kept.items():
             printer.names[value] = printer.from_array(element, value.dtype)
@@ -105,23 +109,23 @@ class NestPrinter:
             printer.names[reduction] = totals[reduction].by_column() if columns else totals[reduction].folded()
 
     def _totals(self, sweep: Sweep, columns: Lanes | None, along: Axis | None) -> dict[Expr, Total]:
-        terms = points(self.nest.zone.reduced)
+        terms = points(self.plan.zone.reduced)
         if columns:
             width, used = columns.room, columns.used
         else:
-            width = self.nest.strip_width(sweep, along) if along else 1
+            width = self.plan.strip_width(sweep, along) if along else 1
             used, terms = str(width), terms // width
         scans = [statement for statement in sweep.body if isinstance(statement, Scan)]
         running: list[Reduce | Scan] = [*sweep.reductions, *scans]
         totals: dict[Expr, Total] = {
-            each: Total(self.printer, each, width, used, self.nest.is_compensated(each, terms)) for each in running
+            each: Total(self.printer, each, width, used, self.plan.is_compensated(each, terms)) for each in running
         }
         self.printer.scans |= {scan: f"{totals[scan].name}[{'lane' if columns else 0}]" for scan in scans}
         return totals
 
     def _kept(self, sweep: Sweep, columns: Lanes | None) -> Mapping[Expr, str]:
         """Declares an array for each value that later sweeps use, and gives its element."""
-        extents = {str(axis): axis.extent for axis in self.nest.zone.reduced}
+        extents = {str(axis): axis.extent for axis in self.plan.zone.reduced}
         if columns:
             extents["lane"] = columns.room
         place = affine(list(zip(extents, c_strides([*extents.values()]))), 0)
@@ -131,33 +135,33 @@ class NestPrinter:
     def _steps(self, sweep: Sweep, columns: Lanes | None, along: Axis | None) -> Iterator[tuple[Lanes | None, int]]:
         """Opens the sweep's loops. At each place for its body, gives the lanes and how many of them are repeats."""
         with contextlib.ExitStack() as loops:
-            for axis in self.nest.zone.reduced:
+            for axis in self.plan.zone.reduced:
                 if axis != along:
                     loops.enter_context(self._loop(axis, "0", self._length(axis)))
             if columns:
-                yield replace(columns, ahead=self.nest.ahead_of_columns(sweep, columns.most)), 0
+                yield replace(columns, ahead=self.plan.ahead_of_columns(sweep, columns.most)), 0
             elif along is None:
                 yield None, 0
             else:
                 for lanes, repeated in self._strips(sweep, along):
-                    for stream in self.nest.ahead_of_row(sweep, along):
+                    for stream in self.plan.ahead_of_row(sweep, along):
                         self.printer.prefetch(stream, along, lanes.first, lanes.most)
                     yield lanes, repeated
 
     def _strips(self, sweep: Sweep, axis: Axis) -> Iterator[tuple[Lanes, int]]:
         """Opens a loop over the whole strips of a row, and then a block for what is left."""
-        nest, block = self.nest, self.printer.block
-        length, width = self._length(axis), nest.strip_width(sweep, axis)
+        plan, block = self.plan, self.printer.block
+        length, width = self._length(axis), plan.strip_width(sweep, axis)
         if width >= axis.extent:
             with block(""):
-                yield Lanes(axis, "0", length, width, nest.row_step(sweep, axis)), 0
+                yield Lanes(axis, "0", length, width, plan.row_step(sweep, axis)), 0
             return
-        whole = str(axis.extent // width * width) if nest.is_fixed(axis) else f"{length} / {width} * {width}"
+        whole = str(axis.extent // width * width) if plan.is_fixed(axis) else f"{length} / {width} * {width}"
         with block(f"for (int64_t start = 0; start < {whole}; start += {width})"):
             yield Lanes(axis, "start", str(width), width), 0
-        if not nest.is_fixed(axis):
+        if not plan.is_fixed(axis):
             with block(""):
                 yield Lanes(axis, whole, f"{length} % {width}", width), 0
-        elif end := nest.row_end(sweep, axis, width):
+        elif end := plan.row_end(sweep, axis, width):
             with block(""):
                 yield Lanes(axis, str(end.first), str(end.lanes), end.lanes), end.repeated

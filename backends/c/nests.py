@@ -1,194 +1,307 @@
-"""Decides how one zone's loops run: how many lanes at a time, what is kept between sweeps, and what to prefetch.
+"""A nest as one C function. Each of its parallel loops is a function too, which runs a range of the trips.
 
-With a parallel vector axis, each lane is a column with totals of its own. With a reduced one, the lanes share a row
-and are folded at the end of each sweep. The order of every sum is fixed here, whatever the machine's vector width or
-the number of threads.
+Small kernels are printed in place, on local variables where they can be. All else is a call through a link,
+which the runtime supplies: `fusee_nest.h`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import itertools
+import math
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from fusee.backends.c import prefetch, workarounds
-from fusee.backends.c.fission import needs_strips
-from fusee.backends.c.prefetch import Prefetch, Stream
-from fusee.backends.c.tiling import Tiling
-from fusee.ir.dtypes import BOOL, F32, I32, I64
-from fusee.ir.index import Atom, Axis, power_of_two
-from fusee.ir.kernel.expr import REDUCED, Dynamic, Expr, IndexValue, Reduce, index_of
-from fusee.ir.kernel.kernel import Kernel, Store, points
-from fusee.ir.kernel.schedule import schedule
-from fusee.ir.kernel.statements import Statement, Sweep
-from fusee.ir.kernel.verifier import verify
-from fusee.ir.scalar import DIVISION, TRANSCENDENTAL
+from fusee.backends.c import trips, workarounds
+from fusee.backends.c.generate import CKernel
+from fusee.backends.c.inline import InlinePrinter, prepared, scalar_name
+from fusee.backends.c.spelling import c_type, literal
+from fusee.backends.text import Writer, buffer_names
+from fusee.ir.kernel.buffer import Buffer
+from fusee.ir.kernel.kernel import Kernel
+from fusee.ir.kernel.legalise import storage_type
+from fusee.ir.kernel.share import Immediate, Scalar
+from fusee.ir.plan.interfaces import Interface, arguments_of, interface_of
+from fusee.ir.plan.nesting import work_of
+from fusee.ir.plan.steps import Body, Call, Choose, Launch, Nest, Place, Repeat, walk
 from fusee.ir.targets.cpu import Cpu
 
 
-class RowEnd(NamedTuple):
-    """What is left of a row after its whole strips. It starts early enough to fill its vectors."""
+class CNest(NamedTuple):
+    """Its arguments are its links, and then those of `interfaces.arguments_of`."""
 
-    first: int
-    lanes: int
-    repeated: int  # its first lanes, which the last strip also had
-
-
-class Nest:
-    def __init__(self, kernel: Kernel, zone: Kernel, tiling: Tiling, cpu: Cpu) -> None:
-        self.kernel, self.zone, self.tiling, self.cpu = kernel, zone, tiling, cpu
-        along = [axis for axis in zone.axes if tiling.vector and axis.bit == tiling.vector.bit]
-        self.vector = next((axis for axis in along if axis.extent > 1), None)
-        self.streams = prefetch.streams(zone, self.vector, cpu) if self.vector else []
-        values = [expr for expr in zone.exprs if expr.axes and expr.dtype != BOOL and not isinstance(expr, IndexValue)]
-        narrowest = min([I32.itemsize, *(value.dtype.itemsize for value in values)])  # truths wait as int32
-        self.vector_lanes = cpu.line_bytes // narrowest  # that fill the widest vector of every type
-        self.most_simd_lanes = self.vector and workarounds.most_simd_lanes(zone, self.vector, self.vector_lanes, cpu)
-        rewritten = self._rewritten()
-        self.uses_hidden_zero = workarounds.uses_hidden_zero(rewritten)
-        self.statements = self._schedule(rewritten)
-        verify(self.statements)
-
-    def _rewritten(self) -> Kernel:
-        zone = workarounds.without_strided_masks(self.zone, self.vector)
-        if self.vector is None:
-            return zone
-        zone = prefetch.with_gathered_rows(zone, self.vector, self.cpu)
-        return workarounds.without_long_shuffles(zone, self.vector, self.cpu)
-
-    def _schedule(self, zone: Kernel) -> list[Statement]:
-        vector = self.vector
-        if vector is None:
-            return schedule(zone, I64)
-        kept_points = points(zone.reduced) * (1 if vector.reduced else self.tile(vector))
-
-        def is_kept(expr: Expr) -> bool:  # it waits in an array with an element for each lane
-            return kept_points <= self.cpu.kept_points and expr.cost >= DIVISION and bool(expr.axes & vector.bit)
-
-        statements = schedule(zone, I64, is_kept)
-        point_bytes = sum(value.dtype.itemsize for sweep in _sweeps(statements) for value in sweep.kept)
-        return statements if kept_points * point_bytes <= self.cpu.most_kept_bytes else schedule(zone, I64)
-
-    def whole(self, axis: Axis) -> Axis:
-        """The kernel's axis that the zone's is a part of."""
-        return next(other for other in self.kernel.axes if other.bit == axis.bit)
-
-    def tile(self, axis: Axis) -> int:
-        return self.tiling.tiles[self.whole(axis)]
-
-    def is_fixed(self, axis: Axis) -> bool:
-        """Whether the axis has the same length in every launch and every task."""
-        split = self.kernel.split
-        return self.whole(axis) not in self.kernel.limits and not (split and axis == split.axis)
-
-    def is_compensated(self, total: Expr, terms: int) -> bool:
-        is_float_sum = isinstance(total, Reduce) and total.combine == "add" and total.dtype.kind == "f"
-        return is_float_sum and terms > self.cpu.plain_sum
-
-    def _overlapping_step(self, shortest: int, statements: Sequence[Statement], most: int) -> int:
-        """The width for a loop with no scalar tail: its last vector overlaps the one before.
-
-        Overlapped elements run twice, so this is 0 if a store can't be repeated.
-        """
-        loaded = set(self.zone.loaded)
-        stores = [each for each in statements if isinstance(each, Store) and not isinstance(each, Prefetch)]
-        if any(store.combine or store.scatters or store.buffer in loaded for store in stores):
-            return 0
-        step = min(most, _power_of_two_within(shortest))
-        narrowest = self.cpu.narrowest_step
-        return step if step >= narrowest and step * narrowest >= self.vector_lanes else 0
-
-    def _is_ragged(self, axis: Axis) -> bool:
-        return axis.extent % self.vector_lanes != 0 and axis.extent < self.cpu.short_loop
-
-    # With a parallel vector axis
-
-    def _column_step(self, vector: Axis, most: int) -> int:
-        if self.whole(vector) in self.kernel.limits:
-            return 0
-        tile = self.tile(vector)
-        shortest = min(vector.extent, tile - vector.lo % tile, vector.hi % tile + 1)
-        return self._overlapping_step(shortest, self.zone.stores, most)
-
-    def columns_in_registers(self, vector: Axis) -> int:
-        """How many columns to sweep at a time so that their totals stay in registers, or 0 to sweep the whole tile."""
-        zone = self.zone
-        if not zone.reduced or any(a.axes & vector.bit and self._walks_memory(a) for a in zone.addresses):
-            return 0
-        total_bytes = max([total.dtype.itemsize for total in zone.reductions], default=F32.itemsize)
-        return self._column_step(vector, self.cpu.totals_bytes // total_bytes)
-
-    def _walks_memory(self, address: Expr) -> bool:
-        """Whether a sweep moves `address` far, through more than the cache holds."""
-        index = index_of(address)
-        reach = sum(abs(scale) * (atom.hi - atom.lo) for atom, scale in index.terms if _is_reduced(atom))
-        return reach > self.cpu.task_points and index.hi - index.lo > self.cpu.in_cache
-
-    def tile_step(self, vector: Axis) -> int:
-        """The step of a loop across the whole tile. It needs one to avoid a scalar tail, or to prefetch."""
-        zone = self.zone
-        # Arithmetic that is slower than memory gives the hardware's prefetcher time enough, if it is in the same loop.
-        is_light = all(expr.cost < TRANSCENDENTAL for expr in zone.exprs)
-        waits_for_memory = self.streams and (zone.reduced or is_light or needs_strips(zone))
-        return self._column_step(vector, self.vector_lanes) if waits_for_memory or self._is_ragged(vector) else 0
-
-    def ahead_of_tile(self, vector: Axis) -> list[Stream]:
-        """What each step across the tile asks for, outside any sweep."""
-        if self.zone.reduced:
-            return []
-        outer = next((a for a in reversed(self.zone.parallel) if a != vector and self.tile(a) > 1), None)
-        return [stream.ahead(self.tile(vector), outer, self.cpu) for stream in self.streams]
-
-    def ahead_of_columns(self, sweep: Sweep, columns: int) -> list[Stream]:
-        """What each step across the columns asks for in `sweep`."""
-        written = {each.buffer for each in sweep.body if isinstance(each, Store)}
-        used = [stream for stream in self.streams if not stream.is_written or stream.buffer in written]
-        return [stream.ahead(columns, self.zone.reduced[-1], self.cpu) for stream in used]
-
-    # With a reduced vector axis
-
-    def strip_width(self, sweep: Sweep, vector: Axis) -> int:
-        """How many points of a row `sweep` takes at a time."""
-        cpu = self.cpu
-        if sweep.reductions:
-            in_registers = cpu.totals_bytes // max(total.dtype.itemsize for total in sweep.reductions)
-            in_row = _power_of_two_within(vector.extent) // (2 if vector.extent < cpu.short_row else 1)
-            return min(in_registers, max(cpu.fewest_total_lanes, in_row))
-        if needs_strips(self.zone):
-            return cpu.strip
-        return cpu.task_points if self.zone.has_checks else vector.extent
-
-    def row_step(self, sweep: Sweep, vector: Axis) -> int:
-        """The step of a loop over a row that is a single strip."""
-        if sweep.reductions or not self.is_fixed(vector) or not self._is_ragged(vector):
-            return 0
-        return self._overlapping_step(vector.extent, sweep.body, self.vector_lanes)
-
-    def row_end(self, sweep: Sweep, vector: Axis, width: int) -> RowEnd | None:
-        rest = vector.extent % width
-        repeated = -rest % (self._overlapping_step(width, sweep.body, self.vector_lanes) or 1)
-        return RowEnd(vector.extent - rest - repeated, rest + repeated, repeated) if rest else None
-
-    def ahead_of_row(self, sweep: Sweep, vector: Axis) -> list[Stream]:
-        """Memory would idle while a later sweep works in cache: it fetches the next row, and this one's results."""
-        zone, cpu, sweeps = self.zone, self.cpu, _sweeps(self.statements)
-        if len(sweeps) == 1 or not zone.parallel or points(zone.reduced) > cpu.cached_row:
-            return []
-        if [each for each in sweeps if each.reductions][-1:] != [sweep]:
-            return []
-        rows, lanes = zone.parallel[-1], min(vector.extent, cpu.strip)
-        moving = [stream for stream in self.streams if stream.index.stride(rows)]
-        return [stream if stream.is_written else stream.ahead(lanes, rows, cpu) for stream in moving]
+    name: str
+    text: str
+    calls: list[Launch | Call | Repeat]  # each has a link, after that of the poll
 
 
-def _sweeps(statements: Sequence[Statement]) -> list[Sweep]:
-    return [statement for statement in statements if isinstance(statement, Sweep)]
+def generate(nest: Nest, name: str, kernels: Mapping[Kernel, CKernel], cpu: Cpu) -> CNest:
+    shared = _Shared(nest, name, kernels, cpu)
+    interface, function = arguments_of(nest), _Function(shared, nest.body)
+    parameters = function.parameters(interface)
+    errors = ["int64_t *restrict errors"] if nest.sites else []
+    with function.writer.block(
+        f"static int {name}_steps({', '.join(['fz_link *const *links', *parameters, *errors])})"
+    ):
+        function.whole_nest(interface)
+    casts = ["(fz_link *const *)", *function.casts(interface), *["(int64_t *)" for _ in errors]]
+    with function.writer.block(f"int {name}(const int64_t *arguments)"):
+        function.line(f"return {name}_steps({', '.join(f'{cast}arguments[{n}]' for n, cast in enumerate(casts))});")
+    return CNest(name, "".join([*shared.tasks, function.writer.text]), shared.calls)
 
 
-def _power_of_two_within(count: int) -> int:
-    return power_of_two(count + 1) // 2
+class _Shared:
+    """What a nest's functions have in common."""
+
+    def __init__(self, nest: Nest, name: str, kernels: Mapping[Kernel, CKernel], cpu: Cpu) -> None:
+        self.nest, self.name, self.kernels, self.cpu = nest, name, kernels, cpu
+        steps = nest.steps
+        self.inline = {step: prepared(step.kernel) for step in steps if isinstance(step, Launch) and step.is_inline}
+        locals_ = [
+            buffer for body in [nest.body, *(b for step in steps for b in step.bodies)] for buffer in body.locals
+        ]
+        self.names = buffer_names([*arguments_of(nest).buffers, *locals_])
+        self.rotated = {b for step in steps if isinstance(step, Repeat) for each in step.rotations for b in each}
+        self.calls: list[Launch | Call | Repeat] = []
+        self.tasks: list[str] = []
+
+    def link(self, step: Launch | Call | Repeat) -> str:
+        self.calls.append(step)
+        return f"links[{len(self.calls)}]"
 
 
-def _is_reduced(atom: Atom) -> bool:
-    if isinstance(atom, Dynamic):
-        return bool(atom.expr.axes & REDUCED)
-    return atom.reduced if isinstance(atom, Axis) else any(map(_is_reduced, atom.index.variables()))
+def _element(buffer: Buffer) -> str:
+    return c_type(storage_type(buffer.dtype))
+
+
+def _length(buffer: Buffer) -> int:
+    return max(1, buffer.nbytes // storage_type(buffer.dtype).itemsize)
+
+
+def _share_memory(a: Buffer, b: Buffer) -> bool:
+    return (
+        a is not b
+        and a.is_in_arena
+        and b.is_in_arena
+        and a.offset < b.offset + b.nbytes
+        and b.offset < a.offset + a.nbytes
+    )
+
+
+class _Function:
+    def __init__(self, shared: _Shared, body: Body, trip: str = "0") -> None:
+        """`trip` is the counter of the parallel loop that it runs."""
+        self.shared, self.cpu, self.body, self.trip = shared, shared.cpu, body, trip
+        self.writer = Writer(braces=True)
+        self.line, self.block = self.writer.line, self.writer.block
+        self.names = ChainMap({}, shared.names)
+        self.has_checks = any(isinstance(step, Launch) and step.kernel.has_checks for step in walk(body.steps))
+        self.on_heap: dict[Buffer, int] = {}  # offsets
+
+    def parameters(self, interface: Interface) -> list[str]:
+        declared = []
+        for buffer in interface.buffers:
+            is_alone = buffer not in self.shared.rotated and not any(
+                _share_memory(buffer, b) for b in interface.buffers
+            )
+            declared.append(f"{_element(buffer)} *{'restrict ' if is_alone else ''}{self.names[buffer]}")
+        return declared + [f"int64_t {scalar_name(scalar)}" for scalar in interface.scalars]
+
+    def casts(self, interface: Interface) -> list[str]:
+        return [f"({_element(buffer)} *)" for buffer in interface.buffers] + ["" for _ in interface.scalars]
+
+    def whole_nest(self, interface: Interface) -> None:
+        if self.shared.nest.sites:
+            self.line("if (errors[0]) return 0;")
+        self.line("fz_trips whole = FZ_TRIPS(0), *const trips = &whole;")
+        cached = self._start(interface.buffers)
+        with self.block(""):
+            self._body(self.body)
+        self.line("done:")
+        for buffer in (buffer for buffer in cached if buffer in interface.written):
+            self._copy(self.shared.names[buffer], self.names[buffer], buffer)
+        self.line("return whole.status;")
+
+    def _start(self, cacheable: Sequence[Buffer]) -> list[Buffer]:
+        """Gives the small buffers from outside that it has copied into local variables."""
+        self.line(f"int64_t fuel = {self.cpu.work_between_polls};")
+        if self.has_checks:
+            self.line("int failed = 0;")
+        kernels = [self.shared.inline[step] for step in walk(self.body.steps) if step in self.shared.inline]
+        if any(map(workarounds.uses_hidden_zero, kernels)):
+            self.line(f"FZ_HIDE({workarounds.HIDDEN_ZERO}, 0);")
+        cached = [buffer for buffer in cacheable if 0 < buffer.size <= self.cpu.largest_cached]
+        for buffer in cached:
+            self.names[buffer] = f"{self.shared.names[buffer]}_here"
+            self.line(f"{_element(buffer)} {self.names[buffer]}[{_length(buffer)}];")
+            self._copy(self.names[buffer], self.shared.names[buffer], buffer)
+        return cached
+
+    def _copy(self, target: str, source: str, buffer: Buffer) -> None:
+        self.line(" ".join(f"{target}[{n}] = {source}[{n}];" for n in range(_length(buffer))))
+
+    def _body(self, body: Body) -> None:
+        for buffer in body.locals:
+            element, name = _element(buffer), self.names[buffer]
+            if buffer in self.on_heap:
+                self.line(f"{element} *const {name} = ({element} *)(heap + {self.on_heap[buffer]});")
+            else:
+                self.line(f"{element} {name}[{_length(buffer)}];")
+        for step in body.steps:
+            match step:
+                case Launch(is_inline=True):
+                    InlinePrinter(self.writer, self.names, self.shared.inline[step]).print_kernel()
+                case Launch():
+                    self._launch(step)
+                case Call():
+                    self._call(step)
+                case Choose():
+                    self._choose(step)
+                case Repeat():
+                    self._parallel(step) if step.is_parallel else self._sequential(step)
+
+    def _value(self, place: Place) -> str:
+        return f"{self.names[place.buffer]}[{place.layout.offset}]"
+
+    def _word(self, scalar: Scalar) -> str:
+        return literal(scalar.word) if isinstance(scalar, Immediate) else scalar_name(scalar)
+
+    def _launch(self, step: Launch) -> None:
+        kernel, buffers, scalars, extents = step.binding
+        tiling, pointers = self.shared.kernels[kernel].tiling, dict(zip(kernel.pointers, buffers))
+        lengths = {axis: f"{self.names[pointers[x]]}[0]" for axis, x in kernel.limits.items() if isinstance(x, Buffer)}
+        fixed = math.prod(extents[axis.number] for axis in kernel.axes if axis not in lengths)
+        work = " * ".join([str(fixed * tiling.point_cost), *lengths.values()])
+        tasks, grain = map(str, tiling.tasks(extents))
+        if lengths:
+            counts = [
+                f"(({lengths.get(a, extents[a.number])} + {tile - 1}) / {tile})" for a, tile in tiling.tiles.items()
+            ]
+            tasks = " * ".join(counts) or "1"
+            grain = f"fz_grain({tiling.chunk_work}, {tasks}, {work})"
+        words = [tasks, grain, *(f"(int64_t){self.names[buffer]}" for buffer in buffers), *map(self._word, scalars)]
+        if kernel.has_checks:
+            words.append("(int64_t)errors")
+        self.line(f"{{ FZ_CALL({self.shared.link(step)}, {', '.join(words)}); }}")  # the block frees the array's stack
+        self.line(f"fuel -= {work};")
+        if kernel.has_checks:
+            self.line("failed = errors[0];")
+
+    def _call(self, step: Call) -> None:
+        places = [*step.inputs, *step.outputs]
+        starts = [f"(int64_t){self.names[b]} + {layout.offset * b.dtype.itemsize}" for b, layout in places]
+        self.line(f"{{ FZ_CALL({self.shared.link(step)}, {', '.join(starts)}); }}")
+        self.line(f"fuel -= {self._charge(work_of([step]))};")
+
+    def _charge(self, work: float) -> int:
+        return int(min(work, self.cpu.work_between_polls))
+
+    def _choose(self, step: Choose) -> None:
+        with self.block(f"if ({self._value(step.condition)})"):
+            self._body(step.if_true)
+        if step.if_false.steps:
+            with self.block("else"):
+                self._body(step.if_false)
+
+    def _stop_if_failed(self) -> None:
+        if self.has_checks:
+            self.line("if (FZ_UNLIKELY(failed)) goto done;")
+
+    def _count(self, loop: Repeat) -> str:
+        return self._value(loop.count) if loop.count else str(loop.trips)
+
+    def _sequential(self, loop: Repeat) -> None:
+        trip = scalar_name(loop.counter)
+        self._stop_if_failed()
+        with self.block("") if loop.rotations or loop.count else contextlib.nullcontext(), self._rotating(loop):
+            end = self._count(loop)
+            if loop.count:
+                self.line(f"const int64_t end{loop.counter.loop} = {end};")
+                end = f"end{loop.counter.loop}"
+            test = self._value(loop.condition) if loop.condition else f"{trip} < {end}"
+            self._trips(loop, f"int64_t {trip} = 0; {test}; {trip}++")
+            if loop.count and trips.runs_in_lanes(loop, self.cpu):
+                self.line(f"fuel -= fz_max({end}, 0);")
+        if loop.trips and trips.runs_in_lanes(loop, self.cpu) and work_of([loop]) > self.cpu.work_between_polls:
+            self.line(f"fuel -= {self.cpu.work_between_polls};")
+
+    @contextlib.contextmanager
+    def _rotating(self, loop: Repeat) -> Iterator[None]:
+        outer, self.names = self.names, self.names.new_child()
+        for buffer in itertools.chain(*loop.rotations):
+            self.names[buffer] = f"{self.shared.names[buffer]}_now{loop.counter.loop}"
+            self.line(f"{_element(buffer)} *{self.names[buffer]} = {outer[buffer]};")
+        yield
+        self.names = outer
+
+    def _trips(self, loop: Repeat, header: str) -> None:
+        in_lanes = trips.runs_in_lanes(loop, self.cpu)
+        if in_lanes:
+            self.line("#pragma omp simd")
+        with self.block(f"for ({header})"):
+            self._body(loop.body)
+            if in_lanes:
+                return
+            self.line(workarounds.NO_LANES)
+            if any(isinstance(step, Launch) and step.kernel.has_checks for step in walk(loop.body.steps)):
+                self._stop_if_failed()
+            for rotation in loop.rotations:
+                names = [self.names[buffer] for buffer in rotation]
+                moves = " ".join(f"{a} = {b};" for a, b in zip(names, [*names[1:], "first"]))
+                self.line(f"{{ {_element(rotation[0])} *first = {names[0]}; {moves} }}")
+            if trips.polls(loop, self.cpu):
+                with self.block(
+                    f"if (FZ_UNLIKELY((fuel -= {self._charge(trips.uncounted_work(loop.body.steps, self.cpu))}) < 0))"
+                ):
+                    self.line(f"if (fz_polls_moot(links[0], trips, {self.trip})) goto done;")
+                    self.line(f"fuel = {self.cpu.work_between_polls};")
+
+    def _parallel(self, loop: Repeat) -> None:
+        interface, name = interface_of(loop.body, loop.counter), f"{self.shared.name}_loop{loop.counter.loop}"
+        task = _Function(self.shared, loop.body, scalar_name(loop.counter))
+        task.task(loop, interface, name)
+        self.shared.tasks.append(task.writer.text)
+        values = ["&shared", "links", *(self.names[b] for b in interface.buffers), *map(scalar_name, interface.scalars)]
+        words = ", ".join(f"(int64_t){value}" for value in values)
+        self._stop_if_failed()
+        with self.block(f"if ({(count := self._count(loop))} > 0)"):
+            self.line(f"fz_trips shared = FZ_TRIPS({'errors' if task.has_checks else 0});")
+            each = work_of(loop.body.steps)
+            if loop.count and each < self.cpu.chunk_work:  # timing so few trips would cost more than they do
+                direct = f"{name}_trips({', '.join(values)}, 0, {count}), fuel -= {count} * {int(each) + 1}"
+                self.line(f"if ({count} < {int(self.cpu.chunk_work / each) + 1}) {direct};")
+                self.line("else")
+            self.line(f"FZ_CALL({self.shared.link(loop)}, (int64_t){name}, {count}, {words});")
+            self.line("if (FZ_UNLIKELY(whole.status = shared.status)) goto done;")
+            if task.has_checks:
+                self.line("failed = errors[0];")
+
+    def task(self, loop: Repeat, interface: Interface, name: str) -> None:
+        bodies = [loop.body, *(body for step in walk(loop.body.steps) for body in step.bodies)]
+        large = [buffer for body in bodies for buffer in body.locals if buffer.nbytes > self.cpu.most_stack_bytes]
+        *offsets, heap_bytes = itertools.accumulate(
+            (-(-b.nbytes // self.cpu.line_bytes) * self.cpu.line_bytes for b in large), initial=0
+        )
+        self.on_heap = dict(zip(large, offsets))
+        parameters = ", ".join(["fz_trips *trips", "fz_link *const *links", *self.parameters(interface)])
+        with self.block(f"static void {name}_trips({parameters}, int64_t begin, int64_t end)"):
+            self.line("if (fz_is_moot(trips, begin)) return;")
+            if large:
+                self.line(f"char *const heap = __builtin_malloc({heap_bytes});")
+                self.line("if (!heap) return fz_stop(trips, FZ_NO_MEMORY);")
+            if self.has_checks:
+                self.line(f"int64_t errors[{1 + self.shared.nest.sites}] = {{0}};")
+            self._start([buffer for buffer in interface.buffers if buffer not in interface.written])
+            self.line(f"int64_t {self.trip};")
+            self._trips(loop, f"{self.trip} = begin; {self.trip} < end; {self.trip}++")
+            self.line("done:;")
+            if self.has_checks:
+                self.line(f"if (failed) fz_hand_in(trips, {self.trip}, errors, {1 + self.shared.nest.sites});")
+            if large:
+                self.line("__builtin_free(heap);")
+        casts = ["(fz_trips *)", "(fz_link *const *)", *self.casts(interface)]
+        with self.block(f"static void {name}(const int64_t *arguments, int64_t begin, int64_t end)"):
+            self.line(
+                f"{name}_trips({', '.join(f'{cast}arguments[{n}]' for n, cast in enumerate(casts))}, begin, end);"
+            )

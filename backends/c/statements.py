@@ -101,11 +101,11 @@ class StatementPrinter:
 
     def text(self, value: Expr) -> str:
         if is_inline(value):
-            return self._formula(value)
+            return self.formula(value)
         name = self.names[value]
         return self.from_array(name.element, value.dtype) if isinstance(name, LaneArray) else name
 
-    def _formula(self, expr: Expr) -> str:
+    def formula(self, expr: Expr) -> str:
         match expr:
             case Const():
                 return literal(expr.value)
@@ -147,10 +147,10 @@ class StatementPrinter:
                 site, condition, report = map(self.text, statement)
                 line(f"if (!{condition}) fz_fail(errors, {site}, {report});")
             case Sweep():
-                raise AssertionError("a sweep is printed by its nest")
+                raise AssertionError("a sweep is printed by its zone")
             case _:
                 name = self.fresh("v")
-                line(f"const {c_type(statement.dtype)} {name} = {self._formula(statement)};")
+                line(f"const {c_type(statement.dtype)} {name} = {self.formula(statement)};")
                 self.names[statement] = name
 
     def print_all(self, statements: Sequence[Statement]) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import assert_never
 
 from fusee.backends.c.fission import Cutter, Invariant, LaneLoop, Part, StripCall
-from fusee.backends.c.nests import Nest
+from fusee.backends.c.lanes import ZonePlan
 from fusee.backends.c.prefetch import Stream
 from fusee.backends.c.spelling import strip_function
 from fusee.backends.c.statements import Ending, LaneArray, StatementPrinter
@@ -44,11 +44,11 @@ class Lanes:
 
 
 class VectorPrinter:
-    def __init__(self, nest: Nest, printer: StatementPrinter, print_sweep: Callable[[Sweep, Lanes], None]) -> None:
-        assert nest.vector
+    def __init__(self, plan: ZonePlan, printer: StatementPrinter, print_sweep: Callable[[Sweep, Lanes], None]) -> None:
+        assert plan.vector
         self.printer, self.line, self.print_sweep = printer, printer.writer.line, print_sweep
-        self.cpu, self.written, self.cutter = nest.cpu, set(nest.zone.stored), Cutter(nest.vector)
-        self.pragma = "#pragma omp simd" + (f" simdlen({nest.most_simd_lanes})" if nest.most_simd_lanes else "")
+        self.cpu, self.written, self.cutter = plan.cpu, set(plan.zone.stored), Cutter(plan.vector)
+        self.pragma = "#pragma omp simd" + (f" simdlen({plan.most_simd_lanes})" if plan.most_simd_lanes else "")
 
     def print(self, statements: Sequence[Statement], lanes: Lanes, endings: Sequence[Ending] = ()) -> None:
         is_strip = self.cpu.shortest_cut_loop < lanes.most <= self.cpu.strip + self.cpu.tile_slack

@@ -33,6 +33,9 @@ _SUSPECT_SHUFFLE = re.compile(rb"\x62[%s]\xfd[\x40-\x5f\xc0-\xdf]\x05" % re.esca
 
 _MOST_SINGLE_STORES = 256  # in one trip of a vector loop
 
+# Keeps gcc 12 from vectorising a nest's loop by itself, where the loads haven't been protected as below.
+NO_LANES = '__asm__("");'
+
 
 def flags_to_rebuild_with(words: Sequence[str], code: bytes) -> list[str]:
     """The flags to add to the command `words`, if the machine code that it gave may be wrong."""

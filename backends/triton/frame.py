@@ -12,11 +12,12 @@ from typing import TypeAlias
 
 import numpy as np
 
-from fusee.backends.text import Writer, affine, pointer_names
+from fusee.backends.text import Writer, affine, buffer_names
 from fusee.backends.triton.blocks import Blocks, Side
 from fusee.backends.triton.spelling import literal, triton_type
 from fusee.ir.dtypes import I32, I64
 from fusee.ir.index import Axis
+from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.expr import Affine, Argument, Const, Coordinate, Expr
 from fusee.ir.kernel.kernel import Kernel, bits, points
 from fusee.ir.kernel.statements import is_shift
@@ -31,7 +32,7 @@ _LARGEST_BLOCK = 2**16  # positions run this far past the last point
 class Frame:
     def __init__(self, kernel: Kernel, name: str, blocks: Blocks, gpu: Gpu) -> None:
         self.kernel, self.name, self.blocks, self.gpu = kernel, name, blocks, gpu
-        self.pointers = pointer_names(kernel)
+        self.pointers = buffer_names(kernel.pointers)
         self.index_type = I32 if _reach(kernel) < 2**31 - _LARGEST_BLOCK else I64
         self.in_one_trip = not blocks.sides[-1].is_reduced or not self.may_exceed(blocks.sides[-1], 1)
         self.writer = Writer(braces=False)
@@ -95,14 +96,29 @@ class Frame:
         """The number of points on `axes`."""
         limits = self.kernel.limits
         fixed = math.prod(axis.extent for axis in axes if axis not in limits)
-        factors: list[Count] = [f"p{limits[a]}.to({triton_type(self.index_type)})" for a in axes if a in limits]
+        factors: list[Count] = [
+            f"{self._limit(limits[a])}.to({triton_type(self.index_type)})" for a in axes if a in limits
+        ]
         return f"({' * '.join(_factors([*factors, fixed]))})" if factors else fixed
+
+    def _limit(self, limit: int | Buffer) -> str:
+        return f"{self.pointers[limit]}_value" if isinstance(limit, Buffer) else f"p{limit}"
+
+    def _return_if(self, condition: str) -> None:
+        with self.writer.block(f"if {condition}"):
+            self.line("return")
 
     def open_program(self) -> None:
         """Defines the outer axes, and each side that needs no loop."""
         outer, sides = self.blocks.outer, self.blocks.sides
         self.line(f"program = tl.program_id(0){self._widening}")
         counts = [self.count([axis]) for axis in outer] + [self._trips(side) for side in sides if not side.is_reduced]
+        for buffer in dict.fromkeys(self.kernel.controls):
+            self.line(f"{self._limit(buffer)} = tl.load({self.pointers[buffer]})")
+        if self.kernel.gate:
+            self._return_if(f"{self._limit(self.kernel.gate)} == 0")
+        if any(isinstance(self.kernel.limits.get(axis), Buffer) for axis in self.kernel.parallel):
+            self._return_if(f"program >= {' * '.join(_factors(counts))}")  # the launch is for the capacity
         digits = iter(_digits("program", counts))
         for axis in outer:
             self.line(f"{axis} = {next(digits)}")

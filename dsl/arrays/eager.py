@@ -87,7 +87,12 @@ def traced(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[st
 @functools.lru_cache(MOST_FUNCTIONS)
 def jitted(function: Callable[..., Any], device: str, backend: str | None = None) -> Dispatcher:
     settings = Settings(device, backend, (), (), (), fast_math=False, any_shape=True)
-    return Dispatcher(lambda *args, **kwargs: traced(function, args, kwargs), settings, Array)
+
+    def operation(*args: Any, **kwargs: Any) -> Any:
+        return traced(function, args, kwargs)
+
+    operation.__name__ = function.__name__
+    return Dispatcher(operation, settings, Array)
 
 
 def run(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

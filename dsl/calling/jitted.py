@@ -16,6 +16,7 @@ from fusee.ir.plan.drawing import graphviz
 from fusee.ir.plan.explain import explain
 from fusee.ir.plan.steps import Stats
 from fusee.ir.printer import format_graph
+from fusee.programs.dispatcher import CacheInfo as CacheInfo  # stored pickles name it here
 from fusee.programs.dispatcher import Dispatcher
 from fusee.programs.keys import Call, signature_of
 from fusee.programs.program import Program, Settings

@@ -15,10 +15,11 @@ from typing import NamedTuple
 from fusee import modes
 from fusee.ir.kernel.kernel import points
 from fusee.ir.plan.explain import source_lines
-from fusee.ir.plan.steps import Call, Launch
+from fusee.ir.plan.interfaces import arguments_of
+from fusee.ir.plan.steps import Launch, Nest
 from fusee.programs.program import Program, Run
 from fusee.runtime import streams, timing
-from fusee.runtime.table import Mark
+from fusee.runtime.table import Mark, Work
 
 
 class StepTime(NamedTuple):
@@ -76,7 +77,7 @@ class Profile:
             self._runs[program] = program.timed(functools.partial(self._marks, program, name))
         return self._runs[program]
 
-    def _marks(self, program: Program, name: str, step: Launch | Call) -> tuple[Mark, Mark]:
+    def _marks(self, program: Program, name: str, step: Work) -> tuple[Mark, Mark]:
         activity, timeline, started = _activity(program, name, step), self._timeline, threading.local()
 
         def start() -> None:
@@ -88,12 +89,14 @@ class Profile:
         )
 
 
-def _activity(program: Program, function: str, step: Launch | Call) -> timing.Activity:
+def _activity(program: Program, function: str, step: Work) -> timing.Activity:
     """Each buffer counts once if it is read and once if it is written, up to the elements that the step can reach."""
     if isinstance(step, Launch):
         kernel, name = step.kernel, program.code.names[step.binding.kernel]
         accesses = [load.buffer for load in kernel.loads], [store.buffer for store in kernel.stores]
         reached = [(b, n * points(kernel.axes)) for each in accesses for b, n in collections.Counter(each).items()]
+    elif isinstance(step, Nest):
+        name, reached = program.code.names[step], [(buffer, buffer.size) for buffer in arguments_of(step).buffers]
     else:
         name, reached = step.describe(), [(b, layout.size) for b, layout in (*step.inputs, *step.outputs)]
     nbytes = sum(min(buffer.size, count) * buffer.dtype.itemsize for buffer, count in reached)

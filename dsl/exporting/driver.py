@@ -7,21 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from fusee.backends.c.spelling import c_type, suffix
+from fusee.backends.c.spelling import c_type, literal, suffix
 from fusee.backends.text import Writer, affine, comment
 from fusee.exporting.interface import Parameter, scalar_arithmetic
 from fusee.ir import dtypes
 from fusee.ir.dtypes import DType
 from fusee.ir.kernel.buffer import Buffer
-from fusee.ir.kernel.expr import CallParameter, LoopCounter
+from fusee.ir.kernel.expr import CallParameter
 from fusee.ir.kernel.share import Immediate, Scalar
 from fusee.ir.layout import NDArray, contiguous
 from fusee.ir.plan.arenas import ALIGNMENT
 from fusee.ir.plan.explain import source_lines
-from fusee.ir.plan.steps import Choose, Launch, Place, Product, Repeat, Step
+from fusee.ir.plan.interfaces import arguments_of_launch
+from fusee.ir.plan.steps import Call, Launch, Nest, Place, Product, Repeat, Step
 from fusee.programs.outputs import Argument, Fixed, Output, ViewOfGroup, ViewOfResult
 from fusee.programs.program import Program
-from fusee.runtime.slots import as_word
 
 
 class Driver:
@@ -57,7 +57,6 @@ class Driver:
             self._steps(self.plan.body.steps)
             for position, output in copied:
                 self._copy_out(position, output)
-            self.writer.lines += ["finished:"]
             line("free(arena);")
             if sites:
                 line(f"for (int site = 0; site < {len(sites)}; site++)")
@@ -122,7 +121,7 @@ class Driver:
         return self._address(place.buffer) + f" + {offset}" * bool(offset)
 
     def _steps(self, steps: Sequence[Step]) -> None:
-        line, block = self.writer.line, self.writer.block
+        line = self.writer.line
         for step in steps:
             for text in source_lines(step.lines):
                 line(comment("//", text))
@@ -130,24 +129,33 @@ class Driver:
                 case Launch():
                     self._launch(step)
                 case Product():
-                    self._product(step)
-                case Choose():
-                    for header, body in zip((f"if (*({self._start(step.condition)}))", "else"), step.bodies):
-                        with block(header):
-                            self._steps(body.steps)
-                case Repeat():
-                    self._repeat(step)
+                    pointers = ", ".join(f"(int64_t)({self._start(x)})" for x in (*step.inputs, *step.outputs))
+                    line(f"{{ fz_link *link = {self._link(step)}; FZ_CALL(link, {pointers}); }}")
+                case Nest():
+                    self._nest(step)
 
-    def _repeat(self, step: Repeat) -> None:
-        line, trip = self.writer.line, _word(step.counter)
-        with self.writer.block(f"for (int64_t {trip} = 0;; {trip}++)"):
-            if self.plan.sites:
-                line("if (errors[0]) goto finished;")
-            if step.trips is not None:
-                line(f"if ({trip} >= {step.trips}) break;")
-            if step.condition:
-                line(f"if (!*({self._start(step.condition)})) break;")
-            self._steps(step.body.steps)
+    def _nest(self, nest: Nest) -> None:
+        code, arguments = self.program.code.c_nests[nest], arguments_of_launch(nest)
+        links = ", ".join(["(fz_link[]){(int64_t)fz_linked_poll, 0}", *map(self._link, code.calls)])
+        words = ["(int64_t)links", *(f"(int64_t)({self._address(buffer)})" for buffer in arguments.buffers)]
+        words += [*map(_word, arguments.scalars), "(int64_t)errors"]
+        with self.writer.block(""):
+            self.writer.line(f"fz_link *links[] = {{{links}}};")
+            self.writer.line(f"if ({code.name}((int64_t[]){{{', '.join(words)}}})) return free(arena), 1;")
+
+    def _link(self, step: Launch | Call | Repeat) -> str:
+        if isinstance(step, Repeat):
+            return "(fz_link[]){(int64_t)fz_linked_loop, 0}"
+        if isinstance(step, Launch):
+            return f"(fz_link[]){{(int64_t)fz_linked_kernel, (int64_t){self.program.code.names[step.binding.kernel]}}}"
+        self.multiplies = True
+        a, b, dtype = step.inputs[0].layout, step.inputs[1].layout, step.outputs[0].buffer.dtype
+        batch = [n for axis in zip(a.shape[:-2], a.strides, b.strides) for n in axis] or [1, 0, 0]
+        sizes = [dtype.itemsize, a.shape[-2], b.shape[-1], a.shape[-1], *a.strides[-2:], *b.strides[-2:]]
+        words = ", ".join(map(str, [*sizes, len(batch) // 3, *batch]))
+        return (
+            f"(fz_link[]){{(int64_t)fz_linked_matmul, (int64_t)fz_multiply_{suffix(np.finfo(dtype).dtype)}, {words}}}"
+        )
 
     def _launch(self, step: Launch) -> None:
         kernel, buffers, scalars, extents = step.binding
@@ -158,16 +166,6 @@ class Driver:
         if kernel.has_checks:
             words.append("(int64_t)errors")
         self.writer.line(f"{{ fz_kernel((int64_t[]){{{', '.join(words)}}}); }}")  # the block frees the array's stack
-
-    def _product(self, step: Product) -> None:
-        self.multiplies = True
-        a, b, dtype = step.inputs[0].layout, step.inputs[1].layout, step.outputs[0].buffer.dtype
-        batch = [n for axis in zip(a.shape[:-2], a.strides, b.strides) for n in axis] or [1, 0, 0]
-        sizes = [dtype.itemsize, a.shape[-2], b.shape[-1], a.shape[-1], *a.strides[-2:], *b.strides[-2:]]
-        fields = [*map(self._start, (*step.inputs, *step.outputs)), *map(str, sizes), str(len(batch) // 3)]
-        fields.append(f"(int64_t[]){{{', '.join(map(str, batch))}}}")
-        function = f"fz_multiply_{suffix(np.finfo(dtype).dtype)}"
-        self.writer.line(f"{{ fz_matmul({function}, (fz_product){{{', '.join(fields)}}}); }}")
 
     def _copy_out(self, position: int, output: Output) -> None:
         """For a result that is a view, an argument or a constant."""
@@ -190,11 +188,7 @@ class Driver:
 
 
 def _word(scalar: Scalar) -> str:
-    match scalar:
-        case Immediate():
-            word = as_word(scalar.value)
-            return "INT64_MIN" if word == -(2**63) else str(word)
-        case LoopCounter():
-            return f"trip{scalar.loop}"
-        case CallParameter():
-            return f"p{scalar.number}.i64"
+    if isinstance(scalar, Immediate):
+        return literal(scalar.word)
+    assert isinstance(scalar, CallParameter), "every loop is in a nest"
+    return f"p{scalar.number}.i64"

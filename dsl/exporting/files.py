@@ -126,7 +126,7 @@ def _source(name: str, program: Program, parameters: Sequence[Parameter]) -> str
     declared = ", ".join(f"{p.type}fz_a{number}" for number, p in enumerate(parameters)) or "void"
     driver = Driver(program, parameters)
     steps = driver.write(f"static int fz_steps({declared})")
-    parts = [_with_includes(generate.HEADER, set()), (Path(support.__file__).parent / "native/pool.c").read_text()]
+    parts = [_with_includes(generate.HEADER + support.source("pool.c", "links.c"), set())]
     parts += [(_NATIVE / "unload.c").read_text(), *[(_NATIVE / "matmul.c").read_text()] * driver.multiplies]
     parts += [program.code.source().removeprefix(generate.HEADER), _START_THREADS]
     parts += [*(_constant(number, value) for number, value in enumerate(driver.constants)), steps]

@@ -23,6 +23,7 @@ from fusee.functions import (  # noqa: F401
     padding,
     pointwise,
     products,
+    ragged_functions,
     reductions,
     searching,
     shapes,

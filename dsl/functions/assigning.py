@@ -9,7 +9,7 @@ import numpy as np
 from fusee.functions.locating import Located
 from fusee.ir.errors import ShapeError
 from fusee.ir.layout import Layout, Shape, inverse
-from fusee.tracing import dispatch
+from fusee.tracing import context, dispatch
 from fusee.tracing.cells import Pick
 from fusee.tracing.operands import converted
 from fusee.tracing.scalars import Scalar, is_same_number
@@ -40,23 +40,26 @@ def fitted(value: Any, target: Tracer, shape: Shape) -> Tracer:
 
 
 def assign(target: Tracer, value: Any) -> None:
-    if type(value) is Tracer and is_writeable(target) and _is_same_view(value, target):
+    if type(value) is Tracer and is_writeable(target) and is_same_view(value, target):
         return  # `x[1:] += 1` ends by assigning the view to itself
     source, order = fitted(value, target, target.shape), order_of(target)
     node = node_of(source, order)
     write(viewed(target, layout_of(target).transpose(order)) if order else target, node)
 
 
-def _is_same_view(a: Tracer, b: Tracer) -> bool:
+def is_same_view(a: Tracer, b: Tracer) -> bool:
     if cell_of(a) is not cell_of(b) or layout_of(a) != layout_of(b):
         return False
     return len(picks_of(a)) == len(picks_of(b)) and all(map(_is_same_pick, picks_of(a), picks_of(b)))
 
 
 def _is_same_pick(a: Pick, b: Pick) -> bool:
-    if not isinstance(a.place, Scalar) or not isinstance(b.place, Scalar):
+    if (a.extent, a.stride) != (b.extent, b.stride):
         return False
-    return (a.extent, a.stride) == (b.extent, b.stride) and is_same_number(a.place, b.place)
+    if isinstance(a.place, Scalar) or isinstance(b.place, Scalar):
+        return isinstance(a.place, Scalar) and isinstance(b.place, Scalar) and is_same_number(a.place, b.place)
+    integers = context.current().integers
+    return context.current().is_in_loop and integers.form(a.node()) == integers.form(b.node())
 
 
 def scatter(found: Located, value: Any, combine: str | None = None) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from fusee.functions import shapes
+from fusee.functions.checks import check
 from fusee.functions.creation import arange, array, iota, placed
-from fusee.functions.locating import check
 from fusee.functions.shapes import makes, shape_of
 from fusee.ir import dtypes
 from fusee.ir.dtypes import BOOL, I64, DType

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from fusee.functions.checks import check
 from fusee.functions.creation import iota
-from fusee.functions.locating import check
 from fusee.functions.searching import entry_of, searchsorted
 from fusee.ir import dtypes
 from fusee.ir.dtypes import BOOL, C128, F64, I64, U8, DType

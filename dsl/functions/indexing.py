@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from fusee.functions import masks
+from fusee.functions import masks, ragged_indexing
 from fusee.functions.assigning import assign, scatter
-from fusee.functions.locating import TracedMask, locate
+from fusee.functions.locating import TracedMask
+from fusee.functions.ragged import Ragged
+from fusee.functions.ragged_indexing import Place
 from fusee.functions.selections import Selection
 from fusee.ir import build, dtypes, ops
 from fusee.ir.dtypes import BOOL, I64, DType
@@ -26,11 +28,12 @@ _ON_TRUTHS = {"logical_or": "maximum", "bitwise_or": "maximum", "logical_and": "
 
 
 @implements(operator.getitem)
-def getitem(x: Tracer, key: Any) -> Any:
-    try:
-        found = locate(x, key)
-    except TracedMask:
+def getitem(x: Any, key: Any) -> Any:
+    if (place := _place(x, key)) is None:
         return masks.select(x, key)
+    found = place.found
+    if place.is_ragged:
+        return ragged_indexing.read(place)
     if found.is_element:  # a scalar doesn't see later writes
         node = node_of(found.view)
         return from_node(context.current().graph.add(ops.Copy(), node), scalar=True)
@@ -41,29 +44,43 @@ def getitem(x: Tracer, key: Any) -> Any:
 
 
 @implements(operator.setitem)
-def setitem(x: Tracer, key: Any, value: Any) -> None:
-    refuse_scalar_target(x)
+def setitem(x: Any, key: Any, value: Any) -> None:
+    refuse_scalar_target(x.whole if type(x) is Ragged else x)
+    if (place := _place(x, key)) is None:
+        masks.assign_where(x, key, value)
+    else:
+        _write(place, value, None)
+
+
+def _place(x: Any, key: Any) -> Place | None:
+    """None if the index has a mask whose value isn't known."""
     try:
-        found = locate(x, key)
+        return ragged_indexing.place_of(x, key)
     except TracedMask:
-        return masks.assign_where(x, key, value)
-    return scatter(found, value) if found.indices else assign(found.view, value)
+        ragged_indexing.refuse_masks(x, *(key if isinstance(key, tuple) else [key]))
+        return None
+
+
+def _write(place: Place, value: Any, combine: str | None) -> None:
+    if place.is_ragged or type(value) is Ragged:
+        ragged_indexing.assign(place, value, combine)
+    elif place.found.indices:
+        scatter(place.found, value, combine)
+    else:
+        assign(place.found.view, value)
 
 
 def ufunc_at(ufunc: np.ufunc, target: Any, key: Any, *values: Any) -> None:
     x = dispatch.writable(target)
     if ufunc is np.subtract:
-        value = values[0] if type(values[0]) is Selection else lift(values[0])
+        value = values[0] if type(values[0]) in (Selection, Ragged) else lift(values[0])
         ufunc, values = np.add, (np.negative(value.astype(np.result_type(x.dtype, value.dtype), copy=False)),)
-    try:
-        found = locate(x, key)
-    except TracedMask:
-        found = None
-    if found and found.indices:
-        combine = _combine(ufunc, x.dtype, *values)
-        scatter(found, values[0], combine)
+    place = _place(x, key)
+    wholes = [value.whole if type(value) in (Selection, Ragged) else value for value in values]
+    if place and place.found.indices:
+        combine = _combine(ufunc, x.dtype, *wholes)
+        _write(place, values[0], combine)
     elif masks.has_selections(key):
-        wholes = [value.whole if type(value) is Selection else value for value in values]
         combine = _combine(ufunc, x.dtype, *wholes)
         masks.scatter_where(x, key, values[0], combine)
     else:  # no element can be chosen twice

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fusee.functions.checks import checked_index
+from fusee.functions.slices import Run, resolve
 from fusee.ir import ops
 from fusee.ir.dtypes import BOOL, I64
-from fusee.ir.errors import ShapeError, TracedValueError
+from fusee.ir.errors import ShapeError
 from fusee.ir.graph import Node
 from fusee.ir.layout import MOST_AXES, Layout, NDArray, Shape
-from fusee.tracing import context
 from fusee.tracing.cells import Pick
-from fusee.tracing.operands import broadcast_shape, converted, copied, lift
+from fusee.tracing.operands import broadcast_shape, lift
+from fusee.tracing.proofs import in_range, traced_integer
 from fusee.tracing.scalars import Scalar, answer, replayed
-from fusee.tracing.tracer import Tracer, cell_of, is_scalar, known_value, layout_of, node_at, node_of, viewed
+from fusee.tracing.tracer import Tracer, cell_of, is_scalar, known_value, layout_of, node_at, viewed
 
 _BAD_INDEX = "only integers, slices, `...`, None and integer or boolean arrays are valid indices"
 
@@ -29,6 +31,7 @@ class Located(NamedTuple):
     indices: list[Node]
     position: int  # where the arrays' axes go in the result
     is_element: bool
+    runs: Mapping[int, Run]  # for the axes of `view` that a slice of run-time length takes a part of
 
     @property
     def axes(self) -> Shape:
@@ -47,28 +50,13 @@ class TracedMask(Exception):
     """The index has a boolean array whose value isn't known, or positions that were selected by one."""
 
 
-def check(condition: Tracer, message: str, error: type[Exception], value: Tracer | None = None) -> None:
-    """Records an assertion. A failure reports `value`, which is not zero there, or else the position."""
-    nodes = [node_of(condition)] + ([] if value is None else [node_of(converted(value, I64))])
-    graph = context.current().graph
-    graph.add(ops.Assert(message, error, graph.line), *nodes)
-
-
-def checked_index(index: Tracer, axis: int, extent: int) -> Tracer:
-    index = converted(index, I64)
-    if extent == 0 and index.size:
-        raise IndexError(f"an index is out of bounds for axis {axis} with size 0")
-    inside = (index >= -extent) & (index < extent)
-    check(inside, f"index {{}} is out of bounds for axis {axis} with size {extent}", IndexError, index)
-    return index
-
-
 class _Dimension(NamedTuple):
     extent: int
     stride: int
 
 
-def locate(x: Tracer, key: Any) -> Located:
+def locate(x: Tracer, key: Any, live: Tracer | None = None) -> Located:
+    """Only the `live` elements of index arrays are checked."""
     entries = [_entry(item) for item in (key if isinstance(key, tuple) else (key,))]
     used = sum(map(_axes_used, entries))
     ellipses = sum(entry is Ellipsis for entry in entries)
@@ -76,13 +64,13 @@ def locate(x: Tracer, key: Any) -> Located:
         raise IndexError(f"too many indices for array: array is {x.ndim}-dimensional, but {used} were indexed")
     if ellipses > 1:
         raise IndexError("an index can only have a single ellipsis ('...')")
-    locator = _Locator(viewed(x, layout_of(x)) if is_scalar(x) else x, skipped=x.ndim - used)
+    locator = _Locator(viewed(x, layout_of(x)) if is_scalar(x) else x, x.ndim - used, live)
     for number, entry in enumerate(entries):
         locator.take(number, entry)
-    view = locator.view()
+    view, runs = locator.view(), {len(locator.arrays) + axis: run for axis, run in locator.runs.items()}
     if not locator.arrays:
-        return Located(view, [], 0, is_element=not view.ndim and not ellipses)
-    return Located(view, _broadcast_indices(locator.arrays), locator.position(), is_element=False)
+        return Located(view, [], 0, not view.ndim and not ellipses, runs)
+    return Located(view, _broadcast_indices(locator.arrays), locator.position(), False, runs)
 
 
 def _axes_used(entry: Any) -> int:
@@ -94,11 +82,12 @@ def _axes_used(entry: Any) -> int:
 class _Locator:
     """Takes an index's entries from the left, each with the axes that it uses up."""
 
-    def __init__(self, x: Tracer, skipped: int) -> None:
+    def __init__(self, x: Tracer, skipped: int, live: Tracer | None) -> None:
         layout = layout_of(x)
         self.x, self.skipped, self.offset = x, skipped, layout.offset
         self.axes = iter(enumerate(map(_Dimension, layout.shape, layout.strides)))
         self.kept: list[_Dimension] = []
+        self.live, self.runs = live, dict[int, Run]()  # by position among those kept
         self.picks: list[Pick] = []
         self.arrays: list[Tracer] = []
         self.gathered: list[_Dimension] = []  # one for each of the arrays
@@ -109,6 +98,8 @@ class _Locator:
             self.kept.append(_Dimension(1, 0))
         elif entry is Ellipsis:
             self.kept += [next(self.axes)[1] for _ in range(self.skipped)]
+        elif type(entry) is Run or (type(entry) is slice and any(map(_is_unknown, _bounds(entry)))):
+            self._run(entry)
         elif type(entry) is slice:
             self._slice(entry)
         else:
@@ -122,7 +113,7 @@ class _Locator:
 
     def _slice(self, entry: slice) -> None:
         _, (extent, stride) = next(self.axes)
-        start, stop, step = map(_bound, (entry.start, entry.stop, entry.step))
+        start, stop, step = map(_bound, _bounds(entry))
         length, step = answer(_slice_form, start, stop, step, extent)
         self.kept.append(_Dimension(length, stride * step))
         if not length:
@@ -133,6 +124,23 @@ class _Locator:
         self.offset += backward * stride
         if extent - reach > 1:  # otherwise it fills the axis
             self._move(lowest, _Dimension(extent - reach, stride))
+
+    def _run(self, entry: slice | Run) -> None:
+        _, (extent, stride) = next(self.axes)
+        run = entry if isinstance(entry, Run) else resolve(entry, extent, extent)
+        length = run.length if run.capacity else 0
+        if isinstance(length, Tracer) or (length > 1 and isinstance(run.step, Tracer)):
+            self.runs[len(self.kept)] = run
+            self.kept.append(_Dimension(extent, stride))
+            return
+        step = run.step if isinstance(run.step, int) else 1
+        self.kept.append(_Dimension(length, stride * step))
+        if length:
+            reach = (length - 1) * abs(step)
+            backward = reach if step < 0 else 0
+            self.offset += backward * stride
+            lowest = in_range(traced_integer(run.start - backward), extent - reach)
+            self.picks.append(Pick(cell_of(lowest), extent - reach, stride))
 
     def _integer(self, entry: Any) -> None:
         axis, along = next(self.axes)
@@ -148,12 +156,12 @@ class _Locator:
 
     def _traced(self, entry: Tracer) -> None:
         axis, along = next(self.axes)
-        index = checked_index(entry, axis, along.extent)
+        index = checked_index(entry, axis, along.extent, self.live)
         if index.ndim:
             self.arrays.append(index)
             self.gathered.append(along)
         else:
-            self.picks.append(Pick(cell_of(copied(index)), *along))
+            self.picks.append(Pick(cell_of(traced_integer(index)), *along))
 
     def _mask(self, mask: NDArray) -> None:
         axes = [next(self.axes) for _ in range(mask.ndim)]
@@ -193,7 +201,7 @@ def _broadcast_indices(arrays: Sequence[Tracer]) -> list[Node]:
 
 def _entry(item: Any) -> Any:
     """None, Ellipsis, a slice, an integer, a traced integer array, or a known boolean array."""
-    if item is None or item is Ellipsis or type(item) in (int, slice):
+    if item is None or item is Ellipsis or type(item) in (int, slice, Run):
         return item
     if hasattr(type(item), "_takes_over"):
         raise TracedMask
@@ -237,12 +245,15 @@ def _slice_start(start: Any, step: Any, extent: int, shift: int) -> int:
     return slice(start, None, step).indices(extent)[0] - shift
 
 
+def _bounds(entry: slice) -> tuple[Any, Any, Any]:
+    return entry.start, entry.stop, entry.step
+
+
+def _is_unknown(bound: Any) -> bool:
+    return type(bound) is Tracer and known_value(bound) is None
+
+
 def _bound(bound: Any) -> Any:
-    if type(bound) is Tracer and known_value(bound) is None:
-        raise TracedValueError(
-            "a slice's bound depends on the data, so its length isn't known. "
-            "Index with `start + np.arange(length)`, or mask with np.where."
-        )
     return bound if bound is None or type(bound) is Scalar else operator.index(bound)
 
 

@@ -85,6 +85,8 @@ def _picked(x: Tracer, key: Any) -> tuple[Selection, Located] | None:
         unknown_length()
     safe = tuple(np.where(first.spread, first.lined_up(e), 0) if type(e) is Selection else e for e in entries)
     found = locate(x, safe)
+    if found.runs:
+        unknown_length()
     return Selection(x[safe], first.mask, found.position + first.axis), found
 
 

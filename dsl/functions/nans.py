@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusee.functions import reductions
-from fusee.functions.locating import check
+from fusee.functions.checks import check
 from fusee.ir import dtypes
 from fusee.tracing.dispatch import implements, into
 from fusee.tracing.operands import converted, lift

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from fusee.functions import shapes
+from fusee.functions.checks import check
 from fusee.functions.grids import as_indices, wrapped_index
-from fusee.functions.locating import check
 from fusee.functions.ufuncs import where, with_parts
 from fusee.ir import dtypes
 from fusee.ir.dtypes import BOOL

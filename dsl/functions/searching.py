@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fusee.functions.locating import check
+from fusee.functions.checks import check
 from fusee.functions.sorting import argsort, sort
 from fusee.ir import dtypes, ops
 from fusee.ir.dtypes import C128, F64, I64

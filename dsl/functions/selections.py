@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fusee.functions.locating import check
+from fusee.functions.checks import check
 from fusee.functions.reductions import axes_of
 from fusee.ir import dtypes
 from fusee.ir.dtypes import F64, I64
@@ -38,7 +38,7 @@ class Selection(ArrayMethods):
 
     _layout = property(unknown_length)
     __array__: Any = unknown_length
-    __bool__ = __float__ = __int__ = __len__ = __iter__ = __setitem__ = unknown_length
+    __bool__ = __float__ = __int__ = __len__ = __iter__ = __setitem__ = fixed = unknown_length
 
     @property
     def ndim(self) -> int:

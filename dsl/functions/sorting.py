@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from fusee.functions import library
+from fusee.functions.checks import check
 from fusee.functions.creation import iota
 from fusee.functions.indexing import take_along_axis
-from fusee.functions.locating import check
 from fusee.functions.reductions import axes_of
 from fusee.functions.shapes import axis_of, integers, moveaxis
 from fusee.ir import dtypes

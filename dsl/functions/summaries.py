@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from fusee.functions import shapes
+from fusee.functions.checks import check
 from fusee.functions.joining import with_axes
-from fusee.functions.locating import check
 from fusee.functions.reductions import axes_of
 from fusee.functions.ufuncs import with_parts
 from fusee.ir import dtypes

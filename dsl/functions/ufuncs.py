@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusee.functions import indexing, reductions
-from fusee.functions.locating import check
+from fusee.functions.checks import check
 from fusee.ir import dtypes, ops
 from fusee.ir.dtypes import BOOL, F64, I64, U64, DType
 from fusee.ir.errors import ShapeError

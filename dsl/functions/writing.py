@@ -8,11 +8,11 @@ import numpy as np
 
 from fusee.functions import shapes
 from fusee.functions.assigning import assign, fitted
+from fusee.functions.checks import check, checked_index
 from fusee.functions.creation import array
 from fusee.functions.grids import as_indices, unravel_index, wrapped_index
 from fusee.functions.indexing import along_axis
 from fusee.functions.joining import resize
-from fusee.functions.locating import check, checked_index
 from fusee.ir.dtypes import BOOL
 from fusee.ir.errors import ShapeError
 from fusee.tracing.dispatch import implements, writable

@@ -10,18 +10,20 @@ from typing import Any
 
 from fusee.backends.c import compiler as c_compiler
 from fusee.backends.c import generate as c
+from fusee.backends.c import nests as c_nests
 from fusee.backends.text import comment
 from fusee.backends.triton import compiler as triton_compiler
 from fusee.backends.triton import generate as triton
 from fusee.backends.triton import interpreter
+from fusee.backends.triton import nests as triton_nests
 from fusee.ir.errors import CompilerError
 from fusee.ir.kernel.kernel import Kernel
 from fusee.ir.plan.explain import loops_of, source_lines
 from fusee.ir.plan.planner import is_dumped
-from fusee.ir.plan.steps import Launch, Plan
+from fusee.ir.plan.steps import Launch, Nest, Plan
 from fusee.programs import progress
 from fusee.runtime import devices, support
-from fusee.runtime.machines import CpuKernel, GpuKernel, Machine, PythonKernel
+from fusee.runtime.machines import CpuKernel, CpuNest, GpuKernel, Machine, PythonKernel
 
 FILE_CHARACTERS = 6000  # of C that is worth a compiler process of its own
 
@@ -36,14 +38,24 @@ class Code:
         self.launches: dict[Kernel, list[Launch]] = {}
         for launch in plan.launches:
             self.launches.setdefault(launch.binding.kernel, []).append(launch)
-        self.names = {kernel: f"kernel{number}" for number, kernel in enumerate(self.launches)}
+        self.names: dict[Kernel | Nest, str] = {kernel: f"kernel{n}" for n, kernel in enumerate(self.launches)}
+        self.names |= {nest: f"nest{number}" for number, nest in enumerate(plan.nests)}
         self.c: dict[Kernel, c.CKernel] = {}
-        self.triton: dict[Kernel, triton.TritonKernel] = {}
-        for kernel, name in self.names.items():
-            if self.launches[kernel][0].device == "cpu" and not self.is_interpreted:
-                self.c[kernel] = c.generate(kernel, name, self.tuning)
-            else:
-                self.triton[kernel] = triton.generate(kernel, name, fast_math, self.tuning)
+        self.c_nests: dict[Nest, c_nests.CNest] = {}
+        self.triton: dict[Kernel | Nest, triton.TritonKernel] = {}
+        for each, name in self.names.items():
+            is_c = self._device(each) == "cpu" and not self.is_interpreted
+            match each:
+                case Kernel() if is_c:
+                    self.c[each] = c.generate(each, name, self.tuning)
+                case Kernel():
+                    self.triton[each] = triton.generate(each, name, fast_math, self.tuning)
+                case Nest() if is_c:
+                    self.c_nests[each] = c_nests.generate(each, name, self.c, self.tuning.cpu)
+                case Nest():
+                    self.triton[each] = triton_nests.generate(each, name, fast_math, self.tuning.gpu)
+        self._c_texts: dict[Kernel | Nest, str] = {each: code.text for each, code in self.c.items()}
+        self._c_texts |= {nest: code.text for nest, code in self.c_nests.items()}
         if is_dumped("choices"):
             print("--- choices", *self.choices(), sep="\n", file=sys.stderr)
 
@@ -52,55 +64,67 @@ class Code:
         tilings = [f"{code.name}: {code.tiling}" for code in self.c.values()]
         return tilings + [f"{code.name}: {code.blocks}" for code in self.triton.values()]
 
+    def _device(self, code: Kernel | Nest) -> str:
+        return code.device if isinstance(code, Nest) else self.launches[code][0].device
+
     def source(self) -> str:
         """With the user's lines as comments. They are left out of what is compiled and cached."""
         parts = []
-        for header, marker, generated in ((triton.HEADER, "#", self.triton), (c.HEADER, "//", self.c)):
-            if generated:
+        triton_texts = {each: code.text for each, code in self.triton.items()}
+        for header, marker, texts in ((triton.HEADER, "#", triton_texts), (c.HEADER, "//", self._c_texts)):
+            if texts:
                 parts.append(header)
-            for kernel, code in generated.items():
-                launches = self.launches[kernel]
-                repeats = f", launched {len(launches)} times" if len(launches) > 1 else ""
-                title = f"{code.name}: {loops_of(kernel)}{repeats}"
-                lines = source_lines([line for launch in launches for line in launch.lines])
-                parts.append("".join(comment(marker, text) + "\n" for text in [title, *lines]) + code.text)
+            for each, text in texts.items():
+                parts.append("".join(comment(marker, line) + "\n" for line in self._heading(each)) + text)
         return "\n".join(parts)
 
-    def build(self) -> Callable[[], dict[Kernel, Machine]]:
+    def _heading(self, code: Kernel | Nest) -> list[str]:
+        if isinstance(code, Nest):
+            return [self.names[code], *source_lines([line for step in code.steps for line in step.lines])]
+        launches = self.launches[code]
+        repeats = f", launched {len(launches)} times" if len(launches) > 1 else ""
+        lines = source_lines([line for launch in launches for line in launch.lines])
+        return [f"{self.names[code]}: {loops_of(code)}{repeats}", *lines]
+
+    def build(self) -> Callable[[], dict[Kernel | Nest, Machine]]:
         """Compiles everything. The function that it returns loads it, which needs the GPU if there is GPU code."""
         files = self._c_files()
         jobs: list[Callable[[], Any]] = [functools.partial(self._build_c, file) for file in files]
         if not self.is_interpreted:
             jobs += [functools.partial(self._build_cubin, kernel) for kernel in self.triton]
-        if not support.is_loaded() and (self.c or self.is_interpreted or devices.is_started()):
+        if not support.is_loaded() and (self._c_texts or self.is_interpreted or devices.is_started()):
             jobs.append(support.load)
         built = _in_parallel(jobs)
         return functools.partial(self._load, dict(zip(map(tuple, files), built)), built[len(files) :])
 
-    def _c_files(self) -> list[list[Kernel]]:
+    def _c_files(self) -> list[list[Kernel | Nest]]:
         """Dealt out by size alone, so that the cache's keys don't depend on the number of cores."""
-        files: list[list[Kernel]] = []
+        files: list[list[Kernel | Nest]] = []
         size = FILE_CHARACTERS
-        for kernel, code in self.c.items():
+        for kernel, text in self._c_texts.items():
             if size >= FILE_CHARACTERS:
                 files.append([])
                 size = 0
             files[-1].append(kernel)
-            size += len(code.text)
+            size += len(text)
         return files
 
-    def _build_c(self, kernels: Sequence[Kernel]) -> Path:
-        return c_compiler.build_library(c.HEADER + "".join(self.c[kernel].text for kernel in kernels), self.fast_math)
+    def _build_c(self, kernels: Sequence[Kernel | Nest]) -> Path:
+        return c_compiler.build_library(c.HEADER + "".join(self._c_texts[kernel] for kernel in kernels), self.fast_math)
 
-    def _build_cubin(self, kernel: Kernel) -> triton_compiler.Cubin:
-        card = devices.card(self.launches[kernel][0].device)
+    def _build_cubin(self, kernel: Kernel | Nest) -> triton_compiler.Cubin:
+        card = devices.card(self._device(kernel))
+        if isinstance(kernel, Nest):
+            return triton_compiler.build_cubin(self.triton[kernel], card, self.fast_math)
         self.triton[kernel], cubin = triton_compiler.build_to_fit(
             kernel, self.triton[kernel], card, self.fast_math, self.tuning
         )
         return cubin
 
-    def _load(self, libraries: dict[tuple[Kernel, ...], Path], cubins: Sequence[Any]) -> dict[Kernel, Machine]:
-        machines: dict[Kernel, Machine] = {}
+    def _load(
+        self, libraries: dict[tuple[Kernel | Nest, ...], Path], cubins: Sequence[Any]
+    ) -> dict[Kernel | Nest, Machine]:
+        machines: dict[Kernel | Nest, Machine] = {}
         for kernels, path in libraries.items():
             try:
                 library = support.Library(path if path.exists() else self._build_c(kernels))
@@ -108,22 +132,34 @@ class Code:
                 raise CompilerError(
                     f"compiled code can't be loaded ({error}). Set FUSEE_CACHE_DIR to another folder."
                 ) from None
-            machines |= {k: CpuKernel(library.address(self.names[k]), self.c[k].tiling.tasks) for k in kernels}
+            for each in kernels:
+                address = library.address(self.names[each])
+                if isinstance(each, Nest):
+                    machines[each] = CpuNest(address, self.c_nests[each].calls)
+                else:
+                    machines[each] = CpuKernel(address, self.c[each].tiling.tasks)
         for number, (kernel, code) in enumerate(self.triton.items()):
+            programs = functools.partial(_programs, kernel, code)
             if self.is_interpreted:
-                machines[kernel] = PythonKernel(functools.partial(_interpret, code))
+                machines[kernel] = PythonKernel(functools.partial(_interpret, code, programs))
             else:
                 cubin = cubins[number]
-                function = _gpu_function(self.launches[kernel][0].device, cubin.code, code.name, cubin.shared_bytes)
-                machines[kernel] = GpuKernel(function, cubin.threads, cubin.shared_bytes, code.blocks.programs)
+                function = _gpu_function(self._device(kernel), cubin.code, code.name, cubin.shared_bytes)
+                machines[kernel] = GpuKernel(function, cubin.threads, cubin.shared_bytes, programs)
         return machines
 
 
 _gpu_function = functools.lru_cache(1024)(devices.GpuFunction)
 
 
-def _interpret(code: triton.TritonKernel, extents: Sequence[int], arguments: list[Any]) -> None:
-    interpreter.run(code, code.blocks.programs(extents), arguments)
+def _programs(kernel: Kernel | Nest, code: triton.TritonKernel, extents: Sequence[int]) -> int:
+    return kernel.programs if isinstance(kernel, Nest) else code.blocks.programs(extents)
+
+
+def _interpret(
+    code: triton.TritonKernel, programs: Callable[[Sequence[int]], int], extents: Sequence[int], arguments: list[Any]
+) -> None:
+    interpreter.run(code, programs(extents), arguments)
 
 
 def _in_parallel(jobs: Sequence[Callable[[], Any]]) -> list[Any]:

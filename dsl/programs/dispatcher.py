@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Mapping
 from types import MethodType
@@ -9,7 +11,7 @@ from typing import Any, NamedTuple
 
 from fusee import modes
 from fusee.ir.errors import FuseeError
-from fusee.ir.source import package, user_line
+from fusee.ir.source import package, package_of, user_line
 from fusee.programs import arguments, keys, progress, shortcuts
 from fusee.programs.keys import Call, Key
 from fusee.programs.program import Admitted, Program, Settings
@@ -82,7 +84,7 @@ class Dispatcher:
         found = self._find(call)
         self._hits += found is not None
         program, admitted = found or self._compile(call)
-        run = mode.timed(program, getattr(self, "__name__", "function")) if mode.timed else program.run
+        run = mode.timed(program, getattr(self.__wrapped__, "__name__", "function")) if mode.timed else program.run
         result = run(call.leaves, admitted, call.containers)
         if found and mode is modes.PLAIN:
             program.shortcut = program.shortcut or shortcuts.make(program, self._bound)
@@ -163,7 +165,9 @@ class Dispatcher:
     def _warn(self, program: Program) -> None:
         cause = _what_changes(self._function, program, next(reversed(self._programs)))
         name = getattr(self, "__qualname__", "a function")
-        warnings.warn(f"fusee has compiled {name} {WARN_AFTER} times, and must again: {cause}", stacklevel=6)
+        frames = enumerate(traceback.walk_stack(sys._getframe()), 1)
+        level = next((level for level, (frame, _) in frames if package_of(frame) != "fusee"), 1)
+        warnings.warn(f"fusee has compiled {name} {WARN_AFTER} times, and must again: {cause}", stacklevel=level)
 
 
 def _what_changes(function: Callable[..., Any], program: Program, last: Key) -> str:

@@ -11,8 +11,8 @@ import numpy as np
 
 from fusee.ir import ops
 from fusee.ir.graph import Node
+from fusee.ir.inheritance import origin
 from fusee.ir.layout import Layout, contiguous
-from fusee.ir.plan.ownership import origin
 from fusee.programs.arguments import Group
 from fusee.tracing.cells import Cell, PartCell
 from fusee.tracing.context import Trace

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from fusee.ir.kernel.kernel import Kernel
 from fusee.ir.plan.options import Options
 from fusee.ir.plan.planner import make_plan
-from fusee.ir.plan.steps import Plan
+from fusee.ir.plan.steps import Nest, Plan
 from fusee.programs import arguments, progress
 from fusee.programs.codegen import Code
 from fusee.programs.keys import Key
@@ -48,7 +48,7 @@ class Program:
         self.is_reference = settings.backend == "numpy"
         self.shortcut: Any = None  # made when the program is first found again
         self._donors = self.written & convention.donated
-        self._load: Callable[[], dict[Kernel, Machine]] | None = None
+        self._load: Callable[[], dict[Kernel | Nest, Machine]] | None = None
         self._loaded: Loaded | None = None
         self._executable: AnyExecutable | None = None
         self._run: Run | None = None

@@ -77,7 +77,9 @@ class RunWriter:
             flags = [
                 f"{self.leaves[p]}.{'_writeable' if p in self.ours else 'flags.writeable'}" for p in group.positions
             ]
-            error = self.script.call(_read_only, self.script.constant(self.staged.labels[group.first.position]))
+            error = self.script.call(
+                _read_only, self.script.constant(" or ".join(self.staged.labels[p] for p in sorted(group.positions)))
+            )
             self.script.line(f"if not ({' or '.join(flags)}): raise {error}")
 
     def _execute(self, inputs: Sequence[str]) -> list[str]:

@@ -36,10 +36,21 @@ def with_picked_axes(layout: Layout, picks: Sequence[Pick]) -> Layout:
 
 
 class Cell:
-    __slots__ = ("trace", "node", "is_argument", "is_pinned")
+    __slots__ = ("trace", "node", "is_argument", "is_pinned", "is_mutable")
 
     def __init__(self, trace: Trace, node: Node, is_argument: bool = False, is_pinned: bool = False) -> None:
         self.trace, self.node, self.is_argument, self.is_pinned = trace, node, is_argument, is_pinned
+        self.is_mutable = True  # a scalar's isn't
+
+    @property
+    def holder(self) -> Cell:
+        """The cell whose node changes when this one is written."""
+        return self
+
+    def node_in(self, trace: Trace) -> Node:
+        if self.is_mutable:
+            trace.borrow(self.holder)
+        return trace.adopt(self.node, self.trace)
 
     def require_trace(self) -> None:
         if not self.trace.is_open or not context.active_trace():
@@ -52,7 +63,7 @@ class Cell:
         if is_own and not picks and not indices and layout == contiguous(self.node.shape):
             return self.node  # no node is added, so the user's line needn't be found
         trace = context.current()
-        base = trace.adopt(self.node, self.trace)
+        base = self.node_in(trace)
         if not picks and not indices:
             return build.view(trace.graph, base, layout)
         return trace.graph.add(ops.Gather(with_picked_axes(layout, picks)), base, *_all_indices(picks, indices))
@@ -64,13 +75,14 @@ class Cell:
         picks: Sequence[Pick] = (),
         indices: Sequence[Node] = (),
         combine: str | None = None,
+        unique: bool = False,
     ) -> None:
         trace = context.current()
-        if self.trace is not trace:
+        if not trace.borrow(self.holder):
             trace.adopt(self.node, self.trace)
             raise UnsupportedError(
-                "a function passed to control flow or to a transformation writes into an array from outside it. "
-                "Pass the array in, as an operand or in the carry, and return it."
+                "a function passed to a transformation, such as grad or vmap, writes into an array from outside it. "
+                "Pass the array in, and return it."
             )
         graph = trace.graph
         if self.is_pinned and self.node.device and value.device not in (None, self.node.device):
@@ -80,7 +92,7 @@ class Cell:
             self.node = graph.add(ops.Copy(), build.reshape(graph, value, self.node.shape))
             return
         places = _all_indices(picks, indices)
-        self.node = graph.add(ops.Update(with_picked_axes(layout, picks), combine), self.node, value, *places)
+        self.node = graph.add(ops.Update(with_picked_axes(layout, picks), combine, unique), self.node, value, *places)
 
 
 def _all_indices(picks: Sequence[Pick], indices: Sequence[Node]) -> list[Node]:
@@ -96,9 +108,17 @@ class PartCell(Cell):
     __slots__ = ("whole", "part", "_seen")
 
     def __init__(self, whole: Cell, part: str) -> None:
-        self.trace, self.is_argument, self.whole, self.part = whole.trace, False, whole, part
-        self.is_pinned = False
-        self._seen = whole.node, self._of(part)
+        self.whole, self.part = whole, part
+        self.is_argument, self.is_pinned, self.is_mutable = False, False, True
+        self._seen: tuple[Node | None, Node] = None, whole.node
+
+    @property
+    def holder(self) -> Cell:
+        return self.whole
+
+    @property
+    def trace(self) -> Trace:  # type: ignore[override]
+        return self.whole.trace
 
     def _of(self, part: str) -> Node:
         return self.trace.graph.add(build.elementwise(part), self.whole.node)

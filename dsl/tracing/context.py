@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,8 @@ from fusee import modes
 from fusee.ir import ops
 from fusee.ir.errors import DeviceError, EscapedTracerError, FuseeError, UnsupportedError, located
 from fusee.ir.graph import Graph, Node, Op, Type
+from fusee.ir.index import Index
+from fusee.ir.integers import Integers, Symbol
 from fusee.ir.interpreter import evaluate
 from fusee.ir.layout import NDArray
 from fusee.ir.source import Line, failing_line, user_line
@@ -19,6 +23,7 @@ from fusee.tracing.length import Length
 from fusee.tracing.prologue import Prologue
 
 MOST_NESTING = 32
+MODEST = 2**48
 
 
 class _CheckedGraph(Graph):
@@ -41,6 +46,16 @@ class _CheckedGraph(Graph):
         return self.append(node)
 
 
+@dataclass
+class Loan:
+    """A cell from outside that a loop's body or a branch has to itself, until its trace ends."""
+
+    cell: Any
+    outer: Node  # what it held
+    inner: Node  # the input that stands for that
+    final: Node  # what it holds at the end
+
+
 class Trace:
     """The trace of one jitted call or, with a `parent`, of a region inside it."""
 
@@ -56,6 +71,16 @@ class Trace:
         self.constants: dict[Any, ops.Constant] = parent.constants if parent else {}
         self._values: dict[Node, Any] = parent._values if parent else {}
         self._origins: dict[Node, Node] = parent._origins if parent else {}
+        self.peeked: set[Node] = parent.peeked if parent else set()  # inputs whose origin's value has been used
+        self.loans: dict[Any, Loan] | None = None  # by cell, if it may write to cells from outside
+        self.changing: Container[Any] = ()  # the cells that are known to differ from trip to trip
+        self.is_in_loop: bool = parent.is_in_loop if parent else False
+        self.path: tuple[int, ...] = (*parent.path, parent.regions_begun) if parent else ()
+        self.regions_begun: int = 0
+        self.settled: dict[Any, Any] = parent.settled if parent else {}  # what an earlier trace of a loop found out
+        self._constant_inputs: dict[Node, Node] = parent._constant_inputs if parent else {}
+        self.integers: Integers = parent.integers if parent else Integers(self._constant_inputs, self._parameter)
+        self._first_with_form: dict[Index, Node] = {}
         if self.depth > MOST_NESTING:
             raise UnsupportedError(
                 f"control flow and transformations nest more than {MOST_NESTING} deep. Flatten them."
@@ -71,6 +96,33 @@ class Trace:
                 yield self
         finally:
             self.is_open = False
+            for cell, loan in (self.loans or {}).items():
+                loan.final, cell.trace, cell.node = cell.node, self.parent, loan.outer
+
+    def borrow(self, cell: Any) -> bool:
+        """Makes a cell from outside its own, so that it can be written. False if a transformation is in the way."""
+        if cell.trace is self:
+            return True
+        if self.loans is None or self.parent is None or not self.parent.borrow(cell):
+            return False
+        inner = self.graph.add(ops.Input(cell.node.type, cell.node.device))
+        self.loans[cell] = Loan(cell, cell.node, inner, inner)
+        if cell not in self.changing:
+            self._origins[inner] = cell.node
+        cell.trace, cell.node = self, inner
+        return True
+
+    def first_equal(self, integer: Node) -> Node:
+        """The first node that it was asked about that always has the same value."""
+        return self._first_with_form.setdefault(self.integers.form(integer), integer)
+
+    def _parameter(self, node: Node) -> Symbol | None:
+        """A guard keeps it far from wrapping around."""
+        assert isinstance(node.op, ops.Parameter)
+        number = self.prologue.source_of(node.op.number)
+        if not isinstance(self.prologue.values[number], Integral) or not self.prologue.ask(_is_modest, number):
+            return None
+        return Symbol(-MODEST, MODEST, node, int(self.prologue.values[number]))
 
     def input(self, value: Type, device: str | None, label: str = "", aligned: bool = True) -> Node:
         self.graph.inputs.append(self.graph.add(ops.Input(value, device, label, aligned)))
@@ -84,12 +136,10 @@ class Trace:
             raise escaped(node.line)
         outer = self.parent.adopt(node, owner)
         if outer not in self.captures:
-            source = outer.inputs[0] if isinstance(outer.op, ops.View) else outer
-            if isinstance(source.op, (ops.Constant, ops.Parameter, ops.Iota)):
-                inner = self.graph.add(source.op)
-                return inner if source is outer else self.graph.add(outer.op, inner)
-            self.captures[outer] = self.graph.add(ops.Input(outer.type, outer.device))
-            self._origins[self.captures[outer]] = outer
+            if inner := made_again(outer, self.graph):
+                return inner
+            inner = self.captures[outer] = self.graph.add(ops.Input(outer.type, outer.device))
+            self._origins[inner] = self._constant_inputs[inner] = outer
         return self.captures[outer]
 
     def value_of(self, node: Node) -> NDArray | None:
@@ -112,9 +162,26 @@ class Trace:
                 values[top] = np.asarray(self.prologue.specialise_parameter(top.op.number))
             elif top in self._origins:
                 values[top] = values[operands[0]]
+                self.peeked.add(top)
             else:
                 values[top] = evaluate(top, [values[x] for x in operands])
         return values[node]
+
+
+def _is_modest(value: Any) -> bool:
+    return bool(-MODEST <= value <= MODEST)
+
+
+def is_made_from_nothing(node: Node) -> bool:
+    source = node.inputs[0] if isinstance(node.op, ops.View) else node
+    return isinstance(source.op, (ops.Constant, ops.Parameter, ops.Iota))
+
+
+def made_again(node: Node, graph: Graph) -> Node | None:
+    """Such a value is made again in a region, rather than passed to it."""
+    if not is_made_from_nothing(node):
+        return None
+    return graph.add(node.op, *(graph.add(source.op) for source in node.inputs))
 
 
 def escaped(line: Line | None) -> EscapedTracerError:

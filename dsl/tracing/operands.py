@@ -58,7 +58,7 @@ def lift(value: Any) -> Tracer:
     elif kind is Flat:
         return value.copy()
     elif getattr(value, "_takes_over", False):
-        raise dispatch.data_dependent()
+        return value.fixed()
     else:
         check_plain(value)
         is_cupys = hasattr(value, "__cupy_get_ndarray__") or kind.__module__ == "cupy"

@@ -82,6 +82,9 @@ class Prologue:
         to_word(self.values[number], dtype)
         return self.parameters.setdefault((number, dtype), len(self.parameters))
 
+    def source_of(self, parameter: int) -> int:
+        return list(self.parameters)[parameter][0]
+
     def specialise_parameter(self, parameter: int) -> Any:
         number, dtype = list(self.parameters)[parameter]
         return np.array(self.specialise(number), dtype)

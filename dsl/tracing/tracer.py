@@ -170,6 +170,7 @@ def argument(cell: Cell, layout: Layout, scalar: type | None) -> Tracer:
     result = Tracer(cell, layout)
     result._is_argument = True
     if scalar:
+        cell.is_mutable = False
         result._stands_for = _PYTHON_NUMBER if scalar in (int, float) else _NUMPY_SCALAR
     return result
 
@@ -178,14 +179,14 @@ def weak(x: Tracer) -> Tracer:
     """A 0-d array as the Python scalar of its kind."""
     kind, node = dtypes.kind(x.dtype), node_of(x)
     wide = {"b": dtypes.BOOL, "f": dtypes.F64, "c": dtypes.C128}.get(kind, I64)
-    result = from_node(node if node.dtype == wide else build.cast(context.current().graph, node, wide))
+    result = from_node(node if node.dtype == wide else build.cast(context.current().graph, node, wide), scalar=True)
     result._stands_for = _PYTHON_BOOL if kind == "b" else _PYTHON_NUMBER
     return result
 
 
 def as_scalar(fresh: Tracer, scalar: bool) -> Tracer:
     """Says whether a new result stands for a NumPy scalar."""
-    fresh._stands_for = _NUMPY_SCALAR if scalar else _ARRAY
+    fresh._stands_for, fresh._cell.is_mutable = _NUMPY_SCALAR if scalar else _ARRAY, not scalar
     return fresh
 
 
@@ -212,7 +213,7 @@ def forked(x: Tracer) -> Tracer | None:
     if x._picks or x.size != x._cell.node.size or x._layout.may_repeat:
         return None
     trace = context.current()
-    return Tracer(Cell(trace, trace.adopt(x._cell.node, x._cell.trace)), x._layout)
+    return Tracer(Cell(trace, x._cell.node_in(trace)), x._layout)
 
 
 # Reading and writing
@@ -233,12 +234,14 @@ def gather(x: Tracer, indices: Sequence[Node]) -> Node:
     return x._cell.read(x._layout, x._picks, indices)
 
 
-def write(x: Tracer, value: Node, indices: Sequence[Node] = (), combine: str | None = None) -> None:
+def write(
+    x: Tracer, value: Node, indices: Sequence[Node] = (), combine: str | None = None, unique: bool = False
+) -> None:
     """Sets its elements, or those that `indices` pick along its leading axes."""
     refuse_scalar_target(x)
     if not x._writeable:
         raise ValueError("assignment destination is read-only")
-    x._cell.write(value, x._layout, x._picks, indices, combine)
+    x._cell.write(value, x._layout, x._picks, indices, combine, unique)
 
 
 def refuse_scalar_target(x: Tracer) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from fusee import modes
 from fusee.arrays import eager
 from fusee.calling.jitted import jit
-from fusee.functions.locating import check
+from fusee.functions.checks import check
 from fusee.ir import ops
 from fusee.ir.dtypes import BOOL
 from fusee.ir.errors import DeviceAssertionError

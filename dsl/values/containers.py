@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from fusee.functions.ragged import Ragged
 from fusee.ir.errors import UnsupportedError
 from fusee.ir.source import is_library, package
 from fusee.tracing.scalars import Scalar
@@ -34,7 +35,7 @@ from fusee.values.structures import (
 
 NAMESPACE = "fusee"  # in optree's registry
 
-_kinds: dict[type, type[TreeNode]] = dict.fromkeys([np.ndarray, int, float, Tracer, Scalar], Leaf)
+_kinds: dict[type, type[TreeNode]] = dict.fromkeys([np.ndarray, int, float, Tracer, Scalar, Ragged], Leaf)
 _kinds |= {tuple: TupleOf, slice: SliceOf, MethodType: MethodOf, Static: Static}
 _kinds |= {list: ListOf, collections.deque: DequeOf, dict: DictOf, collections.defaultdict: DictOf}
 

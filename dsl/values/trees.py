@@ -182,7 +182,7 @@ def _empty(node: Mutable) -> Any:
     match node:
         case DequeOf():
             collections.deque.__init__(container, (), node.maxlen)
-        case DictOf() if node.default_factory:
+        case DictOf() if node.default_factory is not None:
             container.default_factory = node.default_factory
         case DictOf() if node.items_are_attributes:
             object.__setattr__(container, "__dict__", container)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from fusee.ir import build, derivatives, ops
@@ -22,6 +23,7 @@ from fusee.ir.control.regions import (
 from fusee.ir.derivatives import deferred, reaches
 from fusee.ir.dtypes import BOOL
 from fusee.ir.graph import NOTHING, Differentiated, Graph, Node, Op, Tangents, Type
+from fusee.ir.inheritance import origin_through_copies
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,17 @@ class Cond(Op):
     if_true: Graph
     if_false: Graph
     runs_alone = True
+
+    @cached_property
+    def inherits(self) -> Mapping[int, int]:
+        """A result takes over an array that an arm updates or passes on, unless the other arm gives another."""
+        positions = {node: position for region in self.regions for position, node in enumerate(region.inputs, 1)}
+        found: dict[int, int] = {}
+        for number, outputs in enumerate(zip(self.if_true.outputs, self.if_false.outputs)):
+            sources = {positions[first] for first in map(origin_through_copies, outputs) if first in positions}
+            if outputs[0].size > 1 and len(sources) == 1 and sources.isdisjoint(found.values()):
+                (found[number],) = sources
+        return found
 
     @property
     def regions(self) -> tuple[Graph, ...]:

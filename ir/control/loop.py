@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,25 +27,43 @@ from fusee.ir.errors import UnsupportedError
 from fusee.ir.graph import NOTHING, Differentiated, Graph, Node, Op, Tangents, Type
 from fusee.ir.layout import contiguous
 
+ENDLESS = 2**62  # trips, with room to count past them
+
 
 @dataclass(frozen=True)
 class Loop(Op):
     """loop(*carries, *sequences, *invariants) gives the last carries and the stacked step outputs.
 
     The body takes the step's number, the carries, one row of each sequence, and the invariants. It
-    returns new carries, then its step outputs. It runs `trips` times or, if that is None, while the
-    first carry is true.
+    returns new carries, then its step outputs. It runs `trips` times, or as often as the invariant numbered
+    `count` says, or with neither, while the first carry is true.
     """
 
     body: Graph
     carried: int
     scanned: int = 0
     trips: int | None = None
+    count: int | None = None
+    most: int = ENDLESS  # that the count can be
     runs_alone = True
 
+    @cached_property
+    def inherits(self) -> Mapping[int, int]:
+        return {number: number for number in range(self.carried)}
+
     @property
-    def overwrites(self) -> range:
-        return range(self.carried)
+    def is_while(self) -> bool:
+        return self.trips is None and self.count is None
+
+    @property
+    def most_trips(self) -> int:
+        return self.most if self.trips is None else self.trips
+
+    @property
+    def count_position(self) -> int:
+        """Among all the operands."""
+        assert self.count is not None
+        return self.carried + self.scanned + self.count
 
     @property
     def regions(self) -> tuple[Graph, ...]:
@@ -65,8 +84,9 @@ class Loop(Op):
         self.require(types_of(self.body.inputs) == wanted, "operands don't fit")
         self.require(types_of(self.body.outputs[: self.carried]) == types_of(carries), "a carry changes type")
         self.require(all(node.shape[0] == self.trips for node in sequences), "a sequence has the wrong length")
-        if self.trips is None:
-            self.require(carries[0].type == ((), BOOL) and len(self.body.outputs) == self.carried, "not a while loop")
+        self.require(self.trips is not None or len(self.body.outputs) == self.carried, "outputs need fixed trips")
+        self.require(not self.is_while or carries[0].type == ((), BOOL), "a while loop's first carry must be a truth")
+        self.require(self.count is None or invariants[self.count].type == ((), I64), "the count must be an int64")
         return NOTHING
 
     def result_types(self, *inputs: Node) -> Sequence[Type]:
@@ -76,8 +96,8 @@ class Loop(Op):
     def interpret(self, run: Any, *operands: Any) -> Any:
         carries, sequences, invariants = self.split(operands)
         stacks = [np.empty(*stack) for stack in self.result_types()[self.carried :]]
-        step = 0
-        while carries[0] if self.trips is None else step < self.trips:
+        step, trips = 0, self.most_trips if self.count is None else invariants[self.count]
+        while carries[0] if self.is_while else step < trips:
             rows = [sequence[step, ...] for sequence in sequences]
             outputs = run(self.body, [np.array(step, I64), *carries, *rows, *invariants])
             carries = outputs[: self.carried]
@@ -87,7 +107,8 @@ class Loop(Op):
         return [*carries, *stacks]
 
     def describe(self) -> str:
-        return f"loop carried={self.carried} scanned={self.scanned} trips={self.trips}"
+        trips = self.trips if self.count is None else f"operand {self.count_position}"
+        return f"loop carried={self.carried} scanned={self.scanned} trips={trips}"
 
     def _spreading(self, flags: Sequence[bool], floats_only: bool) -> tuple[list[bool], list[bool]]:
         """The operands and the body's outputs that flagged operands come to affect over many trips."""
@@ -116,7 +137,7 @@ class Loop(Op):
             return [*outputs[:carried], *moved[:extra], *outputs[carried:], *moved[extra:]]
 
         like = [step, *(x for kind in kinds for group in kind for x in group)]
-        op = Loop(region_of(like, body), carried + extra, sum(map(len, kinds[1])), self.trips)
+        op = replace(self, body=region_of(like, body), carried=carried + extra, scanned=sum(map(len, kinds[1])))
         operands = [
             x
             for values, flags, changes in zip(*map(self.split, (inputs, active, tangents)))
@@ -156,7 +177,7 @@ class Loop(Op):
 
         def body(graph: Graph, given: list[Any]) -> list[Node]:
             number, totals, outer = (
-                build.apply(graph, "subtract", last, given[0]),
+                graph.add(ops.InRange(last + 1), build.apply(graph, "subtract", last, given[0])),
                 given[1 : 1 + len(starts)],
                 given[1 + len(starts) :],
             )
@@ -179,7 +200,9 @@ class Loop(Op):
         return [total or (next(rows) if flag else None) for total, flag in zip(unflagged(summed, results), active)]
 
     def batch_regions(self, graph: Graph, inputs: Sequence[Node], mapped: Sequence[bool], batch: Batch) -> Batched:
-        carried, is_while = self.carried, self.trips is None
+        if self.count is not None and (mapped[self.count_position] or batch.live):
+            return self._batched_as_while(graph, inputs, mapped, batch)
+        carried, is_while = self.carried, self.is_while
         flags, results_mapped = self._spreading(mapped, False)
         # Elements that stop at different trips keep their carries while the loop runs on for the others.
         diverges = is_while and bool(flags[0] or batch.live)
@@ -211,12 +234,29 @@ class Loop(Op):
         carries = anyone(graph, carries)
         rows = [Node(ops.Input(Type(x.shape[1:], x.dtype), x.device), (), None) for x in sequences]
         region = region_of([self.body.inputs[0], *carries, *rows, *invariants, batch.live], body)
-        op = Loop(region, len(carries), self.scanned, self.trips)
+        op = replace(self, body=region, carried=len(carries))
         results = build.call(graph, op, *carries, *sequences, *invariants, *present([batch.live]))[diverges:]
         return [
             _swapped(graph, x) if flag and n >= carried else x
             for n, (x, flag) in enumerate(zip(results, results_mapped))
         ], results_mapped
+
+    def _batched_as_while(self, graph: Graph, inputs: Sequence[Node], mapped: Sequence[bool], batch: Batch) -> Batched:
+        """Each element has a count of its own."""
+        position = self.count_position
+
+        def body(graph: Graph, given: list[Any]) -> list[Node]:
+            step, _, *operands = given
+            goes_on = build.apply(graph, "less", build.apply(graph, "add", step, 1), operands[position])
+            return [goes_on, *self.body.inline(graph, [step, *operands])]
+
+        step, *inner = self.body.inputs
+        starts = build.apply(graph, "less", 0, inputs[position])
+        loop = Loop(
+            region_of([step, Node(ops.Input(Type((), BOOL), starts.device), (), None), *inner], body), self.carried + 1
+        )
+        results, flags = loop.batch_regions(graph, [starts, *inputs], [mapped[position], *mapped], batch)
+        return results[1:], flags[1:]
 
 
 def _swapped(graph: Graph, x: Node) -> Node:

@@ -65,22 +65,13 @@ class Split(NamedTuple):
     total: Expr
 
 
-class Trips(NamedTuple):
-    """The kernel is a loop's whole body, and one launch runs `batch` of its `total` trips."""
-
-    counter: int  # the argument that numbers the trip. It arrives as the number of the batch.
-    batch: int
-    total: int
-    condition: Buffer | None  # the trips stop once it holds false
-
-
 @dataclass(frozen=True, eq=False)
 class Kernel:
     axes: tuple[Axis, ...]
     effects: tuple[Effect, ...]
     split: Split | None = None
-    # An axis listed here runs only up to the argument of that number; its own extent is the largest.
-    limits: Mapping[Axis, int] = field(default_factory=dict)
+    # An axis listed here runs only up to that argument, or what that buffer holds. Its extent is the most.
+    limits: Mapping[Axis, int | Buffer] = field(default_factory=dict)
     # What a launch of a shared kernel passes, in order. The error record follows if it has checks.
     pointers: tuple[Buffer, ...] = ()
     scalars: tuple[DType, ...] = ()
@@ -88,7 +79,7 @@ class Kernel:
     in_loop: bool = False
     # Every axis has a limit, and the code must depend on the extents only through a few classes of size.
     any_shape: bool = False
-    trips: Trips | None = None
+    gate: Buffer | None = None  # it does nothing while this holds false
 
     @cached_property
     def exprs(self) -> list[Expr]:
@@ -128,7 +119,12 @@ class Kernel:
 
     @property
     def loaded(self) -> list[Buffer]:
-        return list(dict.fromkeys([load.buffer for load in self.loads]))
+        return list(dict.fromkeys([load.buffer for load in self.loads] + self.controls))
+
+    @property
+    def controls(self) -> list[Buffer]:
+        """What decides how much of it runs."""
+        return [each for each in (*self.limits.values(), self.gate) if isinstance(each, Buffer)]
 
     @property
     def stored(self) -> list[Buffer]:
@@ -217,7 +213,9 @@ class Kernel:
     ) -> Kernel:
         """This kernel over new `axes`, with each old axis replaced as `mapping` says."""
         new = Rewriter(builder, mapping, hook).run(self.exprs)
-        return replace(self, axes=tuple(axes), effects=tuple(effect.rebuilt(new) for effect in self.effects))
+        moved = {axis.index: axis for axis in axes}
+        limits = {moved[mapping.get(axis, axis.index)]: limit for axis, limit in self.limits.items()}
+        return replace(self, axes=tuple(axes), effects=tuple(each.rebuilt(new) for each in self.effects), limits=limits)
 
     def replacing(self, chosen: Collection[Expr], replacement: Callable[[Builder, Expr], Expr]) -> Kernel:
         """This kernel with a replacement for each chosen expression, made after its operands have been replaced."""

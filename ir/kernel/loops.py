@@ -37,7 +37,8 @@ def _cuts(kernel: Kernel) -> Iterator[tuple[Axis, int]]:
         for axis, scale in division.operand.terms:
             inner, rest = divmod(division.divisor, abs(scale))
             if isinstance(axis, Axis) and not rest and 1 < inner < axis.extent and axis.extent % inner == 0:
-                yield axis, inner
+                if axis not in kernel.limits:
+                    yield axis, inner
 
 
 def _cut(kernel: Kernel, builder: Builder, axis: Axis, inner: int) -> Kernel:
@@ -59,7 +60,8 @@ def _coalesce(kernel: Kernel, builder: Builder) -> Kernel:
     groups: list[list[Axis]] = []
     for axis in kernel.axes:
         group = next((group for group in reversed(groups) if group[0].reduced == axis.reduced), None)
-        if group and all(index.stride(group[-1]) == index.stride(axis) * axis.extent for index in indices):
+        is_fixed = group and kernel.limits.keys().isdisjoint([group[-1], axis])
+        if group and is_fixed and all(index.stride(group[-1]) == index.stride(axis) * axis.extent for index in indices):
             group.append(axis)
         else:
             groups.append([axis])
@@ -71,7 +73,11 @@ def _coalesce(kernel: Kernel, builder: Builder) -> Kernel:
 
 
 def _should_unroll(kernel: Kernel, axis: Axis, target: Target) -> bool:
-    if axis.extent > target.tiny_axis or len(kernel.exprs) * axis.extent > target.most_unrolled:
+    if (
+        axis in kernel.limits
+        or axis.extent > target.tiny_axis
+        or len(kernel.exprs) * axis.extent > target.most_unrolled
+    ):
         return False
     if axis.reduced:
         return not kernel.is_ordered
@@ -83,6 +89,14 @@ def _should_unroll(kernel: Kernel, axis: Axis, target: Target) -> bool:
     if not target.peels_guards and any(isinstance(expr, Guard) and expr.axes == axis.bit for expr in kernel.exprs):
         return True
     return sum(expr.cost for expr in kernel.exprs if expr.axes and not expr.axes & axis.bit) > target.shared_cost
+
+
+def unrolled(kernel: Kernel, builder: Builder) -> Kernel:
+    """With as few axes left as can be."""
+    for axis in reversed(kernel.axes):
+        if axis not in kernel.limits and not (axis.reduced and kernel.is_ordered):
+            kernel = _unroll(kernel, builder, axis)
+    return kernel
 
 
 def _unroll(kernel: Kernel, builder: Builder, axis: Axis) -> Kernel:

@@ -76,6 +76,8 @@ class Sample:
             return self._index(atom.operand) // atom.divisor
         if isinstance(atom, Mod):
             return self._index(atom.operand) % atom.divisor
+        if atom in self.kernel.limits:  # only the first step is sure to be in range
+            return np.zeros(POINTS, int)
         if atom not in self._values:
             edges = [-guard.offset // guard.stride(atom) for guard in self._guards if guard.stride(atom)]
             near = [middle + step for middle in (atom.lo, atom.hi, *edges) for step in (-1, 0, 1)]

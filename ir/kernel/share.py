@@ -43,6 +43,11 @@ class Immediate:
 
     value: np.generic
 
+    @property
+    def word(self) -> np.int64:
+        """The int64 that holds its bits in its low bytes."""
+        return np.int64(int.from_bytes(self.value.tobytes(), "little", signed=True))
+
 
 Scalar: TypeAlias = Immediate | CallParameter | LoopCounter
 Column: TypeAlias = tuple[Any, ...]  # one number of a skeleton, in each launch: an int, or a constant's bytes
@@ -94,6 +99,8 @@ class _Skeleton:
             split and (split.part.number, split.axis.number, self._expr(split.total)),
             tuple([self._effect(effect) for effect in kernel.effects]),
             kernel.checks_in_loop,
+            tuple([axis.number for axis in kernel.limits]),
+            tuple([self._buffer(buffer) for buffer in kernel.controls]),
         )
 
     def _expr(self, expr: Expr) -> object:
@@ -181,11 +188,13 @@ class _Sharer:
         return Buffer(first.dtype, size, first.device, "pointer", first.label, aligned=aligned)
 
     def _kernel(self, model: Kernel) -> Kernel:
-        limits = {}
+        limits: dict[Axis, int | Buffer] = {}
         for number, old in enumerate(model.axes):
             extents = next(self.columns)
             self.axes[old] = axis = Axis(number, max(extents), old.reduced)
-            if self._varies(extents):
+            if isinstance(limit := model.limits.get(old), Buffer):
+                limits[axis] = self.pointers[limit]
+            elif self._varies(extents):
                 limits[axis] = self._pass(extents, I64)
         for expr in model.exprs:
             self.new[expr] = self._expr(expr)
@@ -199,6 +208,7 @@ class _Sharer:
             scalars=tuple(self.scalar_types),
             in_loop=model.checks_in_loop,
             any_shape=self.any_shape,
+            gate=model.gate and self.pointers[model.gate],
         )
 
     def _varies(self, column: Column) -> bool:

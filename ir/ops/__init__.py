@@ -1,6 +1,7 @@
 """The array operations, one record each: type, reference, derivative and batching. Control flow is in `ir/control`."""
 
-from fusee.ir.ops.elementwise import Assert, Barrier, Cast, Copy, Elementwise, Pack, StopGradient, Transfer
+from fusee.ir.ops.elementwise import Assert, Barrier, Cast, Copy, Elementwise, Length, Pack, StopGradient, Transfer
+from fusee.ir.ops.extents import InRange, Live, Span
 from fusee.ir.ops.library import Library, Print, Result
 from fusee.ir.ops.products import Matmul
 from fusee.ir.ops.reductions import Cumulative, Reduce
@@ -18,9 +19,12 @@ __all__ = [
     "Elementwise",
     "Empty",
     "Gather",
+    "InRange",
     "Input",
     "Iota",
+    "Length",
     "Library",
+    "Live",
     "Matmul",
     "Pack",
     "Parameter",
@@ -28,6 +32,7 @@ __all__ = [
     "Part",
     "Reduce",
     "Result",
+    "Span",
     "StopGradient",
     "Transfer",
     "Trip",

@@ -137,7 +137,14 @@ class StopGradient(Copy):
 class Pack(Copy):
     """A copy that is always made, for the sake of its layout. Only planning adds it."""
 
-    stored_because = "matmul is faster with the whole stack in this order"
+    stored_because = "matrices are faster to work on in this order"
+
+
+@dataclass(frozen=True)
+class Length(Copy):
+    """A run-time length, in memory that nothing overwrites, where kernels can find it. Only planning adds it."""
+
+    stored_because = "it is the length of a slice"
 
 
 @dataclass(frozen=True)

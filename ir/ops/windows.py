@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -120,8 +120,8 @@ class Update(Windowed):
     unique: bool = False  # the indices are known not to repeat
 
     @property
-    def overwrites(self) -> range:
-        return range(1)
+    def inherits(self) -> Mapping[int, int]:
+        return {0: 0}
 
     def infer(self, *inputs: Node) -> Type:
         base, value, *indices = inputs

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fusee.ir.kernel.buffer import Buffer
-from fusee.ir.plan.steps import Body, Plan, Repeat
+from fusee.ir.plan.steps import Body, Nest, Plan, Repeat
 
 ALIGNMENT = 64
 MOST_BYTES = 2**60  # so that every address fits in an int64
@@ -17,7 +17,7 @@ SEARCHED_GAPS = 64  # which keeps packing linear
 
 def pack_temporaries(plan: Plan) -> None:
     """Sets each temporary's offset, and the size of each arena."""
-    lives = _lives(plan.body, itertools.count())
+    lives = _lives(plan.body, itertools.count(), plan.options.target().largest_local)
     events = [(life.first, False, buffer) for buffer, life in lives.items()]
     events += [(life.last, True, buffer) for buffer, life in lives.items()]
     arenas: dict[str, _Arena] = {}
@@ -39,16 +39,19 @@ class _Life(NamedTuple):
     last: int
 
 
-def _lives(body: Body, clock: Iterator[int]) -> dict[Buffer, _Life]:
+def _lives(body: Body, clock: Iterator[int], small: int) -> dict[Buffer, _Life]:
     lives: dict[Buffer, _Life] = {}
     for step in body.steps:
         start = next(clock)
         touched = {buffer: _Life(start, start) for buffer in step.buffers if buffer.is_in_arena}
         for inner in step.bodies:
-            _extend(touched, _lives(inner, clock))
+            _extend(touched, _lives(inner, clock, small))
         if isinstance(step, Repeat):  # what it shares must survive all the trips
             whole = _Life(start, next(clock))
-            touched |= {buffer: whole for buffer in step.shared if buffer in touched}
+            touched |= {buffer: whole for buffer in [*step.shared, *step.reads] if buffer in touched}
+        if isinstance(step, Nest):  # it may copy a small buffer in at its start, and out at its end
+            whole = _Life(start, next(clock))
+            touched |= {buffer: whole for buffer in touched if buffer.size <= small or buffer in step.buffers}
         _extend(lives, touched)
     return lives
 

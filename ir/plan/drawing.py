@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from fusee.ir.kernel.buffer import Buffer
-from fusee.ir.kernel.kernel import Kernel
-from fusee.ir.plan.explain import source_lines, step_title
-from fusee.ir.plan.steps import Choose, Launch, Plan, Repeat, Step
+from fusee.ir.plan.explain import Names, source_lines, step_title
+from fusee.ir.plan.steps import Choose, Launch, Nest, Plan, Repeat, Step
 
 MOST_LINES, MOST_CHARACTERS = 8, 100  # of source, in one box
 
@@ -25,7 +24,7 @@ class _Box(NamedTuple):
 Writers = dict[Buffer, tuple[_Box, ...]]  # the boxes whose values a buffer may hold
 
 
-def graphviz(plan: Plan, kernel_names: Mapping[Kernel, str]) -> str:
+def graphviz(plan: Plan, kernel_names: Names) -> str:
     drawing = _Drawing(kernel_names)
     lines = ['node [shape=box, fontname="monospace", fontsize=10];', 'edge [fontname="monospace", fontsize=9];']
     given: Writers = {buffer: (_Box("argument", number),) for number, buffer in enumerate(plan.arguments)}
@@ -48,7 +47,7 @@ def _label(*lines: str) -> str:
 
 
 class _Drawing:
-    def __init__(self, kernel_names: Mapping[Kernel, str]) -> None:
+    def __init__(self, kernel_names: Names) -> None:
         self.kernel_names, self.numbers = kernel_names, itertools.count(1)
         self.edges: dict[str, None] = {}
         self.reads: list[tuple[Buffer, _Box]] = []
@@ -68,6 +67,9 @@ class _Drawing:
                 self.connect(writers.get(buffer, ()), buffer, box)
             if isinstance(step, Repeat):
                 yield from _cluster(str(box), "", [heading, *self._loop(step, writers, first_read)])
+            elif isinstance(step, Nest):
+                yield heading
+                yield from self.steps(step.body.steps, writers)
             elif isinstance(step, Choose):
                 yield from _cluster(str(box), "", [heading, *self._arms(step, box, writers)])
             else:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Generator, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from fusee.ir import dtypes, ops
-from fusee.ir.dtypes import I32, U64
+from fusee.ir.dtypes import BOOL, I32, U64
 from fusee.ir.graph import Node
 from fusee.ir.index import ZERO, Axis, Index, flatten, linear
 from fusee.ir.kernel.buffer import Buffer
@@ -24,14 +24,16 @@ from fusee.ir.kernel.expr import (
     Reduce,
     Scan,
 )
-from fusee.ir.kernel.kernel import Check, Kernel, Store
+from fusee.ir.kernel.kernel import Check, Effect, Kernel, Store
 from fusee.ir.kernel.loops import combined
 from fusee.ir.layout import Layout, Shape
+from fusee.ir.plan.demand import Demand, Lengths
 from fusee.ir.plan.versions import Version
-from fusee.ir.plan.windows import box_of
+from fusee.ir.plan.windows import box_of, under_views
 from fusee.ir.source import Line
 
 Coordinates: TypeAlias = tuple[Index, ...]
+Result = TypeVar("Result")
 # A rule yields the operand elements that it needs and is sent each back, so that nothing recurses.
 Rule: TypeAlias = Generator[tuple[Node, Coordinates], Expr, Expr]
 
@@ -50,26 +52,42 @@ def loop_over(shape: Shape, reduced: Sequence[int] = ()) -> tuple[tuple[Axis, ..
 class Inliner:
     """`memory(node)` gives what holds a node already, or None if it is to be inlined."""
 
-    def __init__(self, builder: Builder, memory: Callable[[Node], Version | None]) -> None:
-        self.builder, self.memory = builder, memory
+    def __init__(self, builder: Builder, memory: Callable[[Node], Version | None], demand: Demand) -> None:
+        self.builder, self.memory, self.demand = builder, memory, demand
         self.lines: dict[Line | None, None] = {}
         self.read: dict[Version, None] = {}
+        self._lengths: dict[Index, Node] = {}  # of the kernel's axes that stop at one
+        self._limits: dict[Axis, int | Buffer] = {}
         self._known: dict[tuple[Node, Coordinates], Expr] = {}
+
+    def _loop_over(
+        self, shape: Shape, lengths: Lengths, reduced: Sequence[int] = ()
+    ) -> tuple[tuple[Axis, ...], Coordinates]:
+        axes, at = loop_over(shape, reduced)
+        self._lengths = {at[position]: length for position, length in lengths.items() if shape[position] > 1}
+        for axis in (axis for axis in axes if axis.index in self._lengths):
+            version = self.memory(self._lengths[axis.index])
+            assert version is not None
+            self.read[version], self._limits[axis] = None, version.buffer
+        return axes, at
+
+    def _kernel(self, axes: tuple[Axis, ...], effect: Effect) -> Kernel:
+        return Kernel(axes, (effect,), limits=self._limits)
 
     def store(self, node: Node, buffer: Buffer) -> Kernel:
         self.lines[node.line] = None
         match node.op:
             case ops.Reduce(combine, along):
-                axes, at = loop_over(node.inputs[0].shape, along)
+                axes, at = self._loop_over(node.inputs[0].shape, self.demand.of_operand(node, 0), along)
                 value = self._total(Reduce, combine, self.element(node.inputs[0], at), axes)
                 at = tuple(index for axis, index in enumerate(at) if axis not in along)
             case ops.Cumulative(combine, axis):
-                axes, at = loop_over(node.shape, [axis])
+                axes, at = self._loop_over(node.shape, self.demand.of_value(node), [axis])
                 value = self._total(Scan, combine, self.element(node.inputs[0], at), axes)
             case _:
-                axes, at = loop_over(node.shape)
+                axes, at = self._loop_over(node.shape, self.demand.of_value(node))
                 value = self.element(node, at)
-        return Kernel(axes, (Store(buffer, self.builder.index(flatten(at, node.shape)), value),))
+        return self._kernel(axes, Store(buffer, self.builder.index(flatten(at, node.shape)), value))
 
     def _total(self, kind: type[Reduce | Scan], combine: str, term: Expr, axes: Sequence[Axis]) -> Expr:
         return self.builder.add(kind(term.dtype, (term,), combine)) if any(axis.reduced for axis in axes) else term
@@ -80,34 +98,38 @@ class Inliner:
         assert isinstance(op, ops.Update)
         self.lines[node.line] = None
         leading = len(indices[0].shape) if indices else 0
-        scatters = bool(indices) and indices[0].size > 1
-        axes, at = loop_over(source.shape, range(leading) if in_order and not op.unique else ())
-        picked, valid = self._pick(op.layout, [self.element(index, at[:leading]) for index in indices])
+        ordered = range(leading) if in_order and not op.unique else ()
+        axes, at = self._loop_over(source.shape, self.demand.of_operand(node, 1), ordered)
+        picked, valid = self._run(self._pick(op.layout, indices, at[:leading]))
+        is_slice = op.unique and valid is None and any(isinstance(under_views(x).op, ops.Span) for x in indices)
+        scatters = bool(indices) and indices[0].size > 1 and not is_slice
         position = op.layout.position((*picked, *at[leading:]))
         value, combine = self.element(source, at), op.combine
         if combine and (op.unique or not scatters):
             value, combine = builder.call(combine, self._load(base, position), value), None
-        return Kernel(axes, (Store(base.buffer, builder.index(position), value, valid, combine, scatters),))
+        return self._kernel(axes, Store(base.buffer, builder.index(position), value, valid, combine, scatters))
 
     def check(self, node: Node, site: int) -> Kernel:
         condition, *reported = node.inputs
         self.lines[node.line] = None
-        axes, at = loop_over(condition.shape)
+        axes, at = self._loop_over(condition.shape, self.demand.of_operand(node, 0))
         report = self.element(reported[0], at) if reported else self.builder.index(flatten(at, condition.shape) + 1)
-        return Kernel(axes, (Check(self.builder.const(site, I32), self.element(condition, at), report),))
+        return self._kernel(axes, Check(self.builder.const(site, I32), self.element(condition, at), report))
 
     def element(self, node: Node, at: Coordinates) -> Expr:
-        stack = [((node, at), self._rule(node, at))]
-        answer = None
+        return self._run(self._rule(node, at))
+
+    def _run(self, rule: Generator[tuple[Node, Coordinates], Expr, Result]) -> Result:
+        stack: list[tuple[Any, Any]] = [(None, rule)]
+        answer: Any = None
         while stack:
             try:
-                wanted = stack[-1][1].send(answer)  # type: ignore[arg-type]
+                wanted = stack[-1][1].send(answer)
                 answer = self._known.get(wanted)
                 if answer is None:
                     stack.append((wanted, self._rule(*wanted)))
             except StopIteration as finished:
                 answer = self._known[stack.pop()[0]] = finished.value
-        assert answer is not None
         return answer
 
     def _load(self, version: Version, position: Index) -> Expr:
@@ -131,8 +153,14 @@ class Inliner:
                 return (yield from self._through(inputs[0], layout, at))
             case ops.Cast(dtype, bits):
                 return (builder.bitcast if bits else builder.cast)((yield inputs[0], at), dtype)
-            case ops.Copy():
+            case ops.Copy() | ops.InRange():
                 return (yield inputs[0], at)
+            case ops.Live():
+                return (yield from self._is_live(at[0], inputs[0]))
+            case ops.Span(_, extent):
+                start, step = (yield inputs[0], ()), (yield inputs[1], ())
+                index = builder.call("add", start, builder.call("multiply", step, builder.index(at[0])))
+                return builder.call("where", (yield from self._is_live(at[0], inputs[2])), index, extent)
             case ops.Gather(layout):
                 return (yield from self._gather(node, layout, at))
             case ops.Concatenate(axis):
@@ -163,10 +191,8 @@ class Inliner:
         return (yield base, layout.coordinates_in(base.shape, at))
 
     def _gather(self, node: Node, layout: Layout, at: Coordinates) -> Rule:
-        leading, indices = len(node.inputs[1].shape), []
-        for index in node.inputs[1:]:
-            indices.append((yield index, at[:leading]))
-        picked, _ = self._pick(layout, indices)
+        leading = len(node.inputs[1].shape)
+        picked, _ = yield from self._pick(layout, node.inputs[1:], at[:leading])
         return (yield from self._through(node.inputs[0], layout, (*picked, *at[leading:])))
 
     def _unrolled(self, terms: Node, op: ops.Reduce, at: Coordinates) -> Rule:
@@ -177,10 +203,42 @@ class Inliner:
             values.append((yield terms, tuple(full)))
         return combined(self.builder, op.combine, values)
 
-    def _pick(self, layout: Layout, indices: Sequence[Expr]) -> tuple[list[Index], Expr | None]:
+    def _is_live(self, position: Index, length: Node) -> Rule:
+        if self._lengths.get(position) is length:
+            return self.builder.const(True, BOOL)
+        return self.builder.call("less", self.builder.index(position), (yield length, ()))
+
+    def _proved(
+        self, index: Node, at: Coordinates, extent: int
+    ) -> Generator[tuple[Node, Coordinates], Expr, Index | None]:
+        """The coordinate, if the index is known to be in range."""
+        while isinstance(view := index.op, ops.View) and not self.memory(index):
+            index, at = index.inputs[0], view.layout.coordinates_in(index.inputs[0].shape, at)
+        match index.op:
+            case ops.InRange() as op if op.extent <= extent:
+                return _in_range((yield index, ()), extent)
+            case ops.Span() as op if op.extent <= extent and self._lengths.get(at[0]) is index.inputs[2]:
+                if self.memory(index):  # its operands have been overwritten
+                    return None
+                start, step = (yield index.inputs[0], ()), (yield index.inputs[1], ())
+                if isinstance(step, Const):
+                    return _in_range(start, extent) + at[0] * int(step.value)
+                return _in_range((yield index, at), extent)
+        return None
+
+    def _pick(
+        self, layout: Layout, indices: Sequence[Node], at: Coordinates
+    ) -> Generator[tuple[Node, Coordinates], Expr, tuple[list[Index], Expr | None]]:
         """Coordinates that are always in range (zero for a bad index), and whether all the indices were good."""
         builder, coordinates, conditions = self.builder, [], []
-        for index, extent in zip(indices, layout.shape):
+        proved, values = [], []
+        for node, extent in zip(indices, layout.shape):
+            proved.append((yield from self._proved(node, at, extent)))
+            values.append(None if proved[-1] else (yield node, at))
+        for known, index, extent in zip(proved, values, layout.shape):
+            if known or index is None:
+                coordinates.append(known or ZERO)
+                continue
             if isinstance(index, IndexValue) and not index.args and 0 <= index.index.lo and index.index.hi < extent:
                 coordinates.append(index.index)
                 continue
@@ -215,3 +273,7 @@ class Inliner:
         if isinstance(inside, Const):
             return (yield (node.inputs[1], within) if inside.value else (node.inputs[0], at))
         return builder.branch(inside, (yield node.inputs[1], within), (yield node.inputs[0], at))
+
+
+def _in_range(value: Expr, extent: int) -> Index:
+    return ZERO + int(value.value) if isinstance(value, Const) else Dynamic(value, 0, extent - 1).index

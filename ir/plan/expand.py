@@ -9,6 +9,7 @@ from fusee.ir import build, dtypes, ops
 from fusee.ir.build import apply
 from fusee.ir.graph import Graph, Node
 from fusee.ir.layout import contiguous
+from fusee.ir.plan import small_matrices
 from fusee.ir.plan.options import Options
 from fusee.ir.plan.products import Products, is_transposed_product
 from fusee.ir.plan.scatters import expand_scatter
@@ -17,18 +18,41 @@ from fusee.ir.targets.target import Target
 
 def expand(graph: Graph, options: Options) -> Graph:
     new = Graph()
-    products = Products(new)
+    products = Products(new, options.in_loop)
     uses = collections.Counter([*graph.roots, *(operand for node in graph.nodes for operand in node.inputs)])
+
+    lengths = {node.inputs[-1] for node in graph.nodes if isinstance(node.op, (ops.Live, ops.Span))}
+    stored_lengths: dict[Node, Node] = {}
+    inlined: dict[Node, list[Node]] = {}
+
+    def visit(node: Node, inputs: list[Node]) -> Node:
+        new_node = replacement(node, inputs) or new.reuse(node, inputs)
+        if node in lengths:
+            stored_lengths[node] = new.add(ops.Length(), new_node)
+        return new_node
 
     def replacement(node: Node, inputs: list[Node]) -> Node | None:
         target = options.target(node.device)
         match node.op:
             case ops.Transfer(device) if (inputs[0].device or options.device) == device:
                 return new.add(ops.Copy(), *inputs)
-            case ops.View(layout) if uses[node.inputs[0]] == 1 and is_transposed_product(
-                node.inputs[0], layout, target
+            case ops.View(layout) if (
+                uses[node.inputs[0]] == 1
+                and isinstance(inputs[0].op, ops.Matmul)
+                and is_transposed_product(node.inputs[0], layout, target)
             ):
                 return products.turned_round(inputs[0])
+            case ops.Live() | ops.Span():
+                if node.inputs[-1] not in stored_lengths:  # an input
+                    stored_lengths[node.inputs[-1]] = new.add(ops.Length(), inputs[-1])
+                return new.add(node.op, *inputs[:-1], stored_lengths[node.inputs[-1]])
+            case ops.Library() as op if options.in_loop and (
+                results := small_matrices.inlined(new, op, inputs, target)
+            ):
+                inlined[node] = results
+                return node
+            case ops.Result(number) if node.inputs[0] in inlined:
+                return new.add(ops.Copy(), inlined[node.inputs[0]][number])
             case ops.Matmul():
                 return products.expand(node, inputs[0], inputs[1], target)
             case ops.Reduce(combine, axes) if outer := _axes_across_short_runs(inputs[0], axes, target):
@@ -45,7 +69,7 @@ def expand(graph: Graph, options: Options) -> Graph:
                 return expand_scatter(new, op, inputs, target, options.deterministic)
         return None
 
-    graph.rebuild(new, lambda node, inputs: replacement(node, inputs) or new.reuse(node, inputs))
+    graph.rebuild(new, visit)
     new.writes = {position: final for position, final in new.writes.items() if final.size}  # no kernel is empty
     return new.remove_dead_nodes()
 

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 from fusee.ir.index import Axis
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.kernel import Kernel
-from fusee.ir.plan.steps import Call, Launch, Plan, Repeat, Step, Transfer
+from fusee.ir.plan.steps import Call, Launch, Nest, Plan, Repeat, Step, Transfer
 from fusee.ir.source import Line
 
+Names: TypeAlias = Mapping[Kernel | Nest, str]
 
-def explain(plan: Plan, kernel_names: Mapping[Kernel, str]) -> str:
+
+def explain(plan: Plan, kernel_names: Names) -> str:
     stats = ", ".join(f"{name}={value}" for name, value in plan.stats._asdict().items())
     return "\n".join([*_Explainer(kernel_names).lines(plan.body.steps), stats]) + "\n"
 
@@ -22,32 +25,44 @@ def source_lines(lines: Sequence[Line]) -> list[str]:
 
 def loops_of(kernel: Kernel) -> str:
     def extents(axes: Sequence[Axis]) -> str:
-        return " x ".join(str(axis.extent) for axis in axes)
+        is_open = {axis for axis, limit in kernel.limits.items() if isinstance(limit, Buffer)}
+        return " x ".join(f"up to {axis.extent}" if axis in is_open else str(axis.extent) for axis in axes)
 
     parallel = f"{extents(kernel.parallel) or 1} in parallel"
     return f"{parallel}, reducing {extents(kernel.reduced)}" if kernel.reduced else parallel
 
 
-def step_title(step: Step, kernel_names: Mapping[Kernel, str]) -> str:
+def step_title(step: Step, kernel_names: Names) -> str:
     match step:
+        case Launch(is_inline=True):
+            return f"inline: {loops_of(step.kernel)}"
         case Launch():
             return f"kernel {kernel_names[step.binding.kernel]} on {step.device}: {loops_of(step.kernel)}"
         case Transfer():
             return step.describe()
         case Call():
             return f"library call: {step.describe()}"
-        case Repeat(trips=None):
-            return "loop while a condition holds"
+        case Nest():
+            return f"{kernel_names[step]} on {step.device}: one function"
         case Repeat():
-            match step.body.steps:
-                case [Launch() as launch] if trips := launch.binding.kernel.trips:
-                    return f"loop of {trips.total} trips, run inside its kernel"
-            return f"loop of {step.trips} trips"
+            return f"{_trips(step)}, {_order(step)}"
     return "branch"
 
 
+def _trips(loop: Repeat) -> str:
+    if loop.condition:
+        return "loop while a condition holds"
+    return "loop of a run-time number of trips" if loop.count else f"loop of {loop.trips} trips"
+
+
+def _order(loop: Repeat) -> str:
+    if loop.dependence:
+        return f"sequential, because {loop.dependence}"
+    return "parallel" if loop.is_parallel else "independent, but not shared out"
+
+
 class _Explainer:
-    def __init__(self, kernel_names: Mapping[Kernel, str]) -> None:
+    def __init__(self, kernel_names: Names) -> None:
         self.kernel_names = kernel_names
         self.names: dict[Buffer, str] = {}
 
@@ -65,7 +80,7 @@ class _Explainer:
                 if buffers:
                     yield f"   {verb} {self._buffers(buffers)}"
             for buffer in step.writes:
-                if buffer.note and buffer.role == "temporary":
+                if buffer.note and buffer.role == "temporary" and buffer in self.names:
                     yield f"   {self.names[buffer]} is stored because {buffer.note}"
             yield from (f"   {note}" for note in step.notes)
             for position, body in enumerate(step.bodies):

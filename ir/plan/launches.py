@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from fusee.ir.dtypes import I64
+from fusee.ir.dtypes import BOOL, I64
 from fusee.ir.errors import UnsupportedError
-from fusee.ir.kernel.kernel import Kernel, Trips
+from fusee.ir.index import ZERO, Axis
+from fusee.ir.kernel.buffer import Buffer
+from fusee.ir.kernel.builder import Builder
+from fusee.ir.kernel.expr import index_of
+from fusee.ir.kernel.kernel import Kernel, Store
 from fusee.ir.kernel.loops import normalise
-from fusee.ir.kernel.share import Binding, share
-from fusee.ir.plan.steps import Launch, Plan, Repeat, walk
+from fusee.ir.kernel.share import share
+from fusee.ir.plan.steps import Launch, Nest, Plan, Product, Repeat, Step, walk
+from fusee.ir.plan.versions import Read, Version, Write
+from fusee.ir.targets.gpu import WARP, Gpu
 
 MOST_DISTINCT_KERNELS = 1000
-ENDLESS = 2**62  # trips, with room to count past them
 
 
 def normalised(kernel: Kernel, plan: Plan, device: str) -> Kernel:
@@ -26,10 +33,91 @@ def normalise_loops(plan: Plan) -> None:
 
 def mark_queued_loops(plan: Plan) -> None:
     """Tells the kernels in a loop if later trips will run even after one of their checks has failed."""
-    loops = [step for step in plan.all_steps if isinstance(step, Repeat)]
-    for step in {step for loop in loops for step in walk(loop.body.steps)}:
-        if isinstance(step, Launch) and plan.options.target(step.device).queues_launches:
-            step.kernel = replace(step.kernel, in_loop=True)
+    for loop in _queued_loops(plan.body.steps):
+        for step in walk(loop.body.steps):
+            if isinstance(step, Launch) and not step.is_inline and plan.options.target(step.device).queues_launches:
+                step.kernel = replace(step.kernel, in_loop=True)
+
+
+def _queued_loops(steps: Sequence[Step]) -> Iterator[Repeat]:
+    for step in steps:
+        if isinstance(step, Repeat):
+            yield step
+        for body in () if isinstance(step, Nest) else step.bodies:
+            yield from _queued_loops(body.steps)
+
+
+def gate_queued_loops(plan: Plan) -> None:
+    """Lets the host queue a while loop's trips without waiting for each one's condition."""
+    for loop in _queued_loops(plan.body.steps):
+        if (
+            loop.condition
+            and plan.options.target(loop.device).queues_launches
+            and _can_skip(loop.body.steps, loop.device)
+        ):
+            _gate(loop, loop.condition.buffer, plan.builder)
+
+
+def _can_skip(steps: Sequence[Step], device: str) -> bool:
+    """A product may run on, since it writes only temporaries."""
+    for step in steps:
+        if isinstance(step, Repeat) and step.trips is not None and _can_skip(step.body.steps, device):
+            continue
+        if not isinstance(step, (Launch, Nest, Product)) or step.device != device:
+            return False
+    return True
+
+
+def _gate(loop: Repeat, condition: Buffer, builder: Builder) -> None:
+    """The trip itself changes the condition, so its steps look at a copy."""
+    gate = Version(
+        Buffer(BOOL, 1, loop.device, note="it lets the host queue trips before it knows that they are needed")
+    )
+    for step in walk(loop.body.steps):
+        if isinstance(step, Nest):
+            step.gate = gate.buffer
+        elif isinstance(step, Launch) and not step.is_inline:
+            step.kernel = replace(step.kernel, gate=gate.buffer)
+            step.uses.append(Read(gate))
+    copy = Kernel((), (Store(gate.buffer, builder.index(ZERO), builder.load(condition, ZERO)),))
+    uses = [use for use in loop.uses if isinstance(use, Read)]
+    loop.body.steps.insert(0, Launch(copy, loop.device, lines=loop.lines, uses=[*uses, Write(gate)]))
+    loop.is_gated = True
+
+
+def add_scratch(plan: Plan) -> None:
+    """Gives each nest on a GPU its number of programs, and the memory that they need."""
+    for body in plan.all_bodies:
+        for nest in [step for step in body.steps if isinstance(step, Nest)]:
+            if isinstance(gpu := plan.options.target(nest.device), Gpu):
+                _size_lanes(nest, gpu)
+                if nest.has_checks and nest.programs > 1:
+                    body.steps.insert(body.steps.index(nest), _clearing_earliest(nest, plan.builder))
+
+
+def _size_lanes(nest: Nest, gpu: Gpu) -> None:
+    """A local stays in registers if every access to it has a constant address."""
+    accesses = [access for step in nest.steps if isinstance(step, Launch) for access in step.kernel.accesses]
+    in_memory = dict.fromkeys(a.buffer for a in accesses if a.buffer.role == "local" and index_of(a.address).terms)
+    in_memory |= {
+        b: None
+        for step in nest.steps
+        if isinstance(step, Repeat)
+        for b in step.reads
+        if b.role == "local" and b.size > 1
+    }
+    programs = -(-math.prod(loop.most_trips for loop in nest.parallel_loops) // WARP)
+    affordable = gpu.most_scratch_bytes // max(1, WARP * sum(buffer.nbytes for buffer in in_memory))
+    nest.programs = max(1, min(programs, gpu.most_lane_programs, affordable))
+    nest.scratch = {b: Buffer(b.dtype, b.size * WARP * nest.programs, b.device, note=b.note) for b in in_memory}
+
+
+def _clearing_earliest(nest: Nest, builder: Builder) -> Launch:
+    """The words are a lock, one more than the earliest trip that has failed, and the site at which it did."""
+    nest.earliest = buffer = Buffer(I64, 3, nest.device, note="parallel trips must agree on which failed first")
+    axis = Axis(0, buffer.size)
+    kernel = Kernel((axis,), (Store(buffer, builder.index(axis.index), builder.const(0, I64)),))
+    return Launch(kernel, nest.device, lines=nest.lines, uses=[Write(Version(buffer))])
 
 
 def share_kernels(plan: Plan) -> None:
@@ -47,31 +135,3 @@ def share_kernels(plan: Plan) -> None:
             f"the function needs {count} distinct kernels, and the limit is {MOST_DISTINCT_KERNELS}. "
             "Write its long Python loops with fusee.fori_loop, or jit one step and loop in Python."
         )
-
-
-def run_trips_in_kernels(plan: Plan) -> None:
-    """Moves a loop whose body is one small kernel into that kernel."""
-    for step in plan.all_steps:
-        match step:
-            case Repeat(body=body) if len(body.steps) == 1 and isinstance(launch := body.steps[0], Launch):
-                _run_trips_in_kernel(step, launch, plan)
-
-
-def _run_trips_in_kernel(loop: Repeat, launch: Launch, plan: Plan) -> None:
-    target = plan.options.target(launch.device)
-    kernel, buffers, scalars, extents = launch.binding
-    if not target.runs_trips_in_kernel or kernel.size > target.small_body or kernel.limits:
-        return
-    condition = None
-    if loop.condition:
-        if loop.condition.buffer not in buffers:
-            return
-        condition = kernel.pointers[buffers.index(loop.condition.buffer)]
-    if loop.counter not in scalars:
-        scalars = [*scalars, loop.counter]
-        kernel = replace(kernel, scalars=(*kernel.scalars, I64))
-    batch = target.batch_points // kernel.size
-    trips = Trips(scalars.index(loop.counter), batch, ENDLESS if loop.trips is None else loop.trips, condition)
-    launch.binding = Binding(replace(kernel, trips=trips), buffers, scalars, extents)
-    if loop.trips:
-        loop.trips = -(-loop.trips // batch)

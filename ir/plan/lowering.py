@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 from fusee.ir import ops
 from fusee.ir.control import Cond, Loop
+from fusee.ir.dtypes import I64
 from fusee.ir.graph import Graph, Node, Type
+from fusee.ir.index import ZERO, Axis
+from fusee.ir.inheritance import origin
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.expr import LoopCounter, index_of
-from fusee.ir.kernel.kernel import Kernel
+from fusee.ir.kernel.kernel import Kernel, Store
 from fusee.ir.layout import Layout, contiguous
+from fusee.ir.plan import regions
+from fusee.ir.plan.demand import Demand
+from fusee.ir.plan.dependence import dependence_of
 from fusee.ir.plan.elements import Inliner
 from fusee.ir.plan.materialise import Materialised
 from fusee.ir.plan.options import Options
 from fusee.ir.plan.overlap import read_then_write, reads_other_elements
-from fusee.ir.plan.ownership import origin
 from fusee.ir.plan.steps import (
     Body,
     Call,
@@ -36,7 +42,7 @@ from fusee.ir.plan.windows import flat_view
 from fusee.ir.source import Line
 
 
-def lower(graph: Graph, options: Options, prepare: Callable[[Graph], Graph]) -> Plan:
+def lower(graph: Graph, options: Options, prepare: Callable[[Graph, Options], Graph]) -> Plan:
     """`prepare` runs the graph passes on each region."""
     inputs = [
         Version(Buffer(node.dtype, node.size, node.device or options.device, "argument", op.label, aligned=op.aligned))
@@ -44,7 +50,7 @@ def lower(graph: Graph, options: Options, prepare: Callable[[Graph], Graph]) -> 
         if isinstance(op := node.op, ops.Input)
     ]
     plan = Plan(options, inputs)
-    region = _Region(_Shared(plan, prepare), graph, inputs)
+    region = _Region(_Shared(plan, prepare), graph, inputs, options)
     outputs = [region.window(node) for node in region.graph.outputs]
     for number, (node, (version, layout)) in enumerate(zip(graph.outputs, outputs)):
         buffer = version.buffer
@@ -58,9 +64,10 @@ def lower(graph: Graph, options: Options, prepare: Callable[[Graph], Graph]) -> 
 class _Shared:
     """What all the regions of one plan have in common."""
 
-    def __init__(self, plan: Plan, prepare: Callable[[Graph], Graph]) -> None:
+    def __init__(self, plan: Plan, prepare: Callable[[Graph, Options], Graph]) -> None:
         self.plan, self.prepare = plan, prepare
         self.counters = map(LoopCounter, itertools.count(1))
+        self.unindexed_writes: list[Buffer] = []  # in program order
         self.constants: dict[tuple[ops.Constant, str], Version] = {}
 
 
@@ -71,9 +78,10 @@ def _lines(node: Node) -> list[Line]:
 class _Region:
     """Lowers one graph, whose inputs are in memory already."""
 
-    def __init__(self, shared: _Shared, graph: Graph, inputs: Sequence[Version]) -> None:
-        self.shared, self.plan = shared, shared.plan
-        self.graph = shared.prepare(graph)
+    def __init__(self, shared: _Shared, graph: Graph, inputs: Sequence[Version], options: Options) -> None:
+        self.shared, self.plan, self.options = shared, shared.plan, options
+        self.graph = shared.prepare(graph, options)
+        self.demand = Demand(self.graph)
         self.materialised = Materialised(self.graph, self.plan.options.target())
         self.steps: list[Step] = []
         self.versions = dict(zip(self.graph.inputs, inputs))
@@ -137,7 +145,7 @@ class _Region:
                 self._store(node, device)
 
     def _inliner(self, device: str) -> Inliner:
-        return Inliner(self.plan.builder, lambda operand: self._memory(operand, device))
+        return Inliner(self.plan.builder, lambda operand: self._memory(operand, device), self.demand)
 
     def _add_launch(self, inliner: Inliner, kernel: Kernel, device: str, writes: Collection[Write] = ()) -> None:
         loaded = set(kernel.loaded)
@@ -173,6 +181,8 @@ class _Region:
         if not store.combine and store.value is builder.load(base.buffer, index_of(store.address)):
             self.versions[node] = base  # it would write what is there
             return
+        if not node.inputs[2:]:
+            self.shared.unindexed_writes.append(base.buffer)
         self.versions[node] = version = Version(base.buffer)
         self._add_launch(inliner, kernel, device, [Write(version, over=base)])
 
@@ -219,67 +229,104 @@ class _Region:
             return layout
         return None
 
-    def _nested(self, graph: Graph, inputs: Sequence[Version], handed_on: dict[int, Version]) -> Body:
-        """`handed_on` names what the memory of some inputs holds afterwards."""
-        region = _Region(self.shared, graph, inputs)
+    def _nested(self, graph: Graph, inputs: Sequence[Version], options: Options, homes: dict[Version, int]) -> Body:
+        """`homes` names what the memory of some inputs holds afterwards."""
+        region = _Region(self.shared, graph, inputs, options)
         finals = region.final_inputs
-        return Body(region.steps, [Write(version, over=finals[position]) for position, version in handed_on.items()])
+        return Body(region.steps, [Write(version, over=finals[position]) for version, position in homes.items()])
 
     def _cond(self, node: Node, op: Cond, device: str) -> None:
-        """Each arm becomes a graph that writes the results' memory."""
         (predicate, layout), *operands = (self.window(operand, device) for operand in node.inputs)
-        types = op.result_types()
-        self._results[node] = results = [Version(_buffer_for(each, device)) for each in types]
-        inputs = [*(Version(result.buffer, is_blank=True) for result in results), *(version for version, _ in operands)]
-        arms = []
-        for region in op.regions:
-            graph = _graph_taking([*types, *(x.type for x in node.inputs[1:])], device)
-            graph.writes = dict(enumerate(region.inline(graph, graph.inputs[len(types) :])))
-            arms.append(self._nested(graph, inputs, dict(enumerate(results))))
-        self.steps.append(Choose(Place(predicate.buffer, layout), *arms, lines=_lines(node), uses=[Read(predicate)]))
+        fresh = [each for number, each in enumerate(op.result_types()) if number not in op.inherits]
+        inputs = [version for version, _ in operands] + [Version(_buffer_for(x, device), is_blank=True) for x in fresh]
+        homes = {Version(inputs[position].buffer): position for position in regions.places_of(node, op)}
+        self._results[node] = list(homes)
+        if_true, if_false = (
+            self._nested(regions.arm(node, op, region, device), inputs, self.options, homes) for region in op.regions
+        )
+        condition = Place(predicate.buffer, layout)
+        self.steps.append(Choose(condition, if_true, if_false, device, lines=_lines(node), uses=[Read(predicate)]))
 
     def _loop(self, node: Node, op: Loop, device: str) -> None:
-        operands = [self.window(operand, device)[0] for operand in node.inputs]
-        stacks = [Version(_buffer_for(each, device), is_blank=True) for each in op.result_types()[op.carried :]]
-        if op.trips == 0:
-            self._results[node] = operands[: op.carried] + stacks
+        before = [self.window(operand, device)[0] for operand in node.inputs]
+        before += [Version(_buffer_for(each, device), is_blank=True) for each in op.result_types()[op.carried :]]
+        results = [*op.overwrites, *range(len(node.inputs), len(before))]
+        if op.most_trips == 0:
+            self._results[node] = [before[position] for position in results]
             return
-        before = operands + stacks
-        changed = {n: Version(before[n].buffer) for n in [*op.overwrites, *range(len(operands), len(before))]}
-        self._results[node] = list(changed.values())
-        counter = next(self.shared.counters)
+        counter, first_write = next(self.shared.counters), len(self.shared.unindexed_writes)
+        trip = regions.one_trip(node, op, counter, device, self.options.target(device))
+        extras = range(len(before), len(trip.homes))
+        before += [
+            self._zero(node, device) if not x.shape else Version(_buffer_for(x, device), True) for x in trip.extras
+        ]
+        changed = {n: Version(before[n].buffer, n in extras and before[n].is_blank) for n in [*results, *extras]}
         inputs = [changed.get(position, version) for position, version in enumerate(before)]
-        body = self._nested(_one_trip(node, op, counter, device), inputs, changed)
-        loop = Repeat(body, counter, op.trips, None, [version.buffer for version in before], lines=_lines(node))
+        homes = {version: trip.homes[position] for position, version in changed.items()}
+        body = self._nested(trip.graph, inputs, replace(self.options, in_loop=True), homes)
+
+        loop = Repeat(body, counter, device, op.trips, op.most_trips, [x.buffer for x in before], lines=_lines(node))
         loop.uses = [Write(version, over=before[position]) for position, version in changed.items()]
-        if op.trips is None:
+        if op.is_while:
             loop.condition = Place(inputs[0].buffer, contiguous(()))
             loop.uses.append(Read(inputs[0]))
             body.closing.append(Read(inputs[0]))
+        elif op.count is not None:
+            loop.count = Place(inputs[op.count_position].buffer, contiguous(()))
+            loop.uses.append(Read(inputs[op.count_position]))
+        loop.dependence = self._dependence(op, loop, first_write)
         self.steps.append(loop)
+        for cycle in trip.cycles:
+            inputs = self._rotate(loop, cycle, inputs)
+        self._results[node] = [inputs[position] for position in results]
+
+    def _zero(self, node: Node, device: str) -> Version:
+        version, builder = Version(Buffer(I64, 1, device)), self.plan.builder
+        kernel = Kernel((), (Store(version.buffer, builder.index(ZERO), builder.const(0, I64)),))
+        self.steps.append(Launch(kernel, device, lines=_lines(node), uses=[Write(version)]))
+        return version
+
+    def _dependence(self, op: Loop, loop: Repeat, first_write: int) -> str | None:
+        if found := dependence_of(op):
+            return str(found)
+        # The analysis took every copy to be left out. One that isn't is written back whole.
+        if not set(loop.shared).isdisjoint(self.shared.unindexed_writes[first_write:]):
+            return "each trip writes back a copy of a whole array"
+        return None
+
+    def _rotate(self, loop: Repeat, cycle: Sequence[int], versions: list[Version]) -> list[Version]:
+        """Adds the step that puts each value back in its own buffer's memory after the last trip."""
+        members, builder = [versions[position] for position in cycle], self.plan.builder
+        buffers = [version.buffer for version in members]
+        loop.rotations.append(buffers)
+        self.shared.unindexed_writes += buffers
+        for buffer, is_aligned in zip(buffers, itertools.repeat(all(buffer.aligned for buffer in buffers))):
+            buffer.aligned = is_aligned
+        if loop.trips is not None and loop.trips % len(cycle) == 0:
+            return versions
+        axis = Axis(0, buffers[0].size)
+        values = [builder.load(buffer, axis.index) for buffer in buffers]
+        uses: list[Use] = [Read(version) for version in members]
+        if loop.trips is None:
+            turns = builder.call("remainder", builder.load(versions[-1].buffer, ZERO), len(cycle))
+            uses.append(Read(versions[-1]))
+        stores, versions = [], list(versions)
+        for number, position in enumerate(cycle):
+            value = values[(number + (loop.trips or 0)) % len(cycle)]
+            for turn in range(1, len(cycle)) if loop.trips is None else ():
+                value = builder.call(
+                    "where", builder.call("equal", turns, turn), values[(number + turn) % len(cycle)], value
+                )
+            if not members[number].is_blank:
+                stores.append(Store(buffers[number], builder.index(axis.index), value))
+                versions[position] = Version(buffers[number])
+                uses.append(Write(versions[position], over=members[number]))
+        note = "puts swapped arrays back in their own memory"
+        self.steps.append(
+            Launch(Kernel((axis,), tuple(stores)), loop.device, lines=loop.lines, notes=[note], uses=uses)
+        )
+        return versions
 
 
 def _buffer_for(value: Type, device: str) -> Buffer:
     return Buffer(value.dtype, contiguous(value.shape).size, device)
-
-
-def _graph_taking(types: Sequence[Type], device: str, line: Line | None = None) -> Graph:
-    graph = Graph()
-    graph.line = line
-    graph.inputs = [graph.add(ops.Input(each, device)) for each in types]
-    return graph
-
-
-def _one_trip(node: Node, op: Loop, counter: LoopCounter, device: str) -> Graph:
-    """A graph of the loop's operands and stacked outputs. It updates the carries, and a row of each stack, in place."""
-    count = len(node.inputs)
-    graph = _graph_taking([*(x.type for x in node.inputs), *op.result_types()[op.carried :]], device, node.line)
-    trip = graph.add(ops.Trip(counter.loop))
-    carries, sequences, invariants = op.split(graph.inputs[:count])
-    rows = [graph.add(ops.Gather(contiguous(sequence.shape)), sequence, trip) for sequence in sequences]
-    outputs = op.body.inline(graph, [trip, *carries, *rows, *invariants])
-    graph.writes = {n: output for n, output in enumerate(outputs[: op.carried]) if output is not carries[n]}
-    for position, row in enumerate(outputs[op.carried :], count):
-        stack = graph.inputs[position]
-        graph.writes[position] = graph.add(ops.Update(contiguous(stack.shape)), stack, row, trip)
-    return graph

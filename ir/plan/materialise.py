@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from fusee.ir import ops
 from fusee.ir.graph import Graph, Node, users_of
-from fusee.ir.plan.ownership import inheritance
+from fusee.ir.inheritance import inheritance
 from fusee.ir.plan.recomputing import Recomputing
 from fusee.ir.plan.windows import box_of, flat_view, under_views
 from fusee.ir.simplify import uniform_value

@@ -28,7 +28,7 @@ def merge(first: Kernel, second: Kernel, builder: Builder, target: Target, is_de
         raise Refusal("the kernel would grow too large")
     if second.reduced and not first.reduced:
         moved = _fit(first, second)
-        merged = _join(first.rewritten(builder, second.axes, moved), second, {}, builder)
+        merged = _join(replace(first.rewritten(builder, second.axes, moved), limits=second.limits), second, {}, builder)
         unavoidable = [second]
     else:
         moved = _fit(second, first)
@@ -56,6 +56,7 @@ def with_checks(kernel: Kernel, checks: Kernel, builder: Builder, target: Target
         if points(axes) != checks.size:
             continue
         try:
+            _require_same_limits(checks, kernel, axes)
             merged = _join(kernel, checks, _in_step(checks.axes, axes), builder)
         except Refusal:
             continue
@@ -87,20 +88,33 @@ def _in_step(axes: Sequence[Axis], others: Sequence[Axis]) -> dict[Axis, Index]:
     return dict(zip(axes, unflatten(position, [axis.extent for axis in axes])))
 
 
+def _require_same_limits(guest: Kernel, receiver: Kernel, axes: Sequence[Axis]) -> None:
+    """The guest is to run along the receiver's `axes`."""
+    if not guest.limits and not receiver.limits:
+        return
+    own, others = ([(a.extent, k.limits.get(a)) for a in along] for k, along in ((guest, guest.axes), (receiver, axes)))
+    if own != others or any(axis not in axes for axis in receiver.parallel if axis in receiver.limits):
+        raise Refusal("their lengths may differ")
+
+
 def _fit(guest: Kernel, receiver: Kernel) -> dict[Axis, Index]:
     """The guest's axes in terms of the receiver's."""
     if guest.reduced:
         if _pattern(guest.axes) == _pattern(receiver.axes):
+            _require_same_limits(guest, receiver, receiver.axes)
             return _in_step(guest.parallel, receiver.parallel) | _in_step(guest.reduced, receiver.reduced)
     else:
         for axes in (receiver.axes, receiver.parallel):
             if points(axes) == guest.size:
+                _require_same_limits(guest, receiver, axes)
                 return _in_step(guest.axes, axes)
     raise Refusal("their loops differ")
 
 
 def _join(first: Kernel, second: Kernel, mapping: dict[Axis, Index], builder: Builder) -> Kernel:
     """`second` takes what `first` stores from registers."""
+    if not set(first.stored).isdisjoint(second.controls):
+        raise Refusal("that one works out its length")
     stores: dict[Buffer, list[Store]] = {}
     for store in first.stores:
         stores.setdefault(store.buffer, []).append(store)

@@ -13,6 +13,7 @@ class Options:
     interprets_triton: bool = False  # GPU kernels run on host memory
     deterministic: bool = False
     any_shape: bool = False  # sizes are launch parameters, so that other shapes can run the same machine code
+    in_loop: bool = False  # the graph is part of a loop's body
 
     def target(self, device: str | None = None) -> Target:
         is_cpu = (device or self.device) == "cpu" and not self.interprets_triton

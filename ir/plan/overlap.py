@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from fusee.ir.index import Axis, disjoint, flatten
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.builder import Builder, Rewriter
@@ -18,7 +20,7 @@ def clashes(store: Store, address: Expr) -> bool:
 def reads_other_elements(kernel: Kernel) -> bool:
     """Whether one iteration might load what another stores."""
     pairs = [(store, load) for store in kernel.stores for load in kernel.loads if load.buffer is store.buffer]
-    return any(clashes(store, load.address) for store, load in pairs)
+    return kernel.size > 1 and any(clashes(store, load.address) for store, load in pairs)
 
 
 def read_then_write(update: Kernel, builder: Builder, device: str) -> tuple[Kernel, Kernel]:
@@ -34,5 +36,5 @@ def read_then_write(update: Kernel, builder: Builder, device: str) -> tuple[Kern
     new = rewriter.run(expr for expr in update.exprs if expr not in rewriter.new)
     parallel = [Axis(axis.number, axis.extent) for axis in update.axes]
     unordered = {old: axis.index for old, axis in zip(update.axes, parallel)}
-    reading = Kernel(update.axes, tuple(saves)).rewritten(builder, parallel, unordered)
-    return reading, Kernel(update.axes, (store.rebuilt(new),))
+    reading = replace(update, effects=tuple(saves)).rewritten(builder, parallel, unordered)
+    return reading, replace(update, effects=(store.rebuilt(new),))

@@ -7,45 +7,17 @@ node are the business of `materialise.py`.
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from fusee.ir import ops
 from fusee.ir.graph import Graph, Node
+from fusee.ir.inheritance import Link, inheritance, origin, origin_through_copies
 from fusee.ir.layout import contiguous
 from fusee.ir.plan.options import Options
 from fusee.ir.plan.windows import under_views
 
 
-class Link(NamedTuple):
-    """`heir` takes over the memory of its operand at `position`."""
-
-    heir: Node
-    position: int
-
-    @property
-    def operand(self) -> Node:
-        return self.heir.inputs[self.position]
-
-
-def inheritance(node: Node) -> list[Link]:
-    """The links by which `node` came by its memory, from the last to the first."""
-    links: list[Link] = []
-    while True:
-        link = Link(node.inputs[0], node.op.number) if isinstance(node.op, ops.Result) else Link(node, 0)
-        if link.position not in link.heir.op.overwrites:
-            return links
-        links.append(link)
-        node = link.operand
-
-
-def origin(node: Node) -> Node:
-    """The node that first held `node`'s memory."""
-    links = inheritance(node)
-    return links[-1].operand if links else node
-
-
 def drop_idle_copies(graph: Graph, options: Options) -> Graph:
-    """A copy only matters if it, or what it copies, is overwritten."""
+    """A copy only matters if it, or what it copies, is overwritten. The last use of a value may take its memory."""
+    last_user = {operand: node for node in graph.nodes for operand in node.inputs} | dict.fromkeys(graph.roots)
     changed = {node.inputs[position] for node in graph.nodes for position in node.op.overwrites}
     changed.update(graph.inputs[position] for position in graph.writes)
     new = Graph()
@@ -54,9 +26,15 @@ def drop_idle_copies(graph: Graph, options: Options) -> Graph:
         is_optional = isinstance(node.op, ops.Copy) and not node.op.is_always_stored
         if is_optional and node not in changed and under_views(node.inputs[0]) not in changed:
             return inputs[0]
+        if is_optional and node in changed and last_user[node.inputs[0]] is node and _is_handed_on(node.inputs[0]):
+            return inputs[0]
         return new.reuse(node, inputs)
 
     return graph.rebuild(new, visit)
+
+
+def _is_handed_on(node: Node) -> bool:
+    return isinstance(origin_through_copies(node).op, ops.Input) or origin(node) is not node
 
 
 def write_back(graph: Graph, options: Options) -> Graph:

@@ -14,7 +14,7 @@ from fusee.ir import verifier as graph_verifier
 from fusee.ir.errors import InvalidIRError
 from fusee.ir.graph import Graph
 from fusee.ir.kernel.builder import Builder
-from fusee.ir.plan import arenas, expand, fusion, launches, lowering, ownership, splitting, stores
+from fusee.ir.plan import arenas, expand, fusion, launches, lowering, nesting, ownership, splitting, stores
 from fusee.ir.plan.options import Options
 from fusee.ir.plan.printer import format_plan
 from fusee.ir.plan.steps import Plan
@@ -35,18 +35,20 @@ PLAN_PASSES: list[Callable[[Plan], None]] = [
     stores.remove_dead_stores,
     stores.overwrite_dying_inputs,
     launches.normalise_loops,
-    launches.mark_queued_loops,
     splitting.split_long_reductions,
+    nesting.form_nests,
+    launches.mark_queued_loops,
+    launches.gate_queued_loops,
+    launches.add_scratch,
     arenas.pack_temporaries,
     launches.share_kernels,
-    launches.run_trips_in_kernels,
 ]
 
 
 def make_plan(graph: Graph, options: Options) -> Plan:
     inspector = _Inspector()
 
-    def prepare(region: Graph) -> Graph:
+    def prepare(region: Graph, options: Options) -> Graph:
         for graph_pass in GRAPH_PASSES:
             region = graph_pass(region, options)
             inspector.after(graph_pass, region)

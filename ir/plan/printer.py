@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.printer import format_kernel
-from fusee.ir.plan.steps import Body, Call, Choose, Launch, Place, Plan, Repeat, Step
+from fusee.ir.plan.steps import Body, Call, Choose, Launch, Nest, Place, Plan, Repeat, Step
 
 
 def format_plan(plan: Plan) -> str:
@@ -50,8 +50,15 @@ class _Printer:
             case Call():
                 inputs, outputs = (", ".join(map(self.place, places)) for places in (step.inputs, step.outputs))
                 yield f"call {step.describe()}: {inputs} -> {outputs}"
+            case Nest():
+                yield "nest:"
+                yield from self.body(step.body, "  ")
             case Repeat():
-                bound = f"while {self.place(step.condition)}" if step.condition else f"< {step.trips}"
+                bound = f"< {self.place(step.count) if step.count else step.trips}"
+                if step.condition:
+                    bound = f"while {self.place(step.condition)}"
+                bound += "".join(f", rotating {' '.join(map(self.name, each))}" for each in step.rotations)
+                bound += ", in parallel" if step.is_parallel else ""
                 yield f"repeat trip{step.counter.loop} {bound}:"
                 yield from self.body(step.body, "  ")
             case Choose():

@@ -11,13 +11,14 @@ from fusee.ir.targets.target import Target
 
 
 class Products:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, in_loop: bool) -> None:
+        self.graph, self.in_loop = graph, in_loop
         self._stacks: dict[tuple[Node, Layout], Node] = {}
 
     def expand(self, product: Node, a: Node, b: Node, target: Target) -> Node:
         """The stand-in for `product`, whose operands have become `a` and `b`."""
-        if _is_many_tiny_products(product, target) or a.shape[-1] > target.longest_library_sum:
+        is_small = self.in_loop and product.size * a.shape[-1] <= target.largest_inline_product
+        if is_small or _is_many_tiny_products(product, target) or a.shape[-1] > target.longest_library_sum:
             return self._by_elements(a, b, target)
         if target.needs_even_stacks and _is_scattered_stack(product, target):
             return self.graph.add(product.op, self._stacked(a), self._stacked(b))

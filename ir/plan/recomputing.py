@@ -49,7 +49,7 @@ class Recomputing:
             self.costs[node] = self._estimate(node)
         for node in reversed(self.graph.nodes):
             own = self.evaluations.pop(node)
-            if node not in self.stored and own and node.inputs:
+            if node not in self.stored and own and node.inputs and not node.op.is_never_stored:
                 if reason := self._reason_to_store(node, own) or self._reason_to_cut(node, own):
                     self.stored[node] = reason
             if node in self.stored:

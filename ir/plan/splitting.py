@@ -28,7 +28,11 @@ def split_long_reductions(plan: Plan) -> None:
 def starves(kernel: Kernel, target: Target) -> bool:
     """Whether the kernel is so short of parallel work that being able to split it beats fusing it further."""
     pieces = _pieces(kernel, target.fewest_columns)
-    return pieces < target.parallelism // target.starved_by and kernel.size // pieces > target.starved_by * target.piece
+    return (
+        not kernel.limits
+        and pieces < target.parallelism // target.starved_by
+        and kernel.size // pieces > target.starved_by * target.piece
+    )
 
 
 def _pieces(kernel: Kernel, columns: int) -> int:
@@ -53,7 +57,7 @@ def _parts(step: Step, plan: Plan) -> list[Step]:
 
 def _choose_cut(kernel: Kernel, target: Target) -> tuple[Axis, int] | None:
     """The axis to cut, and the length of its parts."""
-    if not kernel.reduced or kernel.size < target.fewest_parts * target.piece:
+    if not kernel.reduced or kernel.limits or kernel.size < target.fewest_parts * target.piece:
         return None
     if kernel.is_ordered or not kernel.is_single_sweep:
         return None

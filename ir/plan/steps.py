@@ -29,6 +29,7 @@ class Body:
 
     steps: list[Step]
     closing: list[Use]  # what it hands on
+    locals: list[Buffer] = field(default_factory=list)  # in a nest: those that each run of it has to itself
 
 
 @dataclass(eq=False, kw_only=True)
@@ -66,6 +67,7 @@ class Step:
 class Launch(Step):
     kernel: Kernel
     device: str
+    is_inline: bool = False  # a nest has its code, so it has no binding
     binding: Binding = field(init=False, repr=False)  # set once all launches are known and share their kernels
 
     @property
@@ -127,17 +129,26 @@ class Transfer(Call):
 
 @dataclass(eq=False)
 class Repeat(Step):
-    """Runs `body` `trips` times, or while `condition` holds."""
+    """Runs `body` `trips` times, or as often as `count` says, or while `condition` holds."""
 
     body: Body
     counter: LoopCounter
+    device: str
     trips: int | None
-    condition: Place | None
+    most_trips: int
     shared: list[Buffer]  # what the body has in common with the steps around it
+    count: Place | None = None
+    condition: Place | None = None
+    # In trip t, each buffer of such a list has the memory that belongs to the one t places after it, counting round.
+    rotations: list[list[Buffer]] = field(default_factory=list)
+    dependence: str | None = None  # why its trips must run in order
+    is_parallel: bool = False  # they are tasks for the CPU's threads, or a GPU's lanes
+    is_gated: bool = False  # a trip does nothing once the condition has failed, so the host can queue some unasked
 
     @property
     def reads(self) -> Sequence[Buffer]:
-        return [self.condition.buffer] if self.condition else []
+        controls = [place.buffer for place in (self.count, self.condition) if place]
+        return controls + [buffer for rotation in self.rotations for buffer in rotation]
 
     @property
     def bodies(self) -> Sequence[Body]:
@@ -149,6 +160,7 @@ class Choose(Step):
     condition: Place
     if_true: Body
     if_false: Body
+    device: str
 
     @property
     def reads(self) -> Sequence[Buffer]:
@@ -157,6 +169,44 @@ class Choose(Step):
     @property
     def bodies(self) -> Sequence[Body]:
         return self.if_true, self.if_false
+
+
+@dataclass(eq=False)
+class Nest(Step):
+    """A loop or a branch, with all that is in it, as one generated function."""
+
+    body: Body
+    device: str
+    sites: int  # of the whole plan
+    # On a GPU only.
+    programs: int = 1
+    scratch: dict[Buffer, Buffer] = field(default_factory=dict)  # all the lanes' memory for a local that needs some
+    earliest: Buffer | None = None  # where its programs agree on the first failure
+    gate: Buffer | None = None  # it does nothing while this holds false
+
+    @property
+    def reads(self) -> Sequence[Buffer]:
+        return [buffer for buffer in (self.earliest, self.gate) if buffer]
+
+    @property
+    def writes(self) -> Sequence[Buffer]:
+        return list(self.scratch.values())
+
+    @property
+    def bodies(self) -> Sequence[Body]:
+        return (self.body,)
+
+    @property
+    def steps(self) -> list[Step]:
+        return list(walk(self.body.steps))
+
+    @property
+    def has_checks(self) -> bool:
+        return any(isinstance(step, Launch) and step.kernel.has_checks for step in self.steps)
+
+    @property
+    def parallel_loops(self) -> list[Repeat]:
+        return [step for step in self.steps if isinstance(step, Repeat) and step.is_parallel]
 
 
 class Site(NamedTuple):
@@ -170,7 +220,7 @@ class Site(NamedTuple):
 
 
 class Stats(NamedTuple):
-    """Counts for one call. A step inside a loop or a branch counts once."""
+    """Counts for one call. A step inside a loop or a branch counts once, and a nest is one kernel."""
 
     kernels: int
     distinct_kernels: int
@@ -206,7 +256,12 @@ class Plan:
 
     @property
     def launches(self) -> list[Launch]:
-        return [step for step in self.all_steps if isinstance(step, Launch)]
+        """Those of kernels that are functions of their own."""
+        return [step for step in self.all_steps if isinstance(step, Launch) and not step.is_inline]
+
+    @property
+    def nests(self) -> list[Nest]:
+        return [step for step in self.all_steps if isinstance(step, Nest)]
 
     @property
     def stats(self) -> Stats:
@@ -216,8 +271,8 @@ class Plan:
         apart = {b for step in transfers for b in step.writes if b.is_transferred and step.reads[0].role != "argument"}
         apart |= {buffer for step in steps for buffer in step.writes if buffer.is_pinned}
         return Stats(
-            kernels=len(launches),
-            distinct_kernels=len({launch.binding.kernel for launch in launches}),
+            kernels=len(launches) + len(self.nests),
+            distinct_kernels=len({launch.binding.kernel for launch in launches}) + len(self.nests),
             library_calls=sum(isinstance(step, (Product, LibraryCall)) for step in steps),
             copies=sum(launch.kernel.only_moves_data for launch in launches),
             fills=self.fills,

@@ -68,7 +68,7 @@ def _overwrites(kernel: Kernel, dying: list[Buffer], unwritten: Set[Buffer]) -> 
 
 def _fills(kernel: Kernel, store: Store) -> bool:
     is_alone = sum(other.buffer is store.buffer for other in kernel.stores) == 1
-    return is_alone and kernel.size == store.buffer.size and not store.address.args
+    return is_alone and not kernel.limits and kernel.size == store.buffer.size and not store.address.args
 
 
 def _is_read_in_step(kernel: Kernel, buffer: Buffer, store: Store) -> bool:

@@ -22,7 +22,7 @@ from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.expr import index_of
 from fusee.ir.kernel.kernel import Access, Kernel
 from fusee.ir.kernel.sampling import Sample
-from fusee.ir.plan.steps import Body, Call, Choose, Launch, Plan, Repeat, Step, Transfer
+from fusee.ir.plan.steps import Body, Call, Choose, Launch, Nest, Plan, Repeat, Step, Transfer
 from fusee.ir.plan.versions import Read, Use, Version, Write
 
 
@@ -98,6 +98,8 @@ class _DryRun:
                 self._hand_on(step.uses)
                 for _ in range(2):  # the second trip sees what the first leaves
                     self.run(step.body)
+            case Nest():
+                self.run(step.body)
             case Choose():
                 self._hand_on(step.uses)
                 before = dict(self.held)
@@ -116,20 +118,21 @@ class _DryRun:
     def _require_held(self, version: Version) -> None:
         _require(self._holds(version), "{} is read, but was never written or has been overwritten", version.buffer)
 
-    def _write(self, write: Write) -> None:
+    def _write(self, write: Write, is_held: bool) -> None:
         """Changing a part of garbage gives garbage, which is no fault unless it is read."""
-        if self._holds(write.over):
+        if is_held:
             self.held[write.version.buffer] = write.version
         else:
             self.held.pop(write.version.buffer, None)
 
     def _hand_on(self, uses: Sequence[Use]) -> None:
         """At the edge of a body, where versions change their names and no memory is touched."""
+        writes = [use for use in uses if isinstance(use, Write)]
+        for write, is_held in [(write, self._holds(write.over)) for write in writes]:  # they may exchange memory
+            self._write(write, is_held)
         for use in uses:
             if isinstance(use, Read):
                 self._require_held(use.version)
-            else:
-                self._write(use)
 
     def _execute(self, uses: Sequence[Use], loaded: set[Buffer], stored: set[Buffer]) -> None:
         """A fused kernel's uses include those that now pass through registers, and touch no memory."""
@@ -151,7 +154,7 @@ class _DryRun:
             self.held.pop(buffer, None)
         for write in writes:
             if write.version.buffer in stored:
-                self._write(write)
+                self._write(write, self._holds(write.over))
         if self.is_packed:
             self._overwrite_neighbours(stored, loaded)
 

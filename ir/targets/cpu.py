@@ -10,7 +10,6 @@ from fusee.ir.targets.target import Target
 class Cpu(Target):
     stores_in_order: bool = True
     queues_launches: bool = False
-    runs_trips_in_kernel: bool = True
     peels_guards: bool = True
     vectorises_one_axis: bool = True
     scans_in_blocks: bool = False
@@ -67,7 +66,7 @@ class Cpu(Target):
     most_zones: int = 64  # each is a loop nest of its own, to be compiled
     most_zone_expressions: int = 3000  # in all of them
 
-    # Lanes and totals: c/nests.py and c/vector.py
+    # Lanes and totals: c/lanes.py and c/vector.py
     totals_bytes: int = 256  # of one total's lanes: four vectors hide an addition's latency, and fit in registers
     fewest_total_lanes: int = 8  # one AVX2 vector
     short_row: int = 256  # elements: a shorter row gets half the lanes, since folding them would take too much of it
@@ -78,6 +77,12 @@ class Cpu(Target):
     carry_every: int = 16  # terms, in a compensated sum
     kept_points: int = 65536  # a costly value is kept for later sweeps if they cover no more: it stays in cache
     most_kept_bytes: int = 1 << 19  # on a thread's stack
+
+    # Nests: plan/nesting.py and c/nests.py
+    fewest_parallel_trips: int = 16  # with fewer, a loop or a kernel inside shares out the work more evenly
+    work_between_polls: int = 1 << 22  # additions: some milliseconds at worst, and long enough to hide reading a clock
+    largest_cached: int = 16  # elements of a buffer from outside that a nest copies into registers
+    most_stack_bytes: int = 1 << 12  # of one of a parallel trip's own buffers: a larger one is on the heap
 
     # Prefetching: c/prefetch.py
     streamed_bytes: int = 1 << 21  # more than the second-level cache holds

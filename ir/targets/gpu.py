@@ -33,7 +33,6 @@ class Shape(NamedTuple):
 class Gpu(Target):
     stores_in_order: bool = False
     queues_launches: bool = True
-    runs_trips_in_kernel: bool = False
     peels_guards: bool = False
     vectorises_one_axis: bool = False
     scans_in_blocks: bool = True
@@ -101,6 +100,12 @@ class Gpu(Target):
     bucket_tile: int = 32  # the side of a square block, and the length for short rows and columns
     bucket_short_row: int = 64  # up to here that length wastes the fewest lanes
     bucket_long_row: int = 2048  # past here a row has a block to itself
+
+    # Nests: plan/nesting.py and plan/launches.py
+    most_serial_trips: int = 64  # independent ones in a nest of one thread: more repay a launch of their own
+    trips_between_polls: int = 1 << 16  # of the error record, which is in the host's memory
+    most_lane_programs: int = 1 << 16  # each takes more trips past this, which spreads the long ones well enough
+    most_scratch_bytes: int = 1 << 28  # for the buffers of all the lanes that are running
 
     # Sums and launches: triton/totals.py and runtime/table.py
     plain_sum: int = 32  # trips that one lane may add up with no compensation, and stay as accurate as NumPy

@@ -12,7 +12,6 @@ class Target:
     # Capabilities
     stores_in_order: bool  # a scatter's stores can be made one by one, so the last wins and none needs to be atomic
     queues_launches: bool  # the host runs ahead, so a loop can't stop as soon as a check fails
-    runs_trips_in_kernel: bool  # a kernel can repeat itself, with each trip seeing the last one's stores
     peels_guards: bool  # its backend cuts a loop where a guard changes, which removes the guard
     vectorises_one_axis: bool  # lanes lie along a single axis, so a tiny last axis would leave most of them idle
     scans_in_blocks: bool  # one worker is too slow for a long running total, so it is done as many short ones
@@ -77,8 +76,13 @@ class Target:
     # Memory and launches: plan/stores.py and plan/launches.py
     large_temporary: int = 1 << 18  # bytes: below this, sharing memory saves too little to be worth another kernel
     specialised_sizes: int = 3  # up to this many sizes of one kernel each get their own code, tuned to them
-    small_body: int = 1024  # points: a loop's only kernel, if no larger, costs less than launching it
-    batch_points: int = 1 << 18  # over the trips of one launch: it returns often enough for Ctrl-C
+
+    # Loops and branches: plan/regions.py, plan/nesting.py and plan/small_matrices.py
+    largest_copied_carry: int = 64  # elements: a larger one is swapped, where a trip can't update it in place
+    largest_inline_kernel: int = 64  # points: a nest runs these itself, since calling them would cost as much
+    largest_local: int = 256  # elements of a temporary that a nest keeps on its stack or in registers
+    largest_inline_product: int = 1024  # multiplications: starting the library takes about as long
+    largest_inline_matrix: int = 8  # rows to solve or factor: the code grows with their square
 
     def weight(self, cost: int) -> int:
         """How many plain nodes or expressions take as long to compile as one of this cost."""

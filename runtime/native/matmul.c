@@ -116,7 +116,7 @@ int fz_blas(const int64_t *arguments) {
             if (items * tiles >= 2 * thread_limit || (rows <= 96 && columns * p->size <= 512)) break;
         }
         int64_t grain = 1 + PRODUCT_CHUNK * tiles / work;
-        fz_parallel(multiply_tiles, (int64_t[]){(int64_t)p, rows, columns}, items * tiles, grain);
+        fz_parallel(multiply_tiles, (int64_t[]){(int64_t)p, rows, columns}, items * tiles, grain, 0);
         return 0;
     }
     /* Each tile packs its operands anew, so there are only as many as keep every thread equally busy. */
@@ -129,7 +129,7 @@ int fz_blas(const int64_t *arguments) {
     int is_small = items * work < PRODUCT_CHUNK / 8; /* the BLAS won't thread it either */
     if (!is_small) hold_blas_threads(p, 1);
     int64_t grain = p->library[2] ? 1 + PRODUCT_CHUNK * tiles / work : items;
-    fz_parallel(multiply_tiles, (int64_t[]){(int64_t)p, rows, columns}, items * tiles, grain);
+    fz_parallel(multiply_tiles, (int64_t[]){(int64_t)p, rows, columns}, items * tiles, grain, 0);
     if (!is_small) hold_blas_threads(p, -1);
     return 0;
 }
@@ -150,4 +150,12 @@ int fz_cublas(const int64_t *arguments) {
                                             zero(p), c, p->n, p->m * p->n, together);
     }
     return status ? 10000 + status : 0;
+}
+
+/* link: the number of words in a `product`, and then those. given: its three pointers. */
+int fz_linked_product(fz_link *link, const int64_t *given) {
+    int64_t words[link[1]];
+    memcpy(words, link + 2, sizeof words);
+    memcpy(&((product *)words)->a, given, 3 * sizeof(char *));
+    return fz_blas(words);
 }

@@ -35,6 +35,7 @@ static struct {
 } pool = {.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
 
 static int thread_limit = 1;
+static __thread int is_worker;
 
 static int64_t nanoseconds(void) {
     struct timespec now;
@@ -70,6 +71,7 @@ static void work(int self, int threads) {
 
 static void *worker(void *number) {
     uint64_t job = 0;
+    is_worker = 1;
     for (;;) {
         int64_t deadline = nanoseconds() + SPIN_NANOSECONDS;
         for (int spins = 1; LOAD(pool.job) == job; spins++) {
@@ -112,12 +114,14 @@ void fz_set_threads(int count) {
     thread_limit = count < 1 ? 1 : count > MOST_THREADS ? MOST_THREADS : count;
 }
 
-/* Runs tasks 0 to `tasks` in chunks of about `grain`. If another thread has the pool, the caller runs them alone. */
-static void fz_parallel(fz_tasks *function, const int64_t *arguments, int64_t tasks, int64_t grain) {
+/* Runs tasks 0 to `tasks` in chunks of about `grain`. If another thread has the pool, the caller runs them alone.
+ * While it waits for the others it calls any `idle`, with the time. It returns how many threads had work. */
+static int fz_parallel(fz_tasks *function, const int64_t *arguments, int64_t tasks, int64_t grain,
+                       void (*idle)(const int64_t *arguments, int64_t now)) {
     int64_t chunks = tasks / grain, most = 64 * (int64_t)thread_limit;
     if (chunks < 2 || thread_limit == 1 || __atomic_exchange_n(&pool.busy, 1, __ATOMIC_ACQUIRE)) {
         function(arguments, 0, tasks);
-        return;
+        return 1;
     }
     if (chunks > most) grain = (tasks + most - 1) / most;
     chunks = (tasks + grain - 1) / grain;
@@ -136,13 +140,17 @@ static void fz_parallel(fz_tasks *function, const int64_t *arguments, int64_t ta
         pthread_mutex_unlock(&pool.lock);
     }
     work(0, threads);
-    for (int spins = 0; LOAD(pool.unfinished); spins++) spins < 4096 ? relax() : (void)sched_yield();
+    for (int64_t spins = 0; LOAD(pool.unfinished); spins++) {
+        spins < 4096 ? relax() : (void)sched_yield();
+        if (spins >= 4096 && idle) idle(arguments, nanoseconds());
+    }
     __atomic_store_n(&pool.busy, 0, __ATOMIC_RELEASE);
+    return threads;
 }
 
 /* arguments: the kernel, its tasks, its grain, then its own arguments. */
 int fz_kernel(const int64_t *arguments) {
-    fz_parallel((fz_tasks *)arguments[0], arguments + 3, arguments[1], arguments[2]);
+    fz_parallel((fz_tasks *)arguments[0], arguments + 3, arguments[1], arguments[2], 0);
     return 0;
 }
 
@@ -155,5 +163,5 @@ static void copy_pieces(const int64_t *arguments, int64_t begin, int64_t end) {
 
 /* One thread can't copy as fast as a GPU's link carries. */
 void fz_copy(int64_t target, int64_t source, int64_t bytes) {
-    fz_parallel(copy_pieces, (int64_t[]){target, source, bytes}, (bytes + COPY_PIECE - 1) / COPY_PIECE, 1);
+    fz_parallel(copy_pieces, (int64_t[]){target, source, bytes}, (bytes + COPY_PIECE - 1) / COPY_PIECE, 1, 0);
 }

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #define PAUSE_NANOSECONDS 50000000
+#define MOST_UNASKED 32 /* trips of a GPU's loop between two looks at its condition */
 
 int64_t fz_run(const int64_t *table, int64_t *slots) {
     const int64_t *at = table + slots[RESUME_SLOT];
@@ -28,6 +29,22 @@ int64_t fz_run(const int64_t *table, int64_t *slots) {
             slots[at[1]] = 0;
             at += 2;
             break;
+        case READ:
+            slots[at[1]] = *(const int64_t *)(slots[at[2]] + at[3]);
+            at += 4;
+            break;
+        case PICK: {
+            const int64_t *operand = at + 4 + 2 * (slots[at[2]] % at[3]);
+            slots[at[1]] = slots[operand[0]] + operand[1];
+            at += 4 + 2 * at[3];
+            break;
+        }
+        case JUMP_UNLESS_DUE: { /* at most a quarter of the trips are queued in vain */
+            int64_t trip = slots[at[2]], period = 1;
+            while (period < MOST_UNASKED && 8 * period <= trip) period *= 2;
+            at = trip % period ? table + at[1] : at + 3;
+            break;
+        }
         case JUMP:
             at = table + at[1];
             break;
@@ -37,7 +54,7 @@ int64_t fz_run(const int64_t *table, int64_t *slots) {
         case LOOP:
             /* A graph must have every trip, whatever befalls the call that it is built in. */
             if (slots[ERRORS_SLOT] && !slots[RECORDER_SLOT] && *(const volatile int64_t *)slots[ERRORS_SLOT]) return FINISHED;
-            at = slots[at[2]] < at[3] ? at + 4 : table + at[1];
+            at = slots[at[2]] < slots[at[3]] + at[4] ? at + 5 : table + at[1];
             break;
         case NEXT:
             slots[at[2]]++, slots[TRIPS_SLOT]++;

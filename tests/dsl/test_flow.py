@@ -80,14 +80,14 @@ def test_a_body_is_traced_once(lower):
     assert program(10).stats == program(10**9).stats and program(10).ir.count("\n") == program(10**9).ir.count("\n")
 
 
-def test_a_small_loop_runs_inside_its_kernel_on_the_cpu():
+def test_a_small_loop_is_one_function():
     def count(limit):
         total = fusee.fori_loop(0, 3_000_001, lambda i, total: total + i, 0)
         return total, fusee.while_loop(lambda n: n < limit, lambda n: n + 1, np.int64(0))
 
     f = fusee.jit(count)
     assert f(np.array(700_001)) == (3_000_000 * 3_000_001 // 2, 700_001)
-    assert f.lower(np.array(1)).source.count("last_trip;") + f.lower(np.array(1)).source.count("last_trip &&") == 2
+    assert f.lower(np.array(1)).explain().count("one function") == 2
 
 
 @pytest.mark.gpu
@@ -134,9 +134,12 @@ def test_a_changed_carry_is_named():
         fusee.fori_loop(0, 2, lambda i, c: {"u": (c["u"][0], c["u"][1][1:])}, {"u": (sample(3), sample(3))})
 
 
-def test_a_body_may_not_write_an_outer_array():
-    with pytest.raises(fusee.UnsupportedError, match="in the carry"):
-        fusee.jit(lambda x: fusee.fori_loop(0, 2, lambda i, c: x.__setitem__(i, 1), None))(sample(3))
+def test_a_transformed_function_may_not_write_an_outer_array():
+    def f(x):
+        return fusee.vmap(lambda y: fusee.fori_loop(0, 2, lambda i, c: x.__setitem__(i, y), None))(x)
+
+    with pytest.raises(fusee.UnsupportedError, match="from outside it"):
+        fusee.jit(f)(sample(3))
 
 
 def test_comparisons_of_a_loops_counter_are_python_bools(jit):

@@ -153,3 +153,20 @@ def test_an_array_stored_in_the_first_format_opens():
     x = pickle.loads(VERSION_1)
     assert type(x) is fusee.Array and x.device == "cpu"
     assert_same(np.asarray(x), np.arange(6, dtype=np.int16).reshape(2, 3))
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("derivatives", "grad"),
+        ("mapping", "vmap"),
+        ("flow", "scan"),
+        ("standard", "asarray"),
+        ("placement", "device_put"),
+        ("debugging", "debug_print"),
+        ("profiling", "profile"),
+        ("calling.trees", "register_pytree_node"),
+    ],
+)
+def test_a_function_that_the_first_release_pickled_is_found(module, name):
+    assert pickle.loads(f"cfusee.{module}\n{name}\n.".encode()) is getattr(fusee, name)

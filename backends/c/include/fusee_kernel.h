@@ -4,6 +4,7 @@
 
 #include "fusee_math_f32.h"
 #include "fusee_math_f64.h"
+#include "fusee_nest.h"
 #include "fusee_transpose.h"
 
 /* One launch argument. A narrow scalar sits in the low bytes. */
@@ -35,6 +36,11 @@ typedef union {
 
 FZ_INLINE int64_t fz_min(int64_t a, int64_t b) { return a < b ? a : b; }
 FZ_INLINE int64_t fz_max(int64_t a, int64_t b) { return a > b ? a : b; }
+
+/* How many of some tasks, whose work is `work` in all, make up a `chunk`. */
+FZ_INLINE int64_t fz_grain(int64_t chunk, int64_t tasks, int64_t work) {
+    return work < 2 * chunk ? tasks + 1 : fz_max(1, (int64_t)((double)chunk * tasks / work));
+}
 
 FZ_INLINE int32_t fz_any(const int32_t *flags, int count) {
     int32_t any = 0;

@@ -67,9 +67,13 @@ static fz_product fz_tile(const fz_product *whole, int64_t task) {
 FZ_PRODUCTS(f32, float)
 FZ_PRODUCTS(f64, double)
 
-static void fz_matmul(void (*multiply)(const int64_t *, int64_t, int64_t), fz_product p) {
+/* link: a function from above, then the numbers of an fz_product and its batch. given: its three pointers. */
+static int fz_linked_matmul(fz_link *link, const int64_t *given) {
+    const int64_t multiply = link[1], *n = link + 2;
+    fz_product p = {(char *)given[0], (char *)given[1], (char *)given[2], n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], n[8], n + 9};
     int64_t tasks = ((p.m + FZ_TILE - 1) / FZ_TILE) * ((p.n + FZ_TILE - 1) / FZ_TILE);
     for (int64_t axis = 0; axis < p.rank; axis++) tasks *= p.batch[3 * axis];
     int64_t each = fz_min(FZ_TILE, p.m) * fz_min(FZ_TILE, p.n) * p.k + 1000;
-    if (tasks) fz_kernel((int64_t[]){(int64_t)multiply, tasks, 1 + 200000 / each, (int64_t)&p});
+    if (tasks) fz_kernel((int64_t[]){multiply, tasks, 1 + 200000 / each, (int64_t)&p});
+    return 0;
 }

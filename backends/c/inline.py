@@ -1,0 +1,84 @@
+"""Prints a small kernel as plain loops, in the middle of a nest's function."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+
+from fusee.backends.c import workarounds
+from fusee.backends.c.spelling import c_type, combined, literal, suffix
+from fusee.backends.c.statements import StatementPrinter
+from fusee.backends.text import Writer
+from fusee.ir import dtypes
+from fusee.ir.dtypes import I64
+from fusee.ir.index import Axis
+from fusee.ir.kernel.buffer import Buffer
+from fusee.ir.kernel.expr import CallParameter, Expr, LoopCounter, Parameter, Reduce, Scan
+from fusee.ir.kernel.kernel import Check, Kernel
+from fusee.ir.kernel.legalise import legalise
+from fusee.ir.kernel.schedule import schedule
+from fusee.ir.kernel.statements import Statement, Sweep
+from fusee.ir.kernel.verifier import verify
+
+
+def scalar_name(source: CallParameter | LoopCounter) -> str:
+    """Of the int64 that holds its bits."""
+    return f"p{source.number}" if isinstance(source, CallParameter) else f"trip{source.loop}"
+
+
+def prepared(kernel: Kernel) -> Kernel:
+    kernel = workarounds.with_true_round_trips(legalise(kernel))
+    return workarounds.without_strided_masks(workarounds.with_hidden_gathers(kernel), None)
+
+
+class InlinePrinter(StatementPrinter):
+    def __init__(self, writer: Writer, pointers: Mapping[Buffer, str], kernel: Kernel) -> None:
+        """The kernel has been `prepared`."""
+        super().__init__(writer, pointers)
+        self.kernel = kernel
+
+    def print_kernel(self) -> None:
+        statements = schedule(self.kernel, I64)
+        verify(statements)
+        with self._loops(self.kernel.parallel) if self.kernel.parallel else self.block(""):
+            self.print_all(statements)
+
+    @contextlib.contextmanager
+    def _loops(self, axes: Sequence[Axis]) -> Iterator[None]:
+        with contextlib.ExitStack() as loops:
+            for axis in axes:
+                limit = self.kernel.limits.get(axis)
+                end = f"{self.pointers[limit]}[0]" if isinstance(limit, Buffer) else axis.extent
+                loops.enter_context(self.block(f"for (int64_t {axis} = 0; {axis} < {end}; {axis}++)"))
+            yield
+
+    def formula(self, expr: Expr) -> str:
+        if not isinstance(expr, Parameter):
+            return super().formula(expr)
+        name = scalar_name(expr.source)
+        return name if expr.dtype == I64 else f"(fz_argument){{.i64 = {name}}}.{suffix(expr.dtype)}"
+
+    def print(self, statement: Statement) -> None:
+        match statement:
+            case Sweep():
+                self._sweep(statement)
+            case Check():
+                site, condition, report = map(self.text, statement)
+                self.writer.line(f"if (FZ_UNLIKELY(!{condition})) FZ_FAIL_HERE({site}, {report});")
+            case _:
+                super().print(statement)
+
+    def _sweep(self, sweep: Sweep) -> None:
+        self.scans |= {each: self._total(each) for each in sweep.body if isinstance(each, Scan)}
+        totals = {reduction: self._total(reduction) for reduction in sweep.reductions}
+        with self._loops(self.kernel.reduced):
+            self.print_all(sweep.body)
+            for each, total in totals.items():
+                self.writer.line(f"{total} = {combined(each.combine, each.dtype, total, self.operand(each.args[0]))};")
+        for reduction, total in totals.items():
+            self.names[reduction] = total
+
+    def _total(self, total: Reduce | Scan) -> str:
+        name, identity = self.fresh("total"), dtypes.identity if isinstance(total, Reduce) else dtypes.scan_identity
+        self.writer.line(f"{c_type(total.dtype)} {name} = {literal(identity(total.combine, total.dtype))};")
+        return name

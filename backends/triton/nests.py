@@ -1,0 +1,223 @@
+"""A nest as one Triton function. A program is one warp, and each lane runs one trip of the parallel loops, all of it.
+
+With no parallel loop, only the first lane runs. Branches and inner loops are masks, so the lanes stay in step.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+from fusee.backends.text import Writer, buffer_names
+from fusee.backends.triton.blocks import Blocks, Side
+from fusee.backends.triton.generate import TritonKernel
+from fusee.backends.triton.lanes import NO_SITE, LanePrinter, scalar_name
+from fusee.backends.triton.spelling import signature_type
+from fusee.ir.kernel.expr import Const, index_of
+from fusee.ir.kernel.kernel import Check
+from fusee.ir.kernel.legalise import parameter_type, storage_type
+from fusee.ir.plan.interfaces import arguments_of
+from fusee.ir.plan.steps import Body, Choose, Launch, Nest, Place, Repeat, Step
+from fusee.ir.targets.gpu import WARP, Gpu
+
+# Keeps the failure of the earliest trip in the record, among all the programs.
+_HAND_IN = """
+@triton.jit
+def {name}_hand_in(errors, earliest, number, site, report):
+    while tl.atomic_cas(earliest, number * 0, number * 0 + 1, scope="sys") != 0:
+        pass
+    before = tl.load(earliest + 1, volatile=True)
+    if (before == 0) | (number + 1 < before):
+        if before != 0:
+            tl.store(errors + 1 + tl.load(earliest + 2, volatile=True), 0)
+        tl.store(errors + 1 + site, report)
+        tl.store(earliest + 1, number + 1)
+        tl.store(earliest + 2, site)
+    tl.debug_barrier()
+    tl.atomic_xchg(earliest, 0, scope="sys")
+
+"""
+
+
+def generate(nest: Nest, name: str, fast_math: bool, gpu: Gpu) -> TritonKernel:
+    printer = _NestPrinter(nest, name, fast_math, gpu)
+    printer.print()
+    interface = arguments_of(nest)
+    signature = {printer.names[b]: f"*{signature_type(storage_type(b.dtype))}" for b in interface.buffers}
+    signature |= {scalar_name(x): signature_type(parameter_type(dtype)) for x, dtype in interface.scalars.items()}
+    if nest.sites:
+        signature |= {"errors": "*i64", "trip": "i64"}
+    lines = [_HAND_IN.format(name=name).lstrip()] if nest.earliest else []
+    lines.append(f"@triton.jit\ndef {name}({', '.join(signature)}):")
+    lines += [f"    {line}" for line in printer.lanes.constants + printer.writer.lines]
+    return TritonKernel(name, "\n".join(lines) + "\n", signature, (), Blocks((Side((), WARP),), 1))
+
+
+class _NestPrinter:
+    def __init__(self, nest: Nest, name: str, fast_math: bool, gpu: Gpu) -> None:
+        self.nest, self.name, self.gpu, self.interface = nest, name, gpu, arguments_of(nest)
+        bodies = [nest.body, *(body for step in nest.steps for body in step.bodies)]
+        self.names = buffer_names([*self.interface.buffers, *(buffer for body in bodies for buffer in body.locals)])
+        self.writer = Writer(braces=False)
+        self.line, self.block = self.writer.line, self.writer.block
+        self.lanes = LanePrinter(self.writer, self.names, nest.scratch, fast_math)
+        self.has_checks = nest.has_checks
+
+    def print(self) -> None:
+        nest = self.nest
+        if nest.gate:
+            with self.block(f"if tl.load({self.names[nest.gate]}) == 0"):
+                self.line("return")
+        self.line(f"lane = tl.arange(0, {WARP}).to(tl.int64)")
+        self.line("program = tl.program_id(0).to(tl.int64)")
+        if nest.parallel_loops:
+            self._in_lanes(nest.parallel_loops)
+        else:
+            self._in_one_lane()
+
+    def _in_one_lane(self) -> None:
+        accesses = [access for step in self.nest.steps if isinstance(step, Launch) for access in step.kernel.accesses]
+        in_memory = {access.buffer for access in accesses if index_of(access.address).terms}
+        in_memory.update(
+            b for step in self.nest.steps if isinstance(step, Repeat) for each in step.rotations for b in each
+        )
+        outer = [buffer for buffer in self.interface.buffers if buffer not in self.nest.buffers]
+        cached = [
+            buffer for buffer in outer if buffer not in in_memory and buffer.size <= self.gpu.largest_inline_kernel
+        ]
+        self.line("number = lane")
+        self.line("first = lane == 0")
+        self._start_checks()
+        for buffer in cached:
+            self.lanes.cache(buffer, "first")
+        self._body(self.nest.body, "first")
+        for buffer in (buffer for buffer in cached if buffer in self.interface.written):
+            self.lanes.write_back(buffer, "first")
+        self._report()
+
+    def _in_lanes(self, loops: list[Repeat]) -> None:
+        outer, *inner = loops
+        each = math.prod(loop.most_trips for loop in inner)
+        count = f"tl.load({self.names[outer.count.buffer]})" if outer.count else outer.trips
+        self.line(f"total = (program * 0 + {count}) * {each}")
+        self.line(f"start = program * {WARP}")
+        with self.block("while start < total"):
+            self.line("number = start + lane")
+            self.line("wanted = number < total")
+            self._start_checks()
+            for loop in loops:
+                position = f"number // {each}" if each > 1 else "number"
+                self.line(f"{scalar_name(loop.counter)} = {position}" + ("" if loop is outer else f" % {loop.trips}"))
+                following = loops[loops.index(loop) + 1 :]
+                self._body(
+                    Body([step for step in loop.body.steps if step not in following], [], loop.body.locals), "wanted"
+                )
+                each //= following[0].most_trips if following else 1
+            self.line(f"start += {WARP * self.nest.programs}")
+            self._report(then="start = total")
+
+    def _start_checks(self) -> None:
+        if self.has_checks:
+            self.line(f"site = tl.full([{WARP}], {NO_SITE}, tl.int32)")
+            self.line(f"report = tl.zeros([{WARP}], tl.int64)")
+
+    def _report(self, then: str = "") -> None:
+        """The record's first word holds the trip, of the loops around the launch, that failed first."""
+        if not self.has_checks:
+            return
+        with self.block(f"if tl.min(site) != {NO_SITE}"):
+            self.line(f"which = tl.min(tl.where(site != {NO_SITE}, number, {2**63 - 1}))")
+            self.line("its_site = tl.sum(tl.where(number == which, site, 0)).to(tl.int64)")
+            self.line("its_report = tl.sum(tl.where(number == which, report, 0))")
+            self.line("failed_trip = tl.load(errors, volatile=True)")
+            with self.block("if (failed_trip == 0) | (failed_trip == trip)"):
+                self.line("tl.store(errors, trip)")
+                if self.nest.earliest:
+                    self.line(
+                        f"{self.name}_hand_in(errors, {self.names[self.nest.earliest]}, which, its_site, its_report)"
+                    )
+                else:
+                    self.line("tl.store(errors + 1 + its_site, its_report)")
+            if then:
+                self.line(then)
+
+    def _body(self, body: Body, mask: str) -> None:
+        for buffer in body.locals:
+            self.lanes.declare(buffer)
+        for step in body.steps:
+            self._step(step, mask)
+
+    def _step(self, step: Step, mask: str) -> None:
+        match step:
+            case Launch():
+                self.lanes.kernel(step.kernel, mask)
+            case Choose():
+                test = self.lanes.fresh("taken", f"{self._value(step.condition, mask)} != 0")
+                for body, holds in ((step.if_true, test), (step.if_false, f"~{test}")):
+                    if body.steps:
+                        self._body(body, self.lanes.fresh("mask", f"{mask} & {holds}"))
+            case Repeat():
+                with self._rotating(step):
+                    self._loop(step, mask)
+
+    def _value(self, place: Place, mask: str) -> str:
+        return self.lanes.element(place.buffer, place.layout.offset, mask)
+
+    @contextlib.contextmanager
+    def _rotating(self, loop: Repeat) -> Iterator[None]:
+        outer = dict(self.lanes.pointers)
+        for buffer in (buffer for rotation in loop.rotations for buffer in rotation):
+            self.lanes.pointers[buffer] = self.lanes.fresh("now", f"{self.lanes.start_of(buffer)} + lane * 0")
+        yield
+        self.lanes.pointers = outer
+
+    def _loop(self, loop: Repeat, mask: str) -> None:
+        lanes, trip = self.lanes, scalar_name(loop.counter)
+        running = lanes.fresh("mask", f"{mask} & (site == {NO_SITE})" if self.has_checks else mask)
+        self.line(f"{trip} = program * 0")
+        if loop.condition:
+            self.line(f"{running} = {running} & ({self._value(loop.condition, running)} != 0)")
+            test = f"tl.max({running}.to(tl.int32)) != 0"
+        else:
+            count = lanes.fresh("count", self._value(loop.count, running) if loop.count else f"lane * 0 + {loop.trips}")
+            most = lanes.fresh("most", f"tl.max(tl.where({running}, {count}, 0))")
+            test = f"{trip} < {most}"
+        with self.block(f"while {test}"):
+            if loop.count:
+                self.line(f"{running} = {running} & ({trip} < {count})")
+            self._body(loop.body, running)
+            self._rotate(loop, running)
+            self.line(f"{trip} += 1")
+            if self.has_checks:
+                self.line(f"{running} = {running} & (site == {NO_SITE})")
+            if loop.condition:
+                self.line(f"{running} = {running} & ({self._value(loop.condition, running)} != 0)")
+            if self.nest.sites and loop.most_trips > self.gpu.trips_between_polls:
+                with self.block(f"if {trip} % {self.gpu.trips_between_polls} == 0"):
+                    self._give_up_if_moot(running)
+                    if not loop.condition:
+                        self.line(f"{most} = tl.max(tl.where({running}, {count}, 0))")
+
+    def _rotate(self, loop: Repeat, running: str) -> None:
+        for rotation in loop.rotations:
+            names = [self.lanes.pointers[buffer] for buffer in rotation]
+            first = self.lanes.fresh("now", names[0])
+            for name, following in zip(names, [*names[1:], first]):
+                self.line(f"{name} = {following}")
+
+    def _give_up_if_moot(self, running: str) -> None:
+        """After a failure that comes first, this trip works on garbage or would never have run, and may never end."""
+        checks = [e for s in self.nest.steps if isinstance(s, Launch) for e in s.kernel.effects if isinstance(e, Check)]
+        sites = min((int(each.site.value) for each in checks if isinstance(each.site, Const)), default=self.nest.sites)
+        fresh = self.lanes.fresh
+        failed_trip = fresh("v", "tl.load(errors, volatile=True)")
+        self.line(f"{running} = {running} & (({failed_trip} == 0) | ({failed_trip} == trip))")
+        for start in range(0, sites, WARP):
+            reports = fresh(
+                "v", f"tl.load(errors + {1 + start} + lane, mask=lane < {sites - start}, other=0, volatile=True)"
+            )
+            self.line(f"{running} = {running} & (tl.max(({reports} != 0).to(tl.int32)) == 0)")
+        if self.nest.earliest:
+            before = fresh("v", f"tl.load({self.names[self.nest.earliest]} + 1, volatile=True)")
+            self.line(f"{running} = {running} & (({before} == 0) | (number < {before}))")

@@ -1,0 +1,347 @@
+"""NumPy's functions on arrays with an axis of run-time length. Each works on the padded array, under a mask."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from fusee.functions.checks import check
+from fusee.functions.ragged import (
+    FUNCTIONS,
+    Dimension,
+    Ragged,
+    broadcast_dimensions,
+    capacities,
+    dimensions_of,
+    is_same,
+    lined_up,
+    live_mask,
+    with_dimensions,
+    without_hazards,
+)
+from fusee.functions.reductions import axes_of
+from fusee.functions.slices import Run, prefix
+from fusee.ir import dtypes
+from fusee.ir.dtypes import BOOL, F32, F64
+from fusee.ir.errors import ShapeError
+from fusee.tracing import dispatch
+from fusee.tracing.operands import converted, lift
+from fusee.tracing.proofs import proves_at_most
+from fusee.tracing.tracer import Tracer
+
+
+def _takes(*functions: Any) -> Callable[[dispatch.Function], dispatch.Function]:
+    def register(implementation: dispatch.Function) -> dispatch.Function:
+        FUNCTIONS.update(dict.fromkeys(functions, implementation))
+        return implementation
+
+    return register
+
+
+def _array(x: Any) -> Any:
+    return x if type(x) is Ragged else lift(x)
+
+
+def _elementwise(function: Callable[..., Any], operands: Sequence[Any], is_checked: bool = False) -> Any:
+    dimensions = broadcast_dimensions(*operands)
+    lined = [lined_up(x, dimensions) for x in operands]
+    safe = [without_hazards(y, dimensions, is_checked) if type(x) is Ragged else y for x, y in zip(operands, lined)]
+    result = function(*safe)
+    if isinstance(result, tuple):
+        return tuple(with_dimensions(each, dimensions) for each in result)
+    return with_dimensions(result, dimensions)
+
+
+def _into(out: Any, result: Any, casting: Any = "same_kind", where: Any = True) -> Any:
+    (out,) = out if isinstance(out, tuple) else (out,)
+    if out is None:
+        return result
+    if not np.can_cast(result.dtype, dispatch.writable(out).dtype, casting):
+        raise TypeError(
+            f"Cannot cast ufunc output from {result.dtype!r} to {out.dtype!r} with casting rule {casting!r}"
+        )
+    out[...] = result if where is True else np.where(where, result, out)
+    return out
+
+
+@_takes(np.ufunc)
+def _ufunc(ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
+    if method == "at":
+        return dispatch.call_ufunc(ufunc, method, inputs, {})
+    if method == "reduce":
+        return _into(out, _reduce(ufunc, inputs[0], options.pop("axis", 0), **options), "unsafe")
+    if method == "accumulate":
+        return _into(out, _running(ufunc.accumulate, inputs[0], options.pop("axis", 0), **options), "unsafe")
+    if method == "outer":
+        a, b = map(_array, inputs)
+        return _into(out, ufunc(a[(..., *[None] * b.ndim)], b, **options))
+    if ufunc in FUNCTIONS and not options:
+        return _into(out, FUNCTIONS[ufunc](*inputs))
+    if method != "__call__" or ufunc.signature or (out and ufunc.nout > 1):
+        raise dispatch.unsupported(f"this use of np.{ufunc.__name__} on a slice of run-time length")
+    where = options.pop("where", True)
+    result = _elementwise(functools.partial(ufunc, **options), inputs, is_checked=ufunc is np.power)
+    return _into(out, result, options.get("casting", "same_kind"), where)
+
+
+def _of_first(function: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(x: Any, *args: Any, **options: Any) -> Any:
+        if {"out", "shape", "ndmin"} & set(options) or any(map(np.ndim, args[:1] if function is np.full_like else ())):
+            raise dispatch.unsupported(f"this use of np.{function.__name__} on a slice of run-time length")
+        return _elementwise(lambda padded: dispatch.call_function(function, (padded, *args), options), [x])
+
+    return apply
+
+
+for _function in (np.astype, np.copy, np.array, np.zeros_like, np.ones_like, np.empty_like, np.full_like):
+    FUNCTIONS[_function] = _of_first(_function)
+for _function in (np.angle, np.round, np.around, np.fix, np.sinc, np.nan_to_num):
+    FUNCTIONS[_function] = _of_first(_function)
+
+FUNCTIONS[np.ndim], FUNCTIONS[np.shape] = operator.attrgetter("ndim"), operator.attrgetter("shape")
+FUNCTIONS[np.size] = lambda a, axis=None: a.size if axis is None else a.shape[axis]
+FUNCTIONS[np.real] = lambda val: Ragged(val.whole.real, val.runs)
+FUNCTIONS[np.imag] = lambda val: Ragged(val.whole.imag, val.runs)
+
+
+@_takes(np.asarray, np.asanyarray)
+def _asarray(a: Ragged, dtype: Any = None) -> Any:
+    return a if dtype is None or a.dtype == dtype else a.astype(dtype)
+
+
+@_takes(np.where)
+def _where(condition: Any, *choices: Any) -> Any:
+    return _elementwise(np.where, [condition, *choices]) if choices else np.where(lift(condition))
+
+
+@_takes(np.clip)
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    bounds = [a_min if min is None else min, a_max if max is None else max]
+    return _into(out, _elementwise(np.clip, [a, *bounds]))
+
+
+@_takes(np.copyto)
+def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
+    _into(dst, _array(src) if np.ndim(src) else converted(src, np.result_type(dst.dtype, src)), casting, where)
+
+
+@_takes(np.transpose, np.permute_dims)
+def _transpose(a: Ragged, axes: Any = None) -> Ragged:
+    order = range(a.ndim)[::-1] if axes is None else normalize_axis_tuple(axes, a.ndim)
+    return Ragged(np.transpose(a.whole, order), [a.runs[axis] for axis in order])
+
+
+@_takes(np.swapaxes)
+def _swapaxes(a: Ragged, axis1: int, axis2: int) -> Ragged:
+    order = list(range(a.ndim))
+    order[axis1], order[axis2] = order[axis2], order[axis1]
+    return _transpose(a, order)
+
+
+FUNCTIONS[np.matrix_transpose] = lambda x: _swapaxes(x, -1, -2)
+
+
+@_takes(np.flip)
+def _flip(m: Ragged, axis: Any = None) -> Any:
+    flipped = axes_of(axis, m.ndim)
+    return m[tuple(slice(None, None, -1 if each in flipped else 1) for each in range(m.ndim))]
+
+
+@_takes(np.ravel)
+def _ravel(a: Ragged, order: str = "C") -> Any:
+    return a if a.ndim == 1 else np.ravel(lift(a), order)
+
+
+@_takes(np.diff)
+def _diff(a: Ragged, n: int = 1, axis: int = -1) -> Any:
+    before = (slice(None),) * normalize_axis_index(axis, a.ndim)
+    for _ in range(n):
+        later = a[(*before, slice(1, None))]
+        earlier = a[(*before, slice(later.shape[axis]))]
+        a = later != earlier if a.dtype == BOOL else later - earlier
+    return a
+
+
+# Reductions
+
+
+def _reduce(
+    ufunc: np.ufunc,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    keepdims: bool = False,
+    where: Any = True,
+    **initial: Any,
+) -> Any:
+    dimensions, axes = dimensions_of(a), axes_of(axis, np.ndim(a))
+    if ufunc.identity is None and not initial:
+        _check_not_empty(
+            [dimensions[each] for each in axes],
+            f"zero-size array to reduction operation {ufunc.__name__} which has no identity",
+        )
+        initial = {"initial": dtypes.identity("minimum" if "min" in ufunc.__name__ else "maximum", a.dtype)}
+    mask = live_mask([each if number in axes else capacities([each])[0] for number, each in enumerate(dimensions)])
+    if where is not True:
+        mask = lined_up(where, dimensions) if mask is None else mask & lined_up(where, dimensions)
+    options = {"where": True if mask is None else mask, "keepdims": keepdims, **initial}
+    total = ufunc.reduce(lined_up(a, dimensions), axes, dtype, **options)
+    kept = [1 if number in axes else each for number, each in enumerate(dimensions) if keepdims or number not in axes]
+    return with_dimensions(total, kept)
+
+
+def _check_not_empty(dimensions: Sequence[Dimension], message: str) -> None:
+    for run in dimensions:
+        if isinstance(run, Run) and not proves_at_most(1, run.length):
+            check(lift(run.length > 0), message, ValueError)
+
+
+def _with_dtype(ufunc: np.ufunc) -> Callable[..., Any]:
+    def reduction(a: Any, axis: Any = None, dtype: Any = None, out: Any = None, **options: Any) -> Any:
+        return _into(out, _reduce(ufunc, a, axis, dtype, **options), "unsafe")
+
+    return reduction
+
+
+def _without_dtype(ufunc: np.ufunc, dtype: Any = None) -> Callable[..., Any]:
+    return lambda a, axis=None, out=None, **options: _with_dtype(ufunc)(a, axis, dtype, out, **options)
+
+
+FUNCTIONS[np.sum], FUNCTIONS[np.prod] = _with_dtype(np.add), _with_dtype(np.multiply)
+FUNCTIONS[np.max] = FUNCTIONS[np.amax] = _without_dtype(np.maximum)
+FUNCTIONS[np.min] = FUNCTIONS[np.amin] = _without_dtype(np.minimum)
+FUNCTIONS[np.any], FUNCTIONS[np.all] = _without_dtype(np.logical_or, BOOL), _without_dtype(np.logical_and, BOOL)
+FUNCTIONS[np.count_nonzero] = lambda a, axis=None, **options: np.sum(a != 0, axis, **options)
+FUNCTIONS[np.ptp] = lambda a, axis=None, **options: np.max(a, axis, **options) - np.min(a, axis, **options)
+FUNCTIONS[np.nansum] = lambda a, *args, **options: np.sum(np.where(np.isnan(a), a.dtype.type(0), a), *args, **options)
+
+
+def _count(a: Ragged, axis: Any) -> Any:
+    return math.prod(a.shape[each] for each in axes_of(axis, a.ndim))
+
+
+def _averaged(a: Any, axis: Any, dtype: Any, count: Any, keepdims: bool) -> Any:
+    result = np.dtype(dtype or (a.dtype if dtypes.is_inexact(a.dtype) else F64))
+    total = np.sum(a, axis, F32 if dtypes.is_half(result) else result, keepdims=keepdims)
+    return (total / count).astype(result)
+
+
+@_takes(np.mean)
+def _mean(a: Ragged, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    return _averaged(a, axis, dtype, _count(a, axis), keepdims)
+
+
+@_takes(np.var)
+def _var(a: Ragged, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
+    deviations = a - _mean(a, axis, dtype, keepdims=True)
+    freedom = _count(a, axis) - ddof
+    return _averaged(_squared(deviations), axis, dtype, freedom * (freedom > 0), keepdims)
+
+
+FUNCTIONS[np.std] = lambda *args, **options: np.sqrt(_var(*args, **options))
+
+
+def _squared(x: Any) -> Any:
+    return x.real * x.real + x.imag * x.imag if x.dtype.kind == "c" else x * x
+
+
+@_takes(np.linalg.norm)
+def _norm(x: Ragged, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    is_vector = len(axes_of(axis, x.ndim)) == 1
+    inexact = x if dtypes.is_inexact(x.dtype) else x.astype(F64)
+    if ord is None or ord == (2 if is_vector else "fro"):
+        return np.sqrt(np.sum(_squared(inexact), axis, keepdims=keepdims))
+    if is_vector and ord in (1, np.inf):
+        return _reduce(np.add if ord == 1 else np.maximum, abs(inexact), axis, keepdims=keepdims, initial=0)
+    return np.linalg.norm(lift(x), ord, axis, keepdims)
+
+
+def _position_of(extreme: np.ufunc, name: str) -> Callable[..., Any]:
+    def position(a: Ragged, axis: Any = None, out: Any = None, *, keepdims: bool = False) -> Any:
+        axes, dimensions = axes_of(axis, a.ndim), a.dimensions
+        _check_not_empty([dimensions[each] for each in axes], f"attempt to get {name} of an empty sequence")
+        best = _reduce(extreme, a, axes, keepdims=True, initial=dtypes.identity(extreme.__name__, a.dtype))
+        flat: Any = 0
+        for each in axes:
+            steps = dispatch.IMPLEMENTATIONS[np.arange](capacities(dimensions)[each])
+            flat = (
+                flat * a.shape[each] + with_dimensions(steps, [dimensions[each]])[(..., *[None] * (a.ndim - 1 - each))]
+            )
+        none = math.prod(capacities(dimensions))
+        found = _reduce(np.minimum, np.where((a == best) | (a != a), flat, none), axes, keepdims=keepdims, initial=none)
+        return _into(out, found)
+
+    return position
+
+
+FUNCTIONS[np.argmax], FUNCTIONS[np.argmin] = _position_of(np.maximum, "argmax"), _position_of(np.minimum, "argmin")
+
+
+def _running(function: Callable[..., Any], a: Ragged, axis: Any = None, dtype: Any = None) -> Any:
+    """The padding comes last, so it changes nothing."""
+    if axis is None and a.ndim > 1:
+        return function(lift(a), dtype=dtype)
+    return _elementwise(lambda padded: function(padded, axis or 0, dtype), [a])
+
+
+FUNCTIONS[np.cumsum], FUNCTIONS[np.cumprod] = (functools.partial(_running, each) for each in (np.cumsum, np.cumprod))
+
+
+# Products
+
+
+def _summed_product(a: Any, b: Any, axis: int) -> Any:
+    """Along an axis, counted from the end, on which their lengths must be equal."""
+    first, second = dimensions_of(a)[axis], dimensions_of(b)[axis]
+    if not isinstance(first, Run) and not isinstance(second, Run) and first != second:
+        raise ShapeError(f"a product's operands have the lengths {first} and {second} along the axis that it sums.")
+    if not is_same(first, second):
+        b = _with_length(b, axis, first)
+    dtype = np.result_type(a.dtype, b.dtype)
+    wide = F32 if dtypes.is_half(dtype) else dtype
+    return np.sum(np.multiply(a, b, dtype=wide), axis, wide).astype(dtype)
+
+
+def _with_length(x: Any, axis: int, dimension: Dimension) -> Any:
+    dimensions = dimensions_of(x)
+    dimensions[axis] = prefix(dimension.length, dimension.capacity) if isinstance(dimension, Run) else dimension
+    return with_dimensions(lined_up(x, dimensions, may_stretch=False), dimensions)
+
+
+@_takes(np.matmul, np.linalg.matmul)
+def _matmul(x1: Any, x2: Any) -> Any:
+    a, b = _array(x1), _array(x2)
+    if not a.ndim or not b.ndim:
+        raise ShapeError("matmul: an operand has no dimensions. Use * for a scalar.")
+    if b.ndim == 1:
+        return _summed_product(a, b, -1)
+    if a.ndim == 1:
+        return _summed_product(a[:, None], b, -2)
+    return _summed_product(a[..., None], b[..., None, :, :], -2)
+
+
+@_takes(np.dot)
+def _dot(a: Any, b: Any, out: Any = None) -> Any:
+    if np.ndim(b) > 2:
+        return np.dot(lift(a), lift(b), out)
+    return _into(out, _matmul(a, b) if np.ndim(a) and np.ndim(b) else _array(a) * _array(b))
+
+
+@_takes(np.inner)
+def _inner(a: Any, b: Any) -> Any:
+    return _dot(a, _array(b).T) if np.ndim(b) <= 2 else np.inner(lift(a), lift(b))
+
+
+FUNCTIONS[np.vdot] = lambda a, b: _matmul(np.conj(np.ravel(a)), np.ravel(b))
+FUNCTIONS[np.vecdot] = FUNCTIONS[np.linalg.vecdot] = lambda a, b: _summed_product(np.conj(_array(a)), _array(b), -1)
+
+
+@_takes(np.outer, np.linalg.outer)
+def _outer(a: Any, b: Any, out: Any = None) -> Tracer | Ragged:
+    return _into(out, np.ravel(_array(a))[:, None] * np.ravel(_array(b)))
