@@ -19,7 +19,7 @@ from fusee.ir.errors import CompilerError
 INCLUDE = Path(__file__).parent / "include"
 _FLAGS = ["-O2", "-fPIC", "-shared", "-pipe", "-w", "-fopenmp-simd", "-ftree-vectorize", "-fno-math-errno"]
 _FLAGS += ["-fno-trapping-math", "-fno-strict-aliasing"]
-_GCC_FLAGS = ["-fpeel-loops", "-funswitch-loops", "-fvect-cost-model=dynamic"]
+_GCC_FLAGS = ["-fpeel-loops", "-funswitch-loops", "-fpredictive-commoning", "-fvect-cost-model=dynamic"]
 
 
 def command() -> list[str]:

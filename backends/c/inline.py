@@ -13,11 +13,11 @@ from fusee.ir import dtypes
 from fusee.ir.dtypes import I64
 from fusee.ir.index import Axis
 from fusee.ir.kernel.buffer import Buffer
-from fusee.ir.kernel.expr import CallParameter, Expr, LoopCounter, Parameter, Reduce, Scan
+from fusee.ir.kernel.expr import Apply, CallParameter, Const, Expr, LoopCounter, Parameter, Reduce, Scan
 from fusee.ir.kernel.kernel import Check, Kernel
 from fusee.ir.kernel.legalise import legalise
 from fusee.ir.kernel.schedule import schedule
-from fusee.ir.kernel.statements import Statement, Sweep
+from fusee.ir.kernel.statements import Statement, Sweep, is_inline, is_shift, results_of
 from fusee.ir.kernel.verifier import verify
 
 
@@ -31,17 +31,49 @@ def prepared(kernel: Kernel) -> Kernel:
     return workarounds.without_strided_masks(workarounds.with_hidden_gathers(kernel), None)
 
 
+def _counted_from_end(statement: Statement) -> tuple[Expr, int] | None:
+    """The index and the extent, if it is `index + extent if index < 0 else index`."""
+    match statement:
+        case Apply(function="where", args=[Apply(function="less"), Apply(function="add", args=[a, Const() as n]), b]):
+            return (a, int(n.value)) if a is b and a.dtype == I64 and n.value > 0 and not is_shift(a) else None
+    return None
+
+
 class InlinePrinter(StatementPrinter):
     def __init__(self, writer: Writer, pointers: Mapping[Buffer, str], kernel: Kernel) -> None:
         """The kernel has been `prepared`."""
         super().__init__(writer, pointers)
         self.kernel = kernel
 
-    def print_kernel(self) -> None:
+    def print_kernel(self, label: str) -> None:
         statements = schedule(self.kernel, I64)
         verify(statements)
+        extents = {} if self.kernel.axes else dict(filter(None, map(_counted_from_end, statements)))
+        if extents:
+            self._with_plain_indices(statements, extents, label)
         with self._loops(self.kernel.parallel) if self.kernel.parallel else self.block(""):
             self.print_all(statements)
+        if extents:
+            self.writer.line(f"{label}_done:;")
+
+    def _with_plain_indices(self, statements: Sequence[Statement], extents: dict[Expr, int], label: str) -> None:
+        """A first copy, in which the compiler knows that no index is negative or too large, and drops their checks.
+
+        If one is, the second copy starts again. Nothing has been stored by then.
+        """
+
+        def leave_unless_plain(index: Expr) -> None:
+            self.writer.line(f"if (FZ_UNLIKELY((uint64_t){self.operand(index)} >= {extents[index]})) goto {label};")
+
+        with self.block(""):
+            for index in filter(is_inline, extents):
+                leave_unless_plain(index)
+            for statement in statements:
+                self.print(statement)
+                for index in (value for value in results_of(statement) if value in extents):
+                    leave_unless_plain(index)
+            self.writer.line(f"goto {label}_done;")
+        self.writer.line(f"{label}:")
 
     @contextlib.contextmanager
     def _loops(self, axes: Sequence[Axis]) -> Iterator[None]:

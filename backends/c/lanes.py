@@ -16,6 +16,7 @@ from fusee.backends.c.prefetch import Prefetch, Stream
 from fusee.backends.c.tiling import Tiling
 from fusee.ir.dtypes import BOOL, F32, I32, I64
 from fusee.ir.index import Atom, Axis, power_of_two
+from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.expr import REDUCED, Dynamic, Expr, IndexValue, Reduce, index_of
 from fusee.ir.kernel.kernel import Kernel, Store, points
 from fusee.ir.kernel.schedule import schedule
@@ -152,6 +153,8 @@ class ZonePlan:
         if sweep.reductions:
             in_registers = cpu.totals_bytes // max(total.dtype.itemsize for total in sweep.reductions)
             in_row = _power_of_two_within(vector.extent) // (2 if vector.extent < cpu.short_row else 1)
+            if isinstance(self.kernel.limits.get(vector), Buffer):  # most launches are far short of the capacity
+                in_registers //= 2
             return min(in_registers, max(cpu.fewest_total_lanes, in_row))
         if needs_strips(self.zone):
             return cpu.strip

@@ -97,6 +97,7 @@ class _Function:
         self.line, self.block = self.writer.line, self.writer.block
         self.names = ChainMap({}, shared.names)
         self.has_checks = any(isinstance(step, Launch) and step.kernel.has_checks for step in walk(body.steps))
+        self.labels = itertools.count()
         self.on_heap: dict[Buffer, int] = {}  # offsets
 
     def parameters(self, interface: Interface) -> list[str]:
@@ -151,7 +152,9 @@ class _Function:
         for step in body.steps:
             match step:
                 case Launch(is_inline=True):
-                    InlinePrinter(self.writer, self.names, self.shared.inline[step]).print_kernel()
+                    InlinePrinter(self.writer, self.names, self.shared.inline[step]).print_kernel(
+                        f"any_index{next(self.labels)}"
+                    )
                 case Launch():
                     self._launch(step)
                 case Call():
@@ -243,7 +246,8 @@ class _Function:
             self._body(loop.body)
             if in_lanes:
                 return
-            self.line(workarounds.NO_LANES)
+            if not trips.is_straight(loop, self.cpu):
+                self.line(workarounds.NO_LANES)
             if any(isinstance(step, Launch) and step.kernel.has_checks for step in walk(loop.body.steps)):
                 self._stop_if_failed()
             for rotation in loop.rotations:

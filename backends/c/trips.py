@@ -16,13 +16,13 @@ from fusee.ir.targets.cpu import Cpu
 
 
 def runs_in_lanes(loop: Repeat, cpu: Cpu) -> bool:
-    """Its trips are independent and straight, and each access moves by a short stride."""
+    return not loop.dependence and is_straight(loop, cpu)
+
+
+def is_straight(loop: Repeat, cpu: Cpu) -> bool:
+    """Whether a trip is scalar arithmetic with no branch, in which each access moves by a short stride."""
     launches = [step for step in loop.body.steps if isinstance(step, Launch) and step.is_inline]
-    if (
-        loop.dependence
-        or len(launches) < len(loop.body.steps)
-        or any(x.size > cpu.largest_cached for x in loop.body.locals)
-    ):
+    if len(launches) < len(loop.body.steps) or any(buffer.size > cpu.largest_cached for buffer in loop.body.locals):
         return False
     steps = _Steps(loop)
     for kernel in (legalise(launch.kernel) for launch in launches):

@@ -19,7 +19,9 @@ static int poll_at(const fz_link *link, int64_t now) {
 }
 
 /* link: a function that is true if a signal's handler has raised, or zero. */
-int fz_linked_poll(fz_link *link, const int64_t *given) { return poll_at(link, nanoseconds()); }
+int fz_linked_poll(fz_link *link, const int64_t *given) {
+    return poll_at(link, nanoseconds());
+}
 
 /* A task's arguments start with its fz_trips and the nest's links, of which the first is the poll. */
 static void poll_for_task(const int64_t *arguments, int64_t now) {

@@ -147,5 +147,5 @@ def test_small_heads_are_packed_into_one_stack_for_a_gpu(jit):
     args = sample(12, 32, 48), sample(12, 32, 48, seed=1)
     check(jit, f, *args, **EXACT)
     on_gpu, on_cpu = (fusee.jit(f, backend=backend).lower(*args) for backend in ("triton", "c"))
-    assert "whole stack" in on_gpu.explain() and on_gpu.stats.copies <= 2  # k and its transpose share one
+    assert "in this order" in on_gpu.explain() and on_gpu.stats.copies <= 2  # k and its transpose share one
     assert on_cpu.stats.copies == 0

@@ -32,7 +32,7 @@ def test_every_pass_can_be_dumped(backend, monkeypatch, capsys):
     text = dump("all", monkeypatch, capsys, backend)
     passes = [*planner.GRAPH_PASSES, *planner.PLAN_PASSES]
     assert set(re.findall(r"(?m)^--- after (\w+)", text)) == {"lower", *(each.__name__ for each in passes)}
-    for part in ("launch for", "call matmul", "repeat trip1 < 3:", "else:", "of the arena"):
+    for part in ("launch for", "call matmul", "repeat trip1 < 3", "nest:", "else:", "of the arena"):
         assert part in text
     assert ("Tiling(vector=" if backend == "c" else "Blocks(sides=") in text
 
