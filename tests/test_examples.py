@@ -25,7 +25,7 @@ SMALL = {
 SCRIPTS = {
     "01_first_jit": "hits=1, misses=2",
     "02_ir_and_code": "library call: matmul",
-    "03_mutation_and_loops": "loop while a condition holds",
+    "03_mutation_and_loops": "loop of a run-time number of trips",
     "04_grad_and_vmap": "each example:",
     "07_deterministic_fill": "[nan nan] [127 127] [ True  True]",
     "08_free_views": "kernels=0",

@@ -81,6 +81,8 @@ class _Drawing:
         """A dashed edge leads back to each step that reads what the last trip wrote."""
         before = dict(writers)
         lines = list(self.steps(loop.body.steps, writers))
+        for rotation in loop.rotations:
+            writers |= dict.fromkeys(rotation, tuple(box for buffer in rotation for box in writers.get(buffer, ())))
         for buffer, reader in self.reads[first_read:]:
             if buffer in before and writers[buffer] != before[buffer]:
                 later = [box for box in writers[buffer] if box.kind == "step" and box.number >= reader.number]

@@ -92,6 +92,16 @@ def loops(x):
     return h, ys, fusee.fori_loop(1, 3, fill, x), fusee.checkpoint(lambda v: np.tanh(v @ x))(x)
 
 
+def moving_slices(x):
+    y = x.copy()
+
+    def row(i, total):
+        y[i, :i] *= y[i - 1, 3 - i :] * total
+        return total + np.sin(x[i, i:]) @ y[0, i:]
+
+    return fusee.fori_loop(0, 3, row, x[0, 0]), y
+
+
 def forward_only(x):
     return fusee.while_loop(lambda v: v.sum() < 40, lambda v: v * x + 1, x), x + fusee.stop_gradient(np.floor(x))
 
@@ -100,7 +110,17 @@ def reverse_only(x):
     return (cubed(x * 2),)
 
 
-PROGRAMS = [scalar_functions, updates, views, reductions, decompositions, loops, forward_only, reverse_only]
+PROGRAMS = [
+    scalar_functions,
+    updates,
+    views,
+    reductions,
+    decompositions,
+    loops,
+    moving_slices,
+    forward_only,
+    reverse_only,
+]
 
 
 def point(seed):

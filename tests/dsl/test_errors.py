@@ -39,7 +39,7 @@ CASES = [
     (lambda x: np.nonzero(x), (fusee.UnsupportedError,), "depends on the data.*np.where"),
     (lambda x: len(x[x > 0]), (fusee.UnsupportedError,), "depends on the data"),
     (lambda x: x.astype(object), (fusee.UnsupportedError, TypeError), "dtype object.*astype"),
-    (lambda x: x[x.argmax() :], (fusee.TracedValueError,), "np.arange"),
+    (lambda x: len(x[x.argmax() :]), (fusee.UnsupportedError,), "length of a slice.*np.where"),
     (lambda x: TABLE[:2].dot(x), (fusee.TracedValueError,), "fusee.asarray before .* calling its methods"),
     (lambda x: scipy.linalg.expm(x), (fusee.TracedValueError,), "needed by scipy's"),
     (lambda x: setattr(x, "shape", 6), (fusee.UnsupportedError,), "x.reshape"),
