@@ -271,10 +271,10 @@ class _Function:
         self._stop_if_failed()
         with self.block(f"if ({(count := self._count(loop))} > 0)"):
             self.line(f"fz_trips shared = FZ_TRIPS({'errors' if task.has_checks else 0});")
-            each = work_of(loop.body.steps)
+            each = 1 + int(work_of(loop.body.steps))
             if loop.count and each < self.cpu.chunk_work:  # timing so few trips would cost more than they do
-                direct = f"{name}_trips({', '.join(values)}, 0, {count}), fuel -= {count} * {int(each) + 1}"
-                self.line(f"if ({count} < {int(self.cpu.chunk_work / each) + 1}) {direct};")
+                direct = f"{name}_trips({', '.join(values)}, 0, {count}), fuel -= {count} * {each}"
+                self.line(f"if ({count} < {self.cpu.chunk_work // each}) {direct};")
                 self.line("else")
             self.line(f"FZ_CALL({self.shared.link(loop)}, (int64_t){name}, {count}, {words});")
             self.line("if (FZ_UNLIKELY(whole.status = shared.status)) goto done;")

@@ -18,7 +18,7 @@ from fusee.tracing import context, dispatch
 from fusee.tracing.dispatch import Function, implements, into
 from fusee.tracing.operands import broadcast_shape, contains_traced, copied, lift
 from fusee.tracing.promotion import promoted
-from fusee.tracing.scalars import Scalar
+from fusee.tracing.scalars import Scalar, example
 from fusee.tracing.tracer import (
     Tracer,
     from_node,
@@ -102,7 +102,7 @@ def _stand_in(x: Any) -> Any:
     """Something untraced with the same type."""
     if type(x) is Tracer:
         return x.dtype.type(0).item() if is_weak(x) else np.empty((), x.dtype)
-    return x._value if type(x) is Scalar else x
+    return example(x) if type(x) is Scalar else x
 
 
 for _function in (np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj, np.common_type):

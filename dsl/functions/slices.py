@@ -44,14 +44,16 @@ def resolve(entry: slice, extent: Integer, capacity: int) -> Run:
     is_forward = isinstance(step, Tracer) or step > 0
     first, last = _ends(start, stop, extent, is_forward)
     reach = _at_least(last - first if is_forward else first - last, 0)
+    most = max(0, min(capacity, integers.greatest(form_of(reach))))  # in a loop that never runs, it can be less
     if isinstance(step, Tracer):
-        return Run(first, step, _steps(reach, step), min(capacity, integers.greatest(form_of(reach))))
-    most = min(capacity, integers.greatest(form_of(reach)))
+        return Run(first, step, _steps(reach, step), most)
     asked = None if start is None or stop is None else distance(start, stop) if is_forward else distance(stop, start)
     if is_usual := asked is not None and 0 <= asked <= capacity:
         most = min(most, asked or 0)
     fixed = distance(0, reach)
-    return Run(first, step, _steps(reach if fixed is None else fixed, abs(step)), _steps(most, abs(step)), is_usual)
+    return Run(
+        first, step, _steps(reach if fixed is None else max(fixed, 0), abs(step)), _steps(most, abs(step)), is_usual
+    )
 
 
 def _bound(value: Any) -> Integer:

@@ -38,7 +38,8 @@ class Sample:
         for atom, values in self._values.items():
             if isinstance(atom, Dynamic) and not atom.expr.axes:
                 is_one_launch &= values[first] == values[second]
-        for values in map(self._atom, self.kernel.axes):
+        moved = a.address.axes | b.address.axes  # an access that no reduced axis moves is made once
+        for values in (self._atom(axis) for axis in self.kernel.axes if not axis.reduced or moved & axis.bit):
             is_one_iteration &= values[first] == values[second]
         return bool(np.any(is_one_launch & ~is_one_iteration))
 

@@ -91,7 +91,7 @@ class _Copier:
                 inputs[link.position] = self._copy(inputs[link.position])
         elif is_shared:  # the heir keeps the memory, and the others get the copy
             self.current[operand] = self._copy(inputs[link.position])
-            for position in repeats:
+            for position in (n for n in repeats if inputs[n] is inputs[link.position]):  # the rest have their own
                 inputs[position] = self.current[operand]
 
     def _output(self, node: Node) -> Node:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 from fuzz.exactness import Ambiguous, data, difference, expected, load
+from threads import eager_threads
 
 import fusee
 
@@ -33,7 +34,7 @@ def _crash(error):
     return Fault(f"{type(error).__name__} in {place.name}", "".join(traceback.format_exception(error, limit=-4)))
 
 
-def _compare(compiled, args, want, backend):
+def _compare(compiled, args, want, backend, is_nest):
     try:
         if backend == CUBIN:
             if not isinstance(want, Exception):
@@ -45,8 +46,10 @@ def _compare(compiled, args, want, backend):
     except Exception as error:
         with contextlib.suppress(IndexError, ValueError, AssertionError):
             fusee.synchronize()  # so that the next program doesn't hear of it
-        is_right = isinstance(want, Exception) and isinstance(error, _public(type(want)))
-        return None if is_right else _crash(error)
+        if not (isinstance(want, Exception) and isinstance(error, _public(type(want)))):
+            return _crash(error)
+        is_other = is_nest and type(want) is IndexError and str(want) not in str(error)
+        return Fault("another failure", f"{error}, not {want}") if is_other else None
     if isinstance(want, Exception):
         return Fault("no exception", repr(want))
     for number, (ours, theirs) in enumerate(zip(got, want, strict=True)):
@@ -78,9 +81,11 @@ def find_fault(source, backend):
         wanted += [want for want in [expected(source, 1)] if not isinstance(want, Exception) and backend != CUBIN]
     mode = fusee.deterministic() if choices % 3 == 0 else contextlib.nullcontext()  # a GPU then scatters in another way
     how = ", as fusee.Arrays" * uses_arrays + ", under deterministic()" * (choices % 3 == 0)
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"), mode:
+    is_nest = "flow." in source
+    threads = eager_threads(shuffled=choices % 5 < 2) if is_nest and choices % 5 else contextlib.nullcontext()
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"), mode, threads:
         for seed, want in enumerate(wanted):
-            if fault := _compare(compiled, arguments(seed), want, backend):
+            if fault := _compare(compiled, arguments(seed), want, backend, is_nest):
                 return fault._replace(detail=f"with arguments({seed}){how}: {fault.detail}")
     return None
 
@@ -126,7 +131,7 @@ def shrink(source, backend, fault, seconds=60):
         container, place, replacement = edits[number % len(edits)]
         container[place] = replacement
         text, found = ast.unparse(smaller), None
-        with contextlib.suppress(Ambiguous):
+        with contextlib.suppress(Ambiguous, ValueError):  # it may now return something that is no array
             if text not in tried and type(expected(text)) is type(expected(source)):
                 found = find_fault(text, backend)
         tried.add(text)

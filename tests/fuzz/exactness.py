@@ -19,13 +19,16 @@ class Ambiguous(Exception):
 
 
 def data(shape, dtype, seed, kind="small"):
-    """Small halves or whole numbers, which add up exactly. Kind "edge" mixes in special values."""
+    """Small halves or whole numbers, which add up exactly. Kind "edge" mixes in special values, and kind
+    "whole" is positive."""
     rng, dtype = np.random.default_rng([seed, *shape]), np.dtype(dtype)
     if dtype.kind == "c":
         parts = [data(shape, f"f{dtype.itemsize // 2}", seed + 100 * n, kind) for n in (1, 2)]
         return np.stack(parts, -1).view(dtype).reshape(shape).copy()
     if dtype.kind == "b":
         return np.asarray(rng.random(shape) < 0.6)
+    if kind == "whole":
+        return rng.integers(1, 10, shape).astype(dtype)
     values = np.array(rng.integers(0 if dtype.kind == "u" else -6, 7, shape) / (2 if dtype.kind == "f" else 1), dtype)
     if kind == "edge":
         if dtype.kind == "f":
@@ -222,10 +225,14 @@ def _fori_loop(lower, upper, body, init):
     return fusee.fori_loop(lower, upper, _keeping_types(body), init)
 
 
+def _ending_loop(proceed, body, init, most=100):
+    trips = iter(range(most, -1, -1))
+    return fusee.while_loop(lambda carry: _require(next(trips)) or proceed(carry), body, init)
+
+
 def _while_loop(proceed, body, init):
     fusee.fori_loop(0, 1, lambda _, carry: _keeping_types(body)(carry), init)
-    trips = iter(range(12, -1, -1))
-    return fusee.while_loop(lambda carry: _require(next(trips)) or proceed(carry), _keeping_types(body), init)
+    return _ending_loop(proceed, _keeping_types(body), init, 12)
 
 
 def _scan(body, init, rows, **options):
@@ -236,6 +243,8 @@ def _scan(body, init, rows, **options):
 _FUSEE = SimpleNamespace(
     cond=_cond, fori_loop=_fori_loop, while_loop=_while_loop, scan=_scan, device_assert=fusee.device_assert
 )
+# For bodies that write to outer arrays, and so can't be given a trial run.
+_FLOW = SimpleNamespace(cond=fusee.cond, fori_loop=fusee.fori_loop, while_loop=_ending_loop, scan=fusee.scan)
 
 
 class _CheckedAssignments(ast.NodeTransformer):
@@ -255,7 +264,7 @@ class _CheckedAssignments(ast.NodeTransformer):
 
 def load(source, **names):
     """The program's `f`, and `arguments`, which makes them from a seed."""
-    namespace = {"np": np, "fusee": fusee, "data": data, "__name__": "program", **names}
+    namespace = {"np": np, "fusee": fusee, "flow": fusee, "data": data, "__name__": "program", **names}
     exec(compile(source, "<program>", "exec"), namespace)
     return namespace["f"], namespace["arguments"]
 
@@ -271,7 +280,7 @@ def run_plainly(f, args):
 
 def run_checked(source, seed=0, **names):
     tree = ast.fix_missing_locations(_CheckedAssignments().visit(ast.parse(source)))
-    f, arguments = load(tree, np=_NUMPY, fusee=_FUSEE, assign=_assign, update=_update, keys=np.s_, **names)
+    f, arguments = load(tree, np=_NUMPY, fusee=_FUSEE, flow=_FLOW, assign=_assign, update=_update, keys=np.s_, **names)
     return run_plainly(f, arguments(seed))
 
 

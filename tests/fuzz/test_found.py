@@ -201,3 +201,25 @@ def test_no_packed_addition_reaches_a_cubin(tmp_path, function, x):
         (tmp_path / "kernel").write_bytes(compiler.build_cubin(kernel, ABSENT_CARD, False).code)
         listing = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, tmp_path / "kernel"], text=True)
         assert "STG" in listing and "ADD.16x2" not in listing
+
+
+def test_one_array_starts_two_carries_and_is_written_from_outside_them(jit):
+    def f(a):
+        def swap(i, pair):
+            a[i] -= i
+            return pair[1] + 1, pair[0]
+
+        return fusee.fori_loop(0, 3, swap, (a, a))
+
+    check(jit, f, ramp(5))
+
+
+def test_a_slice_in_a_loop_that_never_runs(jit):
+    check(jit, lambda x, n: fusee.fori_loop(n, -1, lambda i, total: total + x[:i].sum(), x[0]), ramp(7), 2)
+
+
+def test_a_number_argument_bounds_a_slice_beside_a_counter(jit):
+    def f(x, n):
+        return fusee.fori_loop(0, 5, lambda i, total: total + x[-1 - i : n].sum(), x[0]), np.result_type(n).itemsize
+
+    check(jit, f, ramp(5), 4)

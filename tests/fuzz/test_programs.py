@@ -12,23 +12,24 @@ import os
 import hypothesis
 import pytest
 from fuzz.differential import CUBIN, find_fault, shrink
+from fuzz.nests import nests
 from fuzz.programs import programs
 
 COUNT, SEED = int(os.environ.get("FUSEE_FUZZ_COUNT", 0)), int(os.environ.get("FUSEE_FUZZ_SEED", 0))
 BATCH = 50
 BATCHES = range(max(1, -(-COUNT // BATCH)))
-# The number of programs in a quick run, and the most elements in an argument.
+# The number of programs in a quick run, the most elements in an argument, and the most trips in a nest.
 EFFORT = {
-    "numpy": (30, 2000),
-    "c": (30, 700_000),
-    "triton-interpreter": (20, 42_000),
-    "triton": (50, 700_000),
-    CUBIN: (6, 700_000),
+    "numpy": (30, 2000, 200),
+    "c": (30, 700_000, 3000),
+    "triton-interpreter": (20, 42_000, 30),
+    "triton": (50, 700_000, 3000),
+    CUBIN: (6, 700_000, 3000),
 }
 
 
-def run_batch(backend, batch, folder):
-    quick, most_elements = EFFORT[backend]
+def run_batch(backend, batch, folder, kind):
+    quick, most_elements, most_trips = EFFORT[backend]
     reports = []
 
     # Hypothesis would shrink the random choices, at a compile for each try. Shrinking the text takes far fewer.
@@ -40,7 +41,7 @@ def run_batch(backend, batch, folder):
         deadline=None,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(programs(most_elements))
+    @hypothesis.given(kind(most_trips if kind is nests else most_elements))
     def run(source):
         (folder / "running.py").write_text(source)
         if fault := find_fault(source, backend):
@@ -53,10 +54,12 @@ def run_batch(backend, batch, folder):
 
 
 @pytest.mark.parametrize("batch", BATCHES)
-def test_agrees_with_numpy(backend, batch, tmp_path):
-    run_batch(backend, batch, tmp_path)
+@pytest.mark.parametrize("kind", [programs, nests])
+def test_agrees_with_numpy(backend, kind, batch, tmp_path):
+    run_batch(backend, batch, tmp_path, kind)
 
 
 @pytest.mark.parametrize("batch", BATCHES)
-def test_compiles_to_cubins(batch, tmp_path):
-    run_batch(CUBIN, batch, tmp_path)
+@pytest.mark.parametrize("kind", [programs, nests])
+def test_compiles_to_cubins(kind, batch, tmp_path):
+    run_batch(CUBIN, batch, tmp_path, kind)
