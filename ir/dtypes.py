@@ -80,3 +80,7 @@ def poison(dtype: DType) -> Any:
     if dtype.kind == "c":
         return dtype.type(complex(np.nan, np.nan))
     return dtype.type(np.nan if kind(dtype) == "f" else limits(dtype)[1])
+
+
+def sorts_last(dtype: DType) -> Any:
+    return complex(np.nan, np.nan) if dtype.kind == "c" else np.nan if is_inexact(dtype) else identity("minimum", dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from fusee.ir.dtypes import I64, U8, DType
 from fusee.ir.kernel.legalise import parameter_type
 from fusee.ir.layout import NDArray, Shape
 from fusee.ir.plan.interfaces import arguments_of_launch
-from fusee.ir.plan.steps import Call, Launch, LibraryCall, Nest, Place, Plan, Product
+from fusee.ir.plan.steps import Launch, LibraryCall, Nest, Plan, Product
 from fusee.runtime import checks, library, links, pools, support
 from fusee.runtime.machines import Loaded, PythonKernel
 from fusee.runtime.slots import PAUSED, Slot, failure_of
@@ -35,21 +35,11 @@ class Executable:
                 step.run()
             case Launch() | Nest():
                 self._interpret(step, slots)
-            case LibraryCall():
-                results = library.on_host(
-                    step.op, [self._numpy(step, place, slots) for place in step.inputs], step.line
-                )
-                assign([self._numpy(step, place, slots) for place in step.outputs], results)
-            case Product():  # NumPy has no BLAS that takes it
-                a, b, c = (self._numpy(step, place, slots) for place in (*step.inputs, *step.outputs))
-                with np.errstate(all="ignore"):
-                    np.matmul(a, b, out=c)
+            case LibraryCall() | Product():
+                starts = (self.table.start_of(place, step) for place in (*step.inputs, *step.outputs))
+                library.run_at(step, [slots[slot] + offset for slot, offset in starts])
             case _:
                 raise AssertionError(f"{step} needs a GPU")
-
-    def _numpy(self, step: Call, place: Place, slots: Any) -> NDArray:
-        slot, offset = self.table.locate(place.buffer, step)
-        return place.layout.of(pools.bytes_at(slots[slot] + offset, place.buffer.nbytes, None).view(place.buffer.dtype))
 
     def _interpret(self, step: Launch | Nest, slots: Any) -> None:
         code, buffers, _, dtypes, has_errors, has_trips, extents = arguments_of_launch(step)
@@ -63,11 +53,6 @@ class Executable:
         machine = self.table.loaded.machines[code]
         assert isinstance(machine, PythonKernel)
         machine.run(extents, arguments)
-
-
-def assign(outputs: Sequence[Any], results: Sequence[Any]) -> None:
-    for output, result in zip(outputs, results):
-        output[...] = result
 
 
 class CpuExecutable(Executable):

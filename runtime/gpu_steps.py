@@ -14,7 +14,6 @@ from fusee.ir.layout import NDArray
 from fusee.ir.plan.steps import LibraryCall, Place, Plan, Repeat, Step, Transfer, walk
 from fusee.runtime import devices, graphs, library, pools, transfers
 from fusee.runtime.checks import Outcome, Record
-from fusee.runtime.executable import assign
 from fusee.runtime.slots import Slot
 from fusee.runtime.storage import Storage
 from fusee.runtime.streams import Fence, Queue
@@ -58,7 +57,7 @@ class GpuSteps:
                 inputs, outputs = (
                     [self._cupy(step, p, call) for p in places] for places in (step.inputs, step.outputs)
                 )
-                assign(outputs, library.on_gpu(step.op, inputs, step.line, call.queue))
+                library.assign(outputs, library.on_gpu(step.op, inputs, step.line, call.queue))
             case _:
                 return False
         return True

@@ -11,9 +11,33 @@ import numpy as np
 from fusee.ir import ops
 from fusee.ir.dtypes import F64
 from fusee.ir.errors import located
+from fusee.ir.layout import NDArray
+from fusee.ir.plan.steps import Call, LibraryCall, Place
 from fusee.ir.source import Line
-from fusee.runtime import devices
+from fusee.runtime import devices, pools
 from fusee.runtime.streams import Queue
+
+
+def run_at(step: Call, starts: Sequence[int]) -> None:
+    """On the host memory where its operands' and its results' first elements are."""
+    arrays = [_array_at(starts[n], place) for n, place in enumerate((*step.inputs, *step.outputs))]
+    inputs, outputs = arrays[: len(step.inputs)], arrays[len(step.inputs) :]
+    if isinstance(step, LibraryCall):
+        assign(outputs, on_host(step.op, inputs, step.line))
+    else:  # NumPy has no BLAS that takes this product
+        with np.errstate(all="ignore"):
+            np.matmul(*inputs, out=outputs[0])
+
+
+def _array_at(start: int, place: Place) -> NDArray:
+    buffer, layout = place
+    memory = pools.bytes_at(start - layout.offset * buffer.dtype.itemsize, buffer.nbytes, None)
+    return layout.of(memory.view(buffer.dtype))
+
+
+def assign(outputs: Sequence[Any], results: Sequence[Any]) -> None:
+    for output, result in zip(outputs, results):
+        output[...] = result
 
 
 def on_host(op: ops.Library, inputs: Sequence[Any], line: Line | None) -> Sequence[Any]:

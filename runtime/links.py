@@ -10,22 +10,24 @@ from typing import Any
 from fusee.runtime import support
 from fusee.runtime.support import ffi
 
-INTERRUPTED, NO_MEMORY = 20001, 20002  # as in fusee_nest.h
+RAISED, NO_MEMORY = 20001, 20002  # as in fusee_nest.h
+_LINKED = "int(*)(int64_t *, int64_t *)"
 _thread = threading.local()
 
 
 def _keep(_: type[BaseException], error: BaseException, __: Any) -> None:
+    """What a callback raises waits here until the nest has returned."""
     _thread.raised = error
 
 
 @functools.cache
 def _signal_handlers() -> Any:
-    """Python runs them on entering any function. What one raises waits here until the nest has returned."""
+    """Python runs them on entering any function."""
     return ffi.callback("int(*)(void)", lambda: 0, 1, _keep)
 
 
 def raise_for(status: int) -> None:
-    if status == INTERRUPTED:
+    if status == RAISED:
         raise _thread.__dict__.pop("raised")
     if status == NO_MEMORY:
         raise MemoryError("a parallel loop can't allocate the arrays of its trips")
@@ -46,9 +48,17 @@ class Links:
     def add(self, function: str, words: Sequence[int]) -> None:
         self._links.append(ffi.new("int64_t[]", [support.load().address(function), *words]))
 
+    def add_python(self, run: Callable[[Any], None]) -> None:
+        """`run` takes the words that the nest gives."""
+
+        def linked(_: Any, given: Any) -> int:
+            run(given)
+            return 0
+
+        self._links.append(ffi.new("int64_t[]", [self._callback(linked)]))
+
     def surround_last(self, before: Callable[[], None], after: Callable[[], None]) -> None:
-        link = self._links[-1]
-        function = ffi.cast("int(*)(int64_t *, int64_t *)", link[0])
+        function = ffi.cast(_LINKED, self._links[-1][0])
 
         def surrounded(own: Any, given: Any) -> int:
             before()
@@ -56,8 +66,11 @@ class Links:
             after()
             return int(status)
 
-        self._callbacks.append(ffi.callback("int(*)(int64_t *, int64_t *)", surrounded))
-        link[0] = address_of(self._callbacks[-1])
+        self._links[-1][0] = self._callback(surrounded)
+
+    def _callback(self, function: Callable[[Any, Any], int]) -> int:
+        self._callbacks.append(ffi.callback(_LINKED, function, RAISED, _keep))
+        return address_of(self._callbacks[-1])
 
     @functools.cached_property
     def address(self) -> int:

@@ -116,12 +116,13 @@ def bytes_at(address: int, nbytes: int, owner: object, writeable: bool = True) -
 
 class _Lease:
     __slots__ = ("block", "give")
+    suppress = contextlib.suppress
 
     def __init__(self, block: Block) -> None:
         self.block, self.give = block, pageable.give
 
     def __del__(self) -> None:
-        with contextlib.suppress(Exception):  # the interpreter may be shutting down
+        with self.suppress(Exception):  # the interpreter may be shutting down, and the module's names gone
             self.give(self.block)
 
 

@@ -6,6 +6,7 @@ between launches. That is why the GPU needs a C compiler too.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.plan.interfaces import arguments_of_launch
 from fusee.ir.plan.steps import Call, Choose, Launch, Nest, Place, Plan, Product, Repeat, Step, Transfer, walk
-from fusee.runtime import devices, matmul, support
+from fusee.runtime import devices, entries, library, matmul, support
 from fusee.runtime.links import Links
 from fusee.runtime.machines import CpuKernel, CpuNest, GpuKernel, Loaded, PythonKernel
 from fusee.runtime.slots import Instruction, Operand, Slot, SlotLayout
@@ -218,11 +219,18 @@ class Table:
                 assert isinstance(kernel, CpuKernel)
                 links.add("fz_linked_kernel", [kernel.address])
             else:
-                words = self._blas_words(step, [0, 0, 0])
-                links.add("fz_linked_product", [len(words), *words])
+                self._link_call(links, step)
             if self._stopwatch and step not in threaded and not isinstance(step, Repeat):
                 links.surround_last(*(mark.run for mark in self._stopwatch(step)))
         return links
+
+    def _link_call(self, links: Links, step: Call) -> None:
+        if isinstance(step, Product) and (words := self._blas_words(step, [0, 0, 0])):
+            links.add("fz_linked_product", [len(words), *words])
+        elif words := entries.words_of(step):
+            links.add("fz_linked_entry", words)
+        else:
+            links.add_python(functools.partial(library.run_at, step))
 
     def _blas_words(self, step: Call, pointers: Sequence[Any]) -> list[Any]:
         """Nothing if NumPy has no BLAS that takes it."""
@@ -236,9 +244,9 @@ class Table:
         dtype, pointers = step.outputs[0].buffer.dtype, list(map(self.start_of, (*step.inputs, *step.outputs)))
         if step.device != "cpu":
             self.uses_cublas = True
-            library: list[Operand | int] = [*matmul.cublas_functions(dtype), (Slot.CUBLAS, 0), (Slot.STREAM, 0), 0]
+            cublas: list[Operand | int] = [*matmul.cublas_functions(dtype), (Slot.CUBLAS, 0), (Slot.STREAM, 0), 0]
             dimensions = matmul.dimensions(*(x.layout for x in step.inputs))
-            self._call("fz_cublas", *library, dtype.itemsize, dtype.kind == "c", *pointers, *dimensions)
+            self._call("fz_cublas", *cublas, dtype.itemsize, dtype.kind == "c", *pointers, *dimensions)
         elif words := self._blas_words(step, pointers):
             self._call("fz_blas", *words)
         else:

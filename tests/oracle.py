@@ -7,6 +7,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
+import fusee
+
 
 def ramp(*shape, dtype=np.float64):
     """1, 2, 3, ... in the given shape."""
@@ -66,7 +68,9 @@ def check_calls(make, compile_, **tolerance):
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for n, (plain_args, args) in enumerate(zip(plain_calls, calls)):
-            want, got = _outcome(plain, plain_args), _outcome(compiled, args)
+            with fusee.disable_jit():
+                want = _outcome(plain, plain_args)
+            got = _outcome(compiled, args)
             if isinstance(want, Exception):
                 assert isinstance(got, type(want)), f"call {n}: no {type(want).__name__}"
                 continue
@@ -80,7 +84,7 @@ def check_calls(make, compile_, **tolerance):
 
 def check(jit, function, *args, **tolerance):
     """One call, on copies of `args`, which NumPy must not refuse."""
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"), fusee.disable_jit():
         function(*copy.deepcopy(args))
     check_calls(lambda: (function, [copy.deepcopy(args)]), jit, **tolerance)
 

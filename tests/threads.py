@@ -13,7 +13,18 @@ from fusee.runtime.support import ffi
 
 SMALL = {"largest_copied_carry": 2, "largest_local": 8}
 EAGER = Tuning(
-    Cpu(chunk_work=1, fewest_parallel_trips=2, most_stack_bytes=32, largest_inline_kernel=6, **SMALL), Gpu(**SMALL)
+    Cpu(
+        chunk_work=1,
+        fewest_parallel_trips=2,
+        most_stack_bytes=32,
+        largest_inline_kernel=6,
+        lockstep_lanes=4,
+        fewest_busy_lanes=2,
+        fewest_lockstep_trips=2,
+        fewest_lockstep_tasks=1,
+        **SMALL,
+    ),
+    Gpu(**SMALL),
 )
 
 

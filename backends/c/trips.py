@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
 from fusee.backends.c.spelling import stays_scalar, strip_function
 from fusee.ir.dtypes import I64
 from fusee.ir.kernel.expr import Apply, Branch, Const, Dynamic, Expr, IndexValue, Load, Parameter, in_order
-from fusee.ir.kernel.kernel import Store
 from fusee.ir.kernel.legalise import legalise
 from fusee.ir.plan.nesting import work_of
-from fusee.ir.plan.steps import Choose, Launch, Repeat, Step
+from fusee.ir.plan.steps import Body, Choose, Launch, Repeat, Step, walk
 from fusee.ir.targets.cpu import Cpu
 
 
@@ -20,35 +20,52 @@ def runs_in_lanes(loop: Repeat, cpu: Cpu) -> bool:
 
 
 def is_straight(loop: Repeat, cpu: Cpu) -> bool:
-    """Whether a trip is scalar arithmetic with no branch, in which each access moves by a short stride."""
-    launches = [step for step in loop.body.steps if isinstance(step, Launch) and step.is_inline]
-    if len(launches) < len(loop.body.steps) or any(buffer.size > cpu.largest_cached for buffer in loop.body.locals):
+    """Whether a trip is scalar arithmetic, in which each access moves by a short stride."""
+    if not is_arithmetic(loop.body, cpu, 1):
         return False
-    steps = _Steps(loop)
-    for kernel in (legalise(launch.kernel) for launch in launches):
-        if kernel.axes or kernel.has_checks or any(store.mask for store in kernel.stores):
+    strides = Strides(loop)
+    strides.note_steps(loop.body.steps)
+    for access in (x for step in walk(loop.body.steps) if isinstance(step, Launch) for x in step.kernel.accesses):
+        stride = strides.of(access.address)
+        if stride is None or abs(stride) > (0 if access.buffer in loop.body.locals else cpu.shuffled_stride):
             return False
-        if any(isinstance(expr, Branch) or strip_function(expr) or stays_scalar(expr) for expr in kernel.exprs):
-            return False
-        for access in kernel.accesses:
-            step = steps.of(access.address)
-            if step is None or abs(step) > (0 if access.buffer in loop.body.locals else cpu.shuffled_stride):
-                return False
-        steps.note_stores(kernel.stores)
     return True
 
 
-class _Steps:
+def is_arithmetic(body: Body, cpu: Cpu, largest_kernel: int) -> bool:
+    """Whether vector instructions can do it all, taking both arms of each branch."""
+    for step in walk(body.steps):
+        if isinstance(step, Choose):
+            light, heavy = sorted(work_of(arm.steps) for arm in step.bodies)
+            if heavy - light > cpu.most_speculated:
+                return False
+        elif not isinstance(step, Launch) or step.kernel.size > largest_kernel or not _has_instructions(step):
+            return False
+    return all(buffer.size <= cpu.largest_cached for buffer in body.locals)
+
+
+def _has_instructions(launch: Launch) -> bool:
+    kernel = legalise(launch.kernel)
+    if not launch.is_inline or kernel.has_checks or kernel.controls or any(store.mask for store in kernel.stores):
+        return False
+    return not any(isinstance(expr, Branch) or strip_function(expr) or stays_scalar(expr) for expr in kernel.exprs)
+
+
+class Strides:
     """How far an integer moves from one trip to the next, or None if that isn't a constant."""
 
     def __init__(self, loop: Repeat) -> None:
         self.counter = loop.counter
-        self.written = {buffer for step in loop.body.steps for buffer in step.writes}
+        self.written = {buffer for step in walk(loop.body.steps) for buffer in step.writes}
         self.stored: dict[object, int | None] = {}
         self.known: dict[Expr, int | None] = {}
 
-    def note_stores(self, stores: Sequence[Store]) -> None:
-        self.stored |= {store.buffer: self.of(store.value) for store in stores if store.buffer.size == 1}
+    def note_steps(self, steps: Sequence[Step]) -> None:
+        """Follows integers through the scalars that are written once in each trip."""
+        writers = collections.Counter(buffer for step in walk(steps) for buffer in step.writes)
+        for store in (store for step in steps if isinstance(step, Launch) for store in step.kernel.stores):
+            if store.buffer.size == writers[store.buffer] == 1:
+                self.stored[store.buffer] = self.of(store.value)
 
     def of(self, expr: Expr) -> int | None:
         for inner in in_order([expr], lambda each: () if each in self.known else each.args):
@@ -75,11 +92,6 @@ class _Steps:
             case Apply(function="multiply", args=[Const() as factor, _] | [_, Const() as factor]) if expr.dtype == I64:
                 return sum(steps) * int(factor.value)
         return None
-
-
-def polls(loop: Repeat, cpu: Cpu) -> bool:
-    """A loop in lanes writes an element in each trip, so its arrays bound it."""
-    return work_of([loop]) > cpu.work_between_polls and not runs_in_lanes(loop, cpu)
 
 
 def uncounted_work(steps: Sequence[Step], cpu: Cpu) -> float:

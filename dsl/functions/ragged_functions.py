@@ -293,6 +293,43 @@ def _running(function: Callable[..., Any], a: Ragged, axis: Any = None, dtype: A
 FUNCTIONS[np.cumsum], FUNCTIONS[np.cumprod] = (functools.partial(_running, each) for each in (np.cumsum, np.cumprod))
 
 
+# Sorting
+
+
+def _sorted_padding(function: Callable[..., Any], a: Ragged, axis: int, **options: Any) -> Any:
+    """The padding is made to sort last."""
+    dimensions = a.dimensions
+    mask = live_mask([each if n == axis % a.ndim else capacities([each])[0] for n, each in enumerate(dimensions)])
+    last = a.dtype.type(dtypes.sorts_last(a.dtype))
+    return function(a.padded() if mask is None else np.where(mask, a.padded(), last), axis, **options)
+
+
+def _sorting(function: Callable[..., Any], is_always_stable: bool) -> Callable[..., Any]:
+    def sort(a: Ragged, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
+        if axis is None and a.ndim > 1:
+            return function(lift(a), None, kind, stable=stable)
+        options = {"kind": "stable"} if is_always_stable else {"kind": kind, "stable": stable}
+        return with_dimensions(_sorted_padding(function, a, axis or 0, **options), a.dimensions)
+
+    return sort
+
+
+FUNCTIONS[np.sort], FUNCTIONS[np.argsort] = _sorting(np.sort, False), _sorting(np.argsort, True)
+
+
+@_takes(np.median)
+def _median(a: Ragged, axis: Any = None) -> Any:
+    if (axis is None and a.ndim > 1) or np.ndim(axis):
+        return np.median(lift(a), axis)
+    axis = normalize_axis_index(axis or 0, a.ndim)
+    samples, count = np.moveaxis(_sorted_padding(np.sort, a, axis), axis, 0), a.shape[axis]
+    dtype = a.dtype if dtypes.is_inexact(a.dtype) else F64
+    ranks = ((count - 1) // 2, count // 2, count - 1)
+    low, high, last = (converted(samples[np.maximum(rank, 0)], np.result_type(dtype, F32)) for rank in ranks)
+    middle = np.where(np.isnan(last) | (count == 0), np.nan, np.where(count % 2 == 1, low, (low + high) / 2))
+    return with_dimensions(converted(middle, dtype)[()], [each for n, each in enumerate(a.dimensions) if n != axis])
+
+
 # Products
 
 

@@ -36,3 +36,8 @@ class Buffer:
 
     def __repr__(self) -> str:
         return self.label or f"<{self.role} {self.dtype.name}[{self.size}]>"
+
+    def shares_arena_with(self, other: Buffer) -> bool:
+        if self is other or not (self.is_in_arena and other.is_in_arena) or self.device != other.device:
+            return False
+        return max(self.offset, other.offset) < min(self.offset + self.nbytes, other.offset + other.nbytes)

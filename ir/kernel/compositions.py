@@ -15,7 +15,7 @@ import numpy as np
 
 from fusee.ir import dtypes
 from fusee.ir.dtypes import BOOL, F16, F32, F64, I32, I64, U16, U32, U64, DType
-from fusee.ir.kernel.expr import Expr, IndexValue
+from fusee.ir.kernel.expr import Const, Expr, IndexValue
 
 
 def _operator(name: str, flipped: bool = False) -> Callable[[Value, Any], Value]:
@@ -151,14 +151,24 @@ def _rounds_up(rest: Value, b: Value) -> Value:
     return rest.not_equal(0) & ((rest < 0) ^ (b < 0))
 
 
+def _low_zeros(b: Value) -> int:
+    """Of a constant power of two, by which a shift or a mask divides as Python does. Zero for anything else."""
+    number = int(b.expr.value) if isinstance(b.expr, Const) and b.dtype.kind == "i" else 0
+    return number.bit_length() - 1 if number > 0 and number.bit_count() == 1 else 0
+
+
 @composes("floor_divide", "i")
 def _signed_floor_divide(a: Value, b: Value) -> Value:
+    if bits := _low_zeros(b):
+        return a.shift_right(bits)
     floor = a.quotient(_safe_divisor(b)) - _rounds_up(a.fmod(b), b).convert(a.dtype)
     return b.equal(0).choose(0, b.equal(-1).choose(-a, floor))
 
 
 @composes("remainder", "if")
 def _remainder(a: Value, b: Value) -> Value:
+    if bits := _low_zeros(b):
+        return a & (1 << bits) - 1
     rest = a.fmod(b)
     floored = _rounds_up(rest, b).choose(rest + b, rest)
     return rest.equal(0).choose(b.const(0).copysign(b), floored) if a.dtype.kind == "f" else floored

@@ -2,7 +2,7 @@
 
 from fusee.ir.ops.elementwise import Assert, Barrier, Cast, Copy, Elementwise, Length, Pack, StopGradient, Transfer
 from fusee.ir.ops.extents import InRange, Live, Span
-from fusee.ir.ops.library import Library, Print, Result
+from fusee.ir.ops.library import Entry, Library, Print, Result
 from fusee.ir.ops.products import Matmul
 from fusee.ir.ops.reductions import Cumulative, Reduce
 from fusee.ir.ops.sources import Constant, Empty, Input, Iota, Parameter, Trip
@@ -18,6 +18,7 @@ __all__ = [
     "Cumulative",
     "Elementwise",
     "Empty",
+    "Entry",
     "Gather",
     "InRange",
     "Input",

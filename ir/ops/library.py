@@ -94,6 +94,33 @@ class Print(Library):
 
 
 @dataclass(frozen=True)
+class Entry(Library):
+    """One of the C functions behind NumPy's function at `path`. Its last result says whether it failed."""
+
+    function: np.ufunc | str  # a generalised ufunc, or a kind of sort, which takes rows and how much of each to sort
+    in_place: bool  # the first result is what it leaves in a copy of the first operand
+
+    def takes_window(self, layout: Layout) -> bool:
+        return layout.is_contiguous
+
+    @property
+    def may_raise(self) -> bool:
+        return False
+
+    def call(self, namespace: Any, *inputs: Any) -> tuple[Any, ...]:
+        if isinstance(self.function, str):
+            (rows, length), result = inputs, np.empty(*self.types[0])
+            result[..., :length] = getattr(np, self.path)(rows[..., :length], kind=self.function)
+            return result, 0
+        failures: list[int] = []
+        copies = [x.copy() for x in inputs[: self.in_place]]
+        outputs = tuple(np.empty(*each) for each in self.types[self.in_place : -1])
+        with np.errstate(all="ignore", invalid="call", call=lambda *_: failures.append(1)):
+            self.function(*copies, *inputs[self.in_place :], out=outputs)
+        return *copies, *outputs, len(failures)
+
+
+@dataclass(frozen=True)
 class Result(Op):
     """One result of a node that has several."""
 

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from typing import TypeAlias
 
+import numpy as np
+
 from fusee.ir import dtypes, ops
 from fusee.ir.graph import Graph, Node
 from fusee.ir.layout import axes_of, coordinate_map
@@ -41,10 +43,10 @@ class Demand:
         own, operand = self._needed.get(node, {}), node.inputs[position]
         match op := node.op:
             case ops.Assert():
-                return _outside_is(node.inputs[0], True) if operand.shape else {}
+                return outside_is(node.inputs[0], True) if operand.shape else {}
             case ops.Reduce():
                 kept = [axis for axis in range(len(operand.shape)) if axis not in op.axes]
-                ignored = _outside_is(operand, dtypes.identity(op.combine, node.dtype))
+                ignored = outside_is(operand, dtypes.identity(op.combine, node.dtype))
                 return {kept[axis]: length for axis, length in own.items()} | {
                     a: ignored[a] for a in op.axes if a in ignored
                 }
@@ -56,6 +58,8 @@ class Demand:
                 return {base: own[axis] for base, axis in _same_axes(node, op).items() if axis in own}
             case ops.Elementwise() if op.function.name == "where" and position == 1 and operand.shape:
                 return own | _live_part(node.inputs[0])
+            case ops.Entry(function=str()) if position == 0 and isinstance(node.inputs[1].op, ops.Length):
+                return {len(operand.shape) - 1: node.inputs[1]}
             case ops.Cumulative():
                 return own
         return own if op.is_pointwise and operand.shape else {}
@@ -84,24 +88,29 @@ def _live_part(mask: Node) -> Lengths:
     return {}
 
 
-def _outside_is(node: Node, value: object) -> Lengths:
+def outside_is(node: Node, value: object) -> Lengths:
     """Past these lengths every element equals `value`."""
     match op := node.op:
         case ops.Span() if op.extent == value:
             return {0: node.inputs[2]}
         case ops.View():
-            return _through_view(node, op, _outside_is(node.inputs[0], value))
+            return _through_view(node, op, outside_is(node.inputs[0], value))
         case ops.Copy():
-            return _outside_is(node.inputs[0], value)
+            return outside_is(node.inputs[0], value)
         case ops.Cast() if not op.bits and value in (0, 1):
-            return _outside_is(node.inputs[0], value)
-        case ops.Elementwise() if op.function.name == "where" and uniform_value(node.inputs[2]) == value:
+            return outside_is(node.inputs[0], value)
+        case ops.Elementwise() if op.function.name == "where" and _is_all(node.inputs[2], value):
             return _live_part(node.inputs[0])
     return {}
+
+
+def _is_all(node: Node, value: object) -> bool:
+    uniform = uniform_value(node)
+    return uniform is not None and np.array_equal(uniform, value, equal_nan=True)
 
 
 def _dropped(update: Node, op: ops.Update) -> Lengths:
     lengths: Lengths = {}
     for index, extent in zip(update.inputs[2:], op.layout.shape):
-        lengths |= _outside_is(index, extent)
+        lengths |= outside_is(index, extent)
     return lengths

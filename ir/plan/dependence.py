@@ -12,12 +12,11 @@ from typing import NamedTuple
 
 from fusee.ir import ops
 from fusee.ir.control import Cond, Loop
-from fusee.ir.control.regions import region_of
 from fusee.ir.graph import Graph, Node
-from fusee.ir.index import ZERO, Index
-from fusee.ir.integers import MOST, Integers, Symbol, symbols_of
+from fusee.ir.index import Index
+from fusee.ir.integers import symbols_of
 from fusee.ir.layout import Layout, contiguous, coordinate_map
-from fusee.ir.plan.windows import under_views
+from fusee.ir.plan.unfolding import Unfolded, anywhere
 from fusee.ir.source import Line
 
 
@@ -59,27 +58,11 @@ def dependence_of(loop: Loop) -> Dependence | None:
     return None
 
 
-def _fresh(region: Graph) -> Graph:
-    """Regions may share nodes, which here must each have one meaning."""
-    return region_of(region.inputs, region.inline)
-
-
 class _Analysis:
     def __init__(self, loop: Loop) -> None:
-        self.loop, self.body = loop, _fresh(loop.body)
-        self.origins: dict[Node, Node] = {}
-        self.integers = Integers(self.origins)
-        self.counter = self.integers.declare_counter(self.body.inputs[0], loop.most_trips)
-        self.varying: set[Node] = set()
-        self._mark_varying(self.body, self.body.inputs[: 1 + loop.carried + loop.scanned])
+        self.loop, self.unfolded = loop, Unfolded(loop)
+        self.body, self.counter = self.unfolded.body, self.unfolded.counter
         self.accesses: dict[_Access, Line | None] = {}
-
-    def _mark_varying(self, region: Graph, inputs: Sequence[Node]) -> None:
-        self.varying.update(inputs)
-        for node in region.nodes:
-            is_garbage = isinstance(node.op, ops.Empty)
-            if is_garbage or not self.varying.isdisjoint(node.inputs):
-                self.varying.add(node)
 
     def run(self) -> None:
         for number, (before, after) in enumerate(zip(self.body.inputs[1 : 1 + self.loop.carried], self.body.outputs)):
@@ -116,24 +99,12 @@ class _Analysis:
             self._read_whole([node.inputs[position]], node.line)
             return []
         heirs = [number for number, inherited in op.inherits.items() if inherited == position]
-        for region in map(_fresh, op.regions):
-            inputs = self._bind(node, op, region)
+        for region, inputs, *_ in self.unfolded.inside(node, op):
             versions = self._follow(region, inputs[position])
             if any(region.outputs[number] not in versions for number in heirs):
                 raise _Found("each trip replaces an array that the next one uses", node.line)
             self._read_whole([x for n, x in enumerate(region.outputs) if x in versions and n not in heirs], node.line)
         return heirs
-
-    def _bind(self, node: Node, op: Loop | Cond, region: Graph) -> dict[int, Node]:
-        """The region's input for each operand. Those that don't change in it are taken for the operands themselves."""
-        changing = op.carried + op.scanned if isinstance(op, Loop) else 0
-        inputs = dict(enumerate(region.inputs[1:])) if isinstance(op, Loop) else dict(enumerate(region.inputs, 1))
-        same = {inner: node.inputs[position] for position, inner in inputs.items() if position >= changing}
-        self.origins |= same
-        if isinstance(op, Loop):
-            self.integers.declare_counter(region.inputs[0], op.most_trips)
-        self._mark_varying(region, [x for x in region.inputs if x not in same or same[x] in self.varying])
-        return inputs
 
     def _read_whole(self, arrays: Sequence[Node], line: Line | None = None) -> None:
         for array in arrays:
@@ -147,26 +118,16 @@ class _Analysis:
         if not layout.size:
             return
         along = [self._index(index, extent) for index, extent in zip(indices, layout.shape)]
-        along += [_anywhere(extent) for extent in layout.shape[len(along) :]]
+        along += [anywhere(extent) for extent in layout.shape[len(along) :]]
         coordinates = [
-            self._split(index.substitute(lambda axis: along[axis.key[1]]) if index.is_affine else _anywhere(extent))
+            self._split(index.substitute(lambda axis: along[axis.key[1]]) if index.is_affine else anywhere(extent))
             for index, extent in zip(coordinate_map(layout, array.shape), array.shape)
         ]
         self.accesses.setdefault(_Access(tuple(coordinates), is_write), line)
 
     def _index(self, index: Node, extent: int) -> Index:
-        """Where an index leads, if it is in bounds. A negative one would count from the end."""
-        source = under_views(index)
-        if isinstance(source.op, ops.Span):
-            start, step = (self.integers.form(x) for x in source.inputs[:2])
-            form = None if step.terms else start + _anywhere(source.op.capacity) * step.offset
-        elif source.size == 1:
-            form = self.integers.form(source)
-            is_proved = isinstance(source.op, ops.InRange)
-            form = form if is_proved or 0 <= form.lo <= form.hi <= MOST else None
-        else:
-            form = None
-        return _anywhere(extent) if form is None or not self._says_more(form, extent) else form
+        form = self.unfolded.index(index)
+        return anywhere(extent) if form is None or not self._says_more(form, extent) else form
 
     def _says_more(self, form: Index, extent: int) -> bool:
         """Whether the form is of more use than knowing that it is in bounds."""
@@ -176,7 +137,7 @@ class _Analysis:
     def _split(self, form: Index) -> _Coordinate:
         terms = [term for term in symbols_of(form) if term[0] is not self.counter]
         loose = Index(
-            tuple(term for term in terms if term[0].node is None or term[0].node in self.varying), form.offset
+            tuple(term for term in terms if term[0].node is None or term[0].node in self.unfolded.varying), form.offset
         )
         fixed = Index(tuple(term for term in terms if term not in loose.terms), 0)
         return _Coordinate(form.stride(self.counter), fixed, loose.lo, loose.hi)
@@ -201,7 +162,3 @@ class _Analysis:
                 return True
         travels = [step * self.counter.hi for step in (a.step, -b.step)]
         return lo + sum(min(each, 0) for each in travels) > 0 or hi + sum(max(each, 0) for each in travels) < 0
-
-
-def _anywhere(extent: int) -> Index:
-    return Symbol(0, extent - 1).index if extent > 1 else ZERO

@@ -9,7 +9,7 @@ from fusee.ir import build, dtypes, ops
 from fusee.ir.build import apply
 from fusee.ir.graph import Graph, Node
 from fusee.ir.layout import contiguous
-from fusee.ir.plan import small_matrices
+from fusee.ir.plan import entries, small_matrices
 from fusee.ir.plan.options import Options
 from fusee.ir.plan.products import Products, is_transposed_product
 from fusee.ir.plan.scatters import expand_scatter
@@ -46,9 +46,7 @@ def expand(graph: Graph, options: Options) -> Graph:
                 if node.inputs[-1] not in stored_lengths:  # an input
                     stored_lengths[node.inputs[-1]] = new.add(ops.Length(), inputs[-1])
                 return new.add(node.op, *inputs[:-1], stored_lengths[node.inputs[-1]])
-            case ops.Library() as op if options.in_loop and (
-                results := small_matrices.inlined(new, op, inputs, target)
-            ):
+            case ops.Library() as op if options.in_loop and (results := _without_python(new, op, inputs, target)):
                 inlined[node] = results
                 return node
             case ops.Result(number) if node.inputs[0] in inlined:
@@ -72,6 +70,11 @@ def expand(graph: Graph, options: Options) -> Graph:
     graph.rebuild(new, visit)
     new.writes = {position: final for position, final in new.writes.items() if final.size}  # no kernel is empty
     return new.remove_dead_nodes()
+
+
+def _without_python(graph: Graph, op: ops.Library, inputs: list[Node], target: Target) -> list[Node] | None:
+    inlined = small_matrices.inlined(graph, op, inputs, target)
+    return inlined or (entries.through_entries(graph, op, inputs) if target.calls_numpy else None)
 
 
 def _is_download(x: Node) -> bool:

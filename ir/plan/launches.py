@@ -106,7 +106,9 @@ def _size_lanes(nest: Nest, gpu: Gpu) -> None:
         for b in step.reads
         if b.role == "local" and b.size > 1
     }
-    programs = -(-math.prod(loop.most_trips for loop in nest.parallel_loops) // WARP)
+    # Independent trips write apart, so there are seldom more than elements. Each program takes more if there are.
+    elements = sum(buffer.size for buffer in {buffer for step in nest.steps for buffer in step.writes})
+    programs = -(-min(math.prod(loop.most_trips for loop in nest.parallel_loops), elements) // WARP)
     affordable = gpu.most_scratch_bytes // max(1, WARP * sum(buffer.nbytes for buffer in in_memory))
     nest.programs = max(1, min(programs, gpu.most_lane_programs, affordable))
     nest.scratch = {b: Buffer(b.dtype, b.size * WARP * nest.programs, b.device, note=b.note) for b in in_memory}

@@ -36,6 +36,7 @@ from fusee.ir.plan.steps import (
     Site,
     Step,
     Transfer,
+    walk,
 )
 from fusee.ir.plan.versions import Read, Use, Version, Write
 from fusee.ir.plan.windows import flat_view
@@ -292,6 +293,8 @@ class _Region:
         # The analysis took every copy to be left out. One that isn't is written back whole.
         if not set(loop.shared).isdisjoint(self.shared.unindexed_writes[first_write:]):
             return "each trip writes back a copy of a whole array"
+        if call := next((x for x in walk(loop.body.steps) if isinstance(x, LibraryCall) and x.needs_python), None):
+            return f"Python runs a step, at {call.line}"
         return None
 
     def _rotate(self, loop: Repeat, cycle: Sequence[int], versions: list[Version]) -> list[Version]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.kernel import Kernel, points
 from fusee.ir.kernel.loops import unrolled
-from fusee.ir.plan.steps import Body, Choose, Launch, Nest, Plan, Product, Repeat, Step, walk
+from fusee.ir.plan.steps import Body, Choose, Launch, LibraryCall, Nest, Plan, Product, Repeat, Step, walk
 from fusee.ir.targets.cpu import Cpu
 from fusee.ir.targets.gpu import WARP, Gpu
 
@@ -56,9 +56,7 @@ def work_of(steps: Sequence[Step]) -> float:
 
 
 def _on_cpu(control: Repeat | Choose, cpu: Cpu) -> bool:
-    if outsider := _outsider(control, (Launch, Product)):
-        if isinstance(control, Repeat) and not control.dependence:
-            control.notes.append(f"its trips run one at a time, since a step needs Python, at {outsider.line}")
+    if _outsider(control, (Launch, Product, LibraryCall)):
         return False
     for step in walk([control]):
         if isinstance(step, Launch):

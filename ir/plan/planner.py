@@ -14,7 +14,19 @@ from fusee.ir import verifier as graph_verifier
 from fusee.ir.errors import InvalidIRError
 from fusee.ir.graph import Graph
 from fusee.ir.kernel.builder import Builder
-from fusee.ir.plan import arenas, expand, fusion, launches, lowering, nesting, ownership, splitting, stores
+from fusee.ir.plan import (
+    arenas,
+    expand,
+    fusion,
+    launches,
+    lowering,
+    nesting,
+    ownership,
+    scratch,
+    sinking,
+    splitting,
+    stores,
+)
 from fusee.ir.plan.options import Options
 from fusee.ir.plan.printer import format_plan
 from fusee.ir.plan.steps import Plan
@@ -23,6 +35,8 @@ from fusee.ir.printer import format_graph
 
 # On the function's graph, and on that of each loop and branch as it is lowered.
 GRAPH_PASSES: list[Callable[[Graph, Options], Graph]] = [
+    scratch.privatise_scratch,
+    sinking.sink_indices,
     expand.expand,
     ownership.drop_idle_copies,
     ownership.write_back,

@@ -62,6 +62,11 @@ class Step:
     def may_raise(self) -> bool:
         return False
 
+    @property
+    def may_fail(self) -> bool:
+        """Whether it can write to the error record."""
+        return False
+
 
 @dataclass(eq=False)
 class Launch(Step):
@@ -77,6 +82,10 @@ class Launch(Step):
     @property
     def writes(self) -> Sequence[Buffer]:
         return self.kernel.stored
+
+    @property
+    def may_fail(self) -> bool:
+        return self.kernel.has_checks
 
 
 @dataclass(eq=False)
@@ -114,6 +123,10 @@ class LibraryCall(Call):
     @property
     def may_raise(self) -> bool:
         return self.op.may_raise
+
+    @property
+    def needs_python(self) -> bool:
+        return not isinstance(self.op, ops.Entry)
 
     def describe(self) -> str:
         return self.op.describe()
@@ -202,7 +215,7 @@ class Nest(Step):
 
     @property
     def has_checks(self) -> bool:
-        return any(isinstance(step, Launch) and step.kernel.has_checks for step in self.steps)
+        return any(step.may_fail for step in self.steps)
 
     @property
     def parallel_loops(self) -> list[Repeat]:

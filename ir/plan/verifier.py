@@ -161,11 +161,7 @@ class _DryRun:
     def _overwrite_neighbours(self, stored: Collection[Buffer], loaded: Collection[Buffer]) -> None:
         for buffer in stored:
             for other in itertools.chain(stored, loaded):
-                _require(not _overlap(buffer, other), "{} and {} overlap, and one step uses both", buffer, other)
-            self.held = {other: version for other, version in self.held.items() if not _overlap(buffer, other)}
-
-
-def _overlap(a: Buffer, b: Buffer) -> bool:
-    if a is b or not (a.is_in_arena and b.is_in_arena) or a.device != b.device:
-        return False
-    return max(a.offset, b.offset) < min(a.offset + a.nbytes, b.offset + b.nbytes)
+                _require(
+                    not buffer.shares_arena_with(other), "{} and {} overlap, and one step uses both", buffer, other
+                )
+            self.held = {other: version for other, version in self.held.items() if not buffer.shares_arena_with(other)}

@@ -14,6 +14,7 @@ class Cpu(Target):
     vectorises_one_axis: bool = True
     scans_in_blocks: bool = False
     needs_even_stacks: bool = False
+    calls_numpy: bool = True
     longest_library_sum: float = math.inf
 
     short_run: int = 512  # eight cache lines, which is too few for the prefetcher to start
@@ -83,6 +84,13 @@ class Cpu(Target):
     work_between_polls: int = 1 << 22  # additions: some milliseconds at worst, and long enough to hide reading a clock
     largest_cached: int = 16  # elements of a buffer from outside that a nest copies into registers
     most_stack_bytes: int = 1 << 12  # of one of a parallel trip's own buffers: a larger one is on the heap
+    most_speculated: int = 200  # additions by which one arm may outweigh the other, if every lane must take both
+
+    # Trips that take an inner loop together: c/lockstep.py
+    lockstep_lanes: int = 16  # a few vectors, whose steps overlap
+    fewest_busy_lanes: int = 4  # fewer are as quick one by one
+    fewest_lockstep_trips: int = 8  # of the inner loop: fewer don't repay moving each trip's values into lanes
+    fewest_lockstep_tasks: int = 4  # strips of a parallel loop: with fewer, threads gain more than lanes
 
     # Prefetching: c/prefetch.py
     streamed_bytes: int = 1 << 21  # more than the second-level cache holds

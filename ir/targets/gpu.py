@@ -37,6 +37,7 @@ class Gpu(Target):
     vectorises_one_axis: bool = False
     scans_in_blocks: bool = True
     needs_even_stacks: bool = True
+    calls_numpy: bool = False
     longest_library_sum: float = 2**31 - 1  # cuBLAS would sum a longer one in one program
 
     short_run: int = 0  # a warp reads a run of any length in whole sectors

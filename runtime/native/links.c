@@ -15,7 +15,7 @@ static int poll_at(const fz_link *link, int64_t now) {
     static __thread int64_t due;
     if (is_worker || !link[1] || now < due) return 0;
     due = now + POLL_NANOSECONDS;
-    return ((int (*)(void))link[1])() ? FZ_INTERRUPTED : 0;
+    return ((int (*)(void))link[1])() ? FZ_RAISED : 0;
 }
 
 /* link: a function that is true if a signal's handler has raised, or zero. */

@@ -43,25 +43,15 @@ READS = {
     "stretched": lambda a, x, i: (x[i : i + 1] * a[0]).sum() + (x[6:][: i + 1] + x[i:]).sum(),
     "size": lambda a, x, i: a[:i, i:].size + x[i::2].shape[0],
     "indices": lambda a, x, i: x[(a[i, :i] > 0) * 3].sum() + a[[0, 2], :i].sum(),
+    "sorted": lambda a, x, i: np.sort(x[:i]) @ a[0, :i] + np.argsort(x[i:]) @ x[i:] + np.sort(a[i:, :2], 0)[0, 1],
+    "median": lambda a, x, i: np.median(x[i:]) + np.median(a[: i + 1, i:], 0).sum() + np.isnan(np.median(x[:i])),
     "any": lambda a, x, i: (x[:i] > 0).all() + 2 * (x[i + 1 :] > 0).any(),
 }
 
 
 @pytest.mark.parametrize("name", READS)
 def test_reading(name, jit):
-    check(jit, plain(each_row(READS[name])), sample(7, 7, dtype="f8"), sample(7, dtype="f8"))
-
-
-def plain(function):
-    """`check` runs it without jit too, where its loops must be Python's."""
-
-    def run(*args):
-        if isinstance(args[0], np.ndarray):
-            with fusee.disable_jit():
-                return function(*args)
-        return function(*args)
-
-    return run
+    check(jit, each_row(READS[name]), sample(7, 7, dtype="f8"), sample(7, dtype="f8"))
 
 
 def assigning(statement):
@@ -90,7 +80,7 @@ WRITES = [
 
 @pytest.mark.parametrize("statement", WRITES)
 def test_writing(statement, jit):
-    check(jit, plain(assigning(statement)), sample(7, 7, dtype="f8") + 3 * np.eye(7), sample(7, dtype="f8"))
+    check(jit, assigning(statement), sample(7, 7, dtype="f8") + 3 * np.eye(7), sample(7, dtype="f8"))
 
 
 @pytest.mark.parametrize("step", [1, 2, -1, -3, None])
@@ -131,7 +121,7 @@ def test_a_window_that_fits_is_an_ordinary_array(jit):
         fori_loop(0, 5, lambda i, _: medians.__setitem__(i, np.median(x[i : i + 3])), None)
         return medians, np.sort(x[k[0] : k[0] + 3])
 
-    check(jit, plain(f), sample(7, dtype="f8"), np.array([2]))
+    check(jit, f, sample(7, dtype="f8"), np.array([2]))
 
 
 def test_python_cannot_have_the_length():

@@ -108,7 +108,16 @@ class _Writer:
         return f"{name}[{', '.join(key)}]"
 
     def vector(self, window):
-        forms = ["{x}", "{x}", "{x} + {y}", "{x} * {s}", "{x}[::-1]", "np.where({x} > {y}, {x}, {s})", "np.cumsum({x})"]
+        forms = [
+            "{x}",
+            "{x}",
+            "{x} + {y}",
+            "{x} * {s}",
+            "{x}[::-1]",
+            "np.where({x} > {y}, {x}, {s})",
+            "np.cumsum({x})",
+            "np.sort({x})",
+        ]
         text = self.pick(forms).format(x=self.run(window), y=self.run(window), s=self.element())
         return f"np.astype({text}, {self.dtype})" if "cumsum" in text else text
 

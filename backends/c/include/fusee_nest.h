@@ -9,20 +9,22 @@ typedef int64_t fz_link;
 typedef int fz_linked(fz_link *link, const int64_t *given);
 #define FZ_CALL(link, ...) ((fz_linked *)(link)[0])(link, (const int64_t[]){__VA_ARGS__})
 
-enum { FZ_INTERRUPTED = 20001, FZ_NO_MEMORY };
+enum { FZ_RAISED = 20001, FZ_NO_MEMORY };
 
 /* What the threads that run a loop's trips share. */
 typedef struct {
     int64_t *errors;  /* where the earliest failure goes */
+    int64_t count;
     int64_t earliest; /* the trip that it came from */
     int status, lock;
 } fz_trips;
 
-#define FZ_TRIPS(errors) {errors, INT64_MAX, 0, 0}
+#define FZ_TRIPS(errors, count) {errors, count, INT64_MAX, 0, 0}
 #define FZ_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 
-__attribute__((unused)) static void fz_stop(fz_trips *trips, int status) {
+__attribute__((unused)) static int fz_stop(fz_trips *trips, int status) {
     if (status) __atomic_store_n(&trips->status, status, __ATOMIC_RELAXED);
+    return status;
 }
 
 /* Whether a trip isn't wanted any more: Python would not have reached it. */
@@ -52,6 +54,14 @@ __attribute__((noinline, cold, unused)) static void fz_hand_in(fz_trips *trips, 
     do {                                                                                           \
         failed = errors[0] = 1;                                                                    \
         if (!errors[1 + site] || (report) < errors[1 + site]) errors[1 + site] = (report);         \
+    } while (0)
+
+/* place = mask ? value : place, for a mask of all ones or none. As a choice, it would become a slow masked store. */
+#define FZ_BLEND(bits, place, value, mask)                                  \
+    do {                                                                    \
+        union { __typeof__(place) v; bits u; } new_ = {value}, old = {place}; \
+        old.u ^= (old.u ^ new_.u) & (bits)(mask);                           \
+        place = old.v;                                                      \
     } while (0)
 
 #endif
