@@ -45,3 +45,11 @@ def origin_through_copies(node: Node) -> Node:
     while type((node := origin(node)).op) is ops.Copy:
         node = node.inputs[0]
     return node
+
+
+def first_change(node: Node) -> Node | None:
+    """The earliest value on that way, other than a copy, to take over the memory."""
+    first = None
+    while (link := link_of(node)) or type(node.op) is ops.Copy:
+        first, node = (node, link.operand) if link else (first, node.inputs[0])
+    return first

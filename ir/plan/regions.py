@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fusee.ir import build, ops
 from fusee.ir.control import Cond, Loop
 from fusee.ir.dtypes import I64
 from fusee.ir.graph import Graph, Node, Type, users_of
-from fusee.ir.inheritance import origin_through_copies
+from fusee.ir.inheritance import first_change, origin_through_copies
 from fusee.ir.kernel.expr import LoopCounter
 from fusee.ir.layout import contiguous
+from fusee.ir.plan.windows import box_of
 from fusee.ir.source import Line
 from fusee.ir.targets.target import Target
 
@@ -83,13 +84,30 @@ def one_trip(node: Node, op: Loop, counter: LoopCounter, device: str, target: Ta
     row = trip if op.trips is None else graph.add(ops.InRange(op.trips), trip)
     carries, sequences, invariants = op.split(graph.inputs[:count])
     rows = [graph.add(ops.Gather(contiguous(sequence.shape)), sequence, row) for sequence in sequences]
-    outputs = op.body.inline(graph, [trip, *carries, *rows, *invariants])
+    spares = {first_change(op.body.outputs[n]): graph.inputs[homes[n]] for n in spared if _sweeps_itself(op, n)}
+    outputs = _inlined(graph, op.body, [trip, *carries, *rows, *invariants], spares)
     for position, (stack, value) in enumerate(zip(graph.inputs[count:], outputs[op.carried :]), count):
         graph.writes[position] = graph.add(ops.Update(contiguous(stack.shape)), stack, value, row)
     if is_counted:
         graph.writes[len(homes) - 1] = build.apply(graph, "add", trip, 1)
     _write(graph, homes[: op.carried], outputs[: op.carried])
     return Trip(graph, extras, homes)
+
+
+def _inlined(graph: Graph, body: Graph, arguments: Sequence[Node], spares: Mapping[Node | None, Node]) -> list[Node]:
+    """Some updates leave their operand alone, and write all of their result to a spare array."""
+
+    def visit(node: Node, inputs: list[Node]) -> Node:
+        if node not in spares:
+            return graph.add(node.op, *inputs)
+        whole = contiguous(node.shape)
+        return graph.add(
+            ops.Update(whole), spares[node], graph.add(node.op, graph.add(ops.View(whole), inputs[0]), inputs[1])
+        )
+
+    line, new = graph.line, body.replay(graph, arguments, visit)
+    graph.line = line
+    return [new[node] for node in body.outputs]
 
 
 def _may_rotate(region: Graph) -> bool:
@@ -116,7 +134,24 @@ def _moves(op: Loop, target: Target) -> tuple[dict[int, int], list[int]]:
         homes[number] = next(free)
     users = users_of(op.body.nodes)
     spared = [number for number in staying if _is_read_elsewhere(before[number], users)]
+    spared += [number for number in large if _sweeps_itself(op, number) and homes[number] == number]
     return {number: home for number, home in homes.items() if home != number}, spared
+
+
+def _sweeps_itself(op: Loop, number: int) -> bool:
+    """Whether a carry's first update rewrites most of it from other parts of it, which in place takes two passes."""
+    array, update = op.body.inputs[1 + number], first_change(op.body.outputs[number])
+    if not update or origin_through_copies(update) is not array or not isinstance(update.op, ops.Update):
+        return False
+    layout = update.op.layout
+    if update.inputs[2:] or 2 * layout.size <= array.size or not box_of(layout, array.shape):
+        return False
+    sources = {update.inputs[1]}
+    for node in reversed(op.body.nodes):
+        if node in sources and (node.op.is_pointwise or isinstance(node.op, (ops.View, ops.Concatenate))):
+            sources.update(node.inputs)
+    views = [x.op.layout for x in sources if isinstance(x.op, ops.View) and origin_through_copies(x.inputs[0]) is array]
+    return any(view != layout and 2 * view.size > array.size for view in views)
 
 
 def _is_read_elsewhere(array: Node, users: dict[Node, list[Node]]) -> bool:

@@ -15,7 +15,7 @@ from fusee.ir.control.regions import region_of
 from fusee.ir.dtypes import I64
 from fusee.ir.graph import Graph, Node, users_of
 from fusee.ir.index import ZERO, Index
-from fusee.ir.inheritance import link_of, origin
+from fusee.ir.inheritance import first_change, origin
 from fusee.ir.layout import Layout
 from fusee.ir.plan.dependence import dependence_of
 from fusee.ir.plan.options import Options
@@ -170,7 +170,7 @@ class _Filling:
         """A guess at how much each trip adds to the prefix, from the first write that it makes."""
         assert inner.counter
         counters, value, start = [inner.counter], inner.region.outputs[position], None
-        while first := _first_change(value):
+        while first := first_change(value):
             if isinstance(first.op, ops.Update):
                 start = (self._run_written(first, first.op) or (None,))[0]
             if not isinstance(first.op, ops.Result) or not isinstance(loop := first.inputs[0].op, Loop):
@@ -185,14 +185,6 @@ class _Filling:
         ):
             return 0
         return max(start.stride(inner.counter), 0)
-
-
-def _first_change(value: Node) -> Node | None:
-    """Of those that led to it from one of its region's inputs."""
-    first = None
-    while (link := link_of(value)) or type(value.op) is ops.Copy:
-        first, value = (value, link.operand) if link else (first, value.inputs[0])
-    return first
 
 
 def _shorter(a: Index, b: Index) -> Index:

@@ -288,7 +288,12 @@ OTHERS = {
     "eigh": lambda a: (*np.linalg.eigh(a, "U"), np.linalg.eigvalsh(a)),
     "eig": lambda a: (*np.linalg.eig(a + 0j), np.linalg.eigvals(a + 0j)),
     "svd": lambda a: (*np.linalg.svd(a[2:]), *np.linalg.svd(a[:, 3:], False), np.linalg.svd(a, compute_uv=False)),
-    "qr": lambda a: (*np.linalg.qr(a[:, 2:]), *np.linalg.qr(a[:, 3:], "complete"), *np.linalg.qr(a[2:]), np.linalg.qr(a, "r")),
+    "qr": lambda a: (
+        *np.linalg.qr(a[:, 2:]),
+        *np.linalg.qr(a[:, 3:], "complete"),
+        *np.linalg.qr(a[2:]),
+        np.linalg.qr(a, "r"),
+    ),
     "fft": lambda a: (np.fft.fft(a, 5, 0), np.fft.ifft(a, norm="ortho"), np.fft.fft2(a, norm="forward")),
     "rfft": lambda a: (np.fft.rfft(a.real, 7), np.fft.rfft2(a.real), np.fft.irfft2(a + 0j), np.fft.irfft(a + 0j, 9)),
     "sort": lambda a: (np.sort(a), np.sort(a.real > 0, 0), np.argsort(a, 0, stable=True), np.argsort(a[0].real)),
@@ -339,7 +344,10 @@ def test_a_step_in_python_keeps_its_place_and_may_raise(capsys):
             x[i] = np.partition(x, 2)[2] + i
             fusee.debug_print("{}", i)
 
-    assert "Python runs a step" in fusee.jit(lambda x: each(0, 9)(lambda i: fusee.debug_print("{}", x[i]))).lower(ramp(9)).explain()
+    assert (
+        "Python runs a step"
+        in fusee.jit(lambda x: each(0, 9)(lambda i: fusee.debug_print("{}", x[i]))).lower(ramp(9)).explain()
+    )
     with pytest.raises(IndexError, match="index 4 "):
         fusee.jit(f)(ramp(4))
     assert capsys.readouterr().out.split() == ["0", "1", "2", "3"]
