@@ -36,6 +36,7 @@ from fusee.ir.kernel.legalise import legalise, storage_type
 from fusee.ir.kernel.schedule import schedule
 from fusee.ir.kernel.statements import If, Statement, Sweep, is_inline
 from fusee.ir.kernel.verifier import verify
+from fusee.ir.plan.steps import Nest
 from fusee.ir.targets.gpu import WARP
 
 NO_SITE = 2**31 - 1  # in a lane that hasn't failed
@@ -53,16 +54,10 @@ def _length(buffer: Buffer) -> int:
 class LanePrinter:
     """A buffer is in registers, in the caller's memory, or in scratch memory where the lanes' elements alternate."""
 
-    def __init__(
-        self, writer: Writer, names: Mapping[Buffer, str], scratch: Mapping[Buffer, Buffer], fast_math: bool
-    ) -> None:
-        self.writer, self.line, self.names, self.scratch, self.fast_math = (
-            writer,
-            writer.line,
-            names,
-            scratch,
-            fast_math,
-        )
+    def __init__(self, writer: Writer, names: Mapping[Buffer, str], nest: Nest, fast_math: bool) -> None:
+        self.writer, self.line, self.names, self.fast_math = writer, writer.line, names, fast_math
+        self.scratch = nest.scratch
+        self._alternates = bool(nest.parallel_loops)  # one lane's scratch may change places with the caller's memory
         self.pointers: dict[Buffer, str] = {}  # for those that aren't at their own name
         self._in_registers: set[Buffer] = set()
         self._constants: dict[str, str] = {}
@@ -105,7 +100,7 @@ class LanePrinter:
         return self.pointers.get(buffer, self.names[buffer])
 
     def _place(self, buffer: Buffer, address: str) -> str:
-        offset = f"{address} * {WARP}" if buffer in self.scratch else address
+        offset = f"{address} * {WARP}" if buffer in self.scratch and self._alternates else address
         return f"{self.start_of(buffer)} + ({offset} + {self._constant(I64.type(0), _LANES)})"
 
     def element(self, buffer: Buffer, position: int, mask: str) -> str:

@@ -61,7 +61,7 @@ class _NestPrinter:
         self.names = buffer_names([*self.interface.buffers, *(buffer for body in bodies for buffer in body.locals)])
         self.writer = Writer(braces=False)
         self.line, self.block = self.writer.line, self.writer.block
-        self.lanes = LanePrinter(self.writer, self.names, nest.scratch, fast_math)
+        self.lanes = LanePrinter(self.writer, self.names, nest, fast_math)
         self.has_checks = nest.has_checks
 
     def print(self) -> None:
@@ -196,8 +196,9 @@ class _NestPrinter:
             if self.nest.sites and loop.most_trips > self.gpu.trips_between_polls:
                 with self.block(f"if {trip} % {self.gpu.trips_between_polls} == 0"):
                     self._give_up_if_moot(running)
-                    if not loop.condition:
-                        self.line(f"{most} = tl.max(tl.where({running}, {count}, 0))")
+            if self.nest.sites and not loop.condition and loop.most_trips > self.gpu.trips_between_votes:
+                with self.block(f"if {trip} % {self.gpu.trips_between_votes} == 0"):
+                    self.line(f"{most} = tl.max(tl.where({running}, {count}, 0))")
 
     def _rotate(self, loop: Repeat, running: str) -> None:
         for rotation in loop.rotations:

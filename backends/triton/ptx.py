@@ -93,6 +93,8 @@ def _run_stages(function: Any, job: Job) -> Ptx:
     module = source.make_ir(
         target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
     )
+    if [side.block for side in job.kernel.blocks.sides] == [WARP]:  # a thread has one element, in any layout
+        backend.make_ttgir = workarounds.without_coalescing(backend.make_ttgir)
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, source.language)
     metadata = {"target": target, **vars(options)}

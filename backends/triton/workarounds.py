@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 import traceback
 from collections.abc import Callable
+from types import FunctionType, SimpleNamespace
+from typing import Any
 
 from fusee.ir.dtypes import F32
 from fusee.ir.kernel.expr import Apply, Const
@@ -55,3 +57,11 @@ def scan_of_shared_row(terms: str, combine: str, either: str, define: Callable[[
 def is_worth_retrying(error: Exception) -> bool:
     """Python 3.11's `ast.parse`, which Triton calls, fails if a garbage collection lets another thread parse too."""
     return "AST constructor recursion depth mismatch" in "".join(traceback.format_exception(error))
+
+
+def without_coalescing(make_ttgir: Any) -> Any:
+    """A copy of Triton's stage that skips one pass. In 3.9 its time grows much faster than a kernel."""
+    passes = make_ttgir.__globals__["passes"]
+    ttgpuir = SimpleNamespace(**vars(passes.ttgpuir) | {"add_coalesce": lambda manager: None})
+    names = make_ttgir.__globals__ | {"passes": SimpleNamespace(**vars(passes) | {"ttgpuir": ttgpuir})}
+    return FunctionType(make_ttgir.__code__, names)

@@ -116,7 +116,12 @@ def _eager_pullback(fun: Function, primals: Any, result: Any, has_aux: bool) -> 
 
     pull = jit(lambda args, cotangent: vjp(fun, *args, has_aux=has_aux)[1](cotangent))
     lowered = pull.lower(primals, uniform(result))
-    return lambda cotangent: lowered.compile()(primals, cotangent if context.active_trace() else uniform(cotangent))
+
+    def pullback(cotangent: Any) -> Any:
+        with modes.changed(jit_disabled=False):  # a derivative has no plain form
+            return lowered.compile()(primals, cotangent if context.active_trace() else uniform(cotangent))
+
+    return pullback
 
 
 def _of_argnums(fun: Function, argnums: Any, rule: Callable[[Function, list[Any]], Any]) -> Function:

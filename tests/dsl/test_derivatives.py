@@ -154,7 +154,7 @@ def test_every_op_has_a_program(monkeypatch):
         fusee.jit(derivative).lower(point(0))
     # These have no operands, are abstract, or are made only by differentiation itself.
     exempt = {Op, ops.sources.Source, ops.windows.Windowed, ops.Parameter, ops.Barrier, derivatives.Pullback}
-    exempt |= {ops.Length, ops.Pack, ops.Trip}  # only planning adds them
+    exempt |= {ops.Entry, ops.Length, ops.Pack, ops.Trip}  # only planning adds them
     floats = {name for name, function in FUNCTIONS.items() if "f" in function.kinds} - {"complex"}
     assert (subclasses(Op) - exempt | floats | set(library_rules.JVPS)) - seen == set()
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import triton
 from oracle import check, check_calls, ramp, sample
+from threads import eager_threads
 
 import fusee
 from fusee.backends.triton import compiler
@@ -223,3 +224,12 @@ def test_a_number_argument_bounds_a_slice_beside_a_counter(jit):
         return fusee.fori_loop(0, 5, lambda i, total: total + x[-1 - i : n].sum(), x[0]), np.result_type(n).itemsize
 
     check(jit, f, ramp(5), 4)
+
+
+def test_a_short_array_changes_places_with_a_spare(jit):
+    def shift(i, w):
+        w[1:-1] = w[2:] + w[:-2]
+        return w
+
+    with eager_threads():
+        check(jit, lambda w: fusee.fori_loop(0, 5, shift, w), ramp(6))

@@ -18,6 +18,7 @@ from fusee.ir.targets.gpu import Gpu
 def every_step(x, i):
     y = np.concatenate([x[:, 1:], np.cumsum(x, 1)[:, :1]], 1)[i] @ x.T
     y = fusee.fori_loop(0, 3, lambda n, carry: carry[::-1] + n, y)
+    y += fusee.while_loop(lambda v: v < 9, lambda v: v * v + 2, y[0, 0])
     return fusee.cond(y.sum() > 0, np.linalg.inv, np.negative, y[:, :4])
 
 
