@@ -1,5 +1,7 @@
 """Loop nests beside `numba.njit` of the same algorithm. The stencil is beside fusee's own unrolled steps.
 
+On a GPU, the two programs with independent trips are beside CUDA C, with a thread for each trip.
+
 python benchmarks/loops.py [--device cuda] [--scale 8] [name ...]
 """
 
@@ -16,7 +18,34 @@ from loop_nests import NESTS
 
 import fusee
 
-TURNS = 15
+TURNS = 9
+CUDA_C = """
+extern "C" __global__ void escape_time(const double *xs, const double *ys, int *counts, long width, long size) {
+    long point = blockIdx.x * (long)blockDim.x + threadIdx.x;
+    if (point >= size) return;
+    double x = 0, y = 0, real = xs[point % width], imaginary = ys[point / width];
+    int n = 0;
+    for (; n < 200 && x * x + y * y <= 4; n++) {
+        double next = x * x - y * y + real;
+        y = 2 * x * y + imaginary, x = next;
+    }
+    counts[point] = n;
+}
+
+extern "C" __global__ void csr_product(
+    const long *starts, const long *columns, const double *values, const double *x, double *y, long, long size
+) {
+    long row = blockIdx.x * (long)blockDim.x + threadIdx.x;
+    if (row >= size) return;
+    double total = 0;
+    for (long k = starts[row]; k < starts[row + 1]; k++) total += values[k] * x[columns[k]];
+    y[row] = total;
+}
+"""
+CUDA_RESULTS = {
+    "escape_time": lambda xs, ys: ((len(ys), len(xs)), np.int32),
+    "csr_product": lambda starts, *_: (len(starts) - 1, np.float64),
+}
 
 
 def timed(function, args, place):
@@ -28,7 +57,28 @@ def timed(function, args, place):
     return time.perf_counter() - start, [*(result if isinstance(result, tuple) else [result]), *given]
 
 
+def in_cuda_c(name):
+    import cupy
+
+    kernel = cupy.RawKernel(CUDA_C, name, options=("--fmad=false",))
+
+    def run(*args):
+        out = cupy.empty(*CUDA_RESULTS[name](*args))
+        kernel((-(-out.size // 128),), (128,), (*args, out, np.int64(len(args[0])), np.int64(out.size)))
+        cupy.cuda.runtime.deviceSynchronize()
+        return out
+
+    def place(args):
+        placed = tuple(map(cupy.asarray, args))
+        cupy.cuda.runtime.deviceSynchronize()
+        return placed
+
+    return run, place
+
+
 def peer_of(name, plain, device):
+    if device != "cpu" and name in CUDA_RESULTS:
+        return in_cuda_c(name)
     if name == "stencil":
         return fusee.jit(plain), functools.partial(fusee.device_put, device=device) if device != "cpu" else tuple
     import numba
@@ -51,7 +101,9 @@ def main():
         (first, got), (peers_first, want) = (timed(function, args, put) for function, put in sides)
         for own, wanted in zip(got, want, strict=True):
             if own is not None:
-                np.testing.assert_allclose(np.asarray(own), np.asarray(wanted), rtol=1e-8, atol=1e-9)
+                np.testing.assert_allclose(
+                    np.asarray(own), wanted.get() if hasattr(wanted, "get") else wanted, rtol=1e-8, atol=1e-9
+                )
         turns = [[timed(function, args, put)[0] for function, put in sides] for _ in range(TURNS)]
         own, peer = map(statistics.median, zip(*turns))
         print(f"| {name} | {own * 1e3:.3f} | {peer * 1e3:.3f} | {peer / own:.2f} | {first:.2f} | {peers_first:.2f} |")

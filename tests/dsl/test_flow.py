@@ -97,7 +97,7 @@ def test_a_fixed_loop_replays_as_a_cuda_graph():
         return fusee.fori_loop(0, 50, lambda i, x: (np.roll(x, 1) * w[0] + i) % 7, x @ w) @ w
 
     compiled, w = fusee.jit(f), np.round(sample(8, 8))
-    x, weights = fusee.device_put((np.zeros((4, 8), np.float32), w), "cuda")
+    x, weights = fusee.device_put((np.zeros((40, 8), np.float32), w), "cuda")
     for start in range(30):
         x[...] = start
         with fusee.disable_jit():

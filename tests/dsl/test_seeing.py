@@ -70,8 +70,7 @@ def test_a_warm_function_of_arrays_on_the_gpu_is_profiled(steps):
     results = [f(there) for _ in range(3)]
     with fusee.profile() as p:
         results.append(f(there))
-    # The kernel that copies the carry back also copies it in.
-    assert sorted(step.runs for step in p.steps) == ([steps, steps + 1] if steps > 1 else [1])
+    assert sorted(step.runs for step in p.steps) == ([1, steps] if steps > 1 else [1])  # one copies the carry in
     for result in [*results, f(there)]:
         assert_same(result, np.roll(x, steps) + steps)
 

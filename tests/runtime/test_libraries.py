@@ -180,9 +180,9 @@ def test_a_graph_that_cannot_be_built_is_no_error(monkeypatch):
         raise MemoryError
 
     monkeypatch.setattr(graphs, "_Graph", refuse)
-    f, x = smoothing(30), up(np.ones(64))
+    f, x = smoothing(30), up(np.ones(640))
     for _ in range(20):
-        assert_same(f(x), np.ones(64))
+        assert_same(f(x), np.ones(640))
     ((program,),) = f._programs.values()
     assert [(each.builds, each.replays) for each in program.executable.steps.replayers.values()] == [
         (graphs.MOST_GRAPHS, 0)
