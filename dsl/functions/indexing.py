@@ -22,7 +22,7 @@ from fusee.tracing import context, dispatch
 from fusee.tracing.dispatch import implements
 from fusee.tracing.methods import OWN_FUNCTIONS
 from fusee.tracing.operands import converted, copied, lift
-from fusee.tracing.tracer import Tracer, forked, from_node, gather, is_weak, node_of, refuse_scalar_target
+from fusee.tracing.tracer import Tracer, forked, from_node, gather, is_scalar, is_weak, node_of, refuse_scalar_target
 
 _ON_TRUTHS = {"logical_or": "maximum", "bitwise_or": "maximum", "logical_and": "minimum", "bitwise_and": "minimum"}
 
@@ -37,8 +37,10 @@ def getitem(x: Any, key: Any) -> Any:
     if found.is_element:  # a scalar doesn't see later writes
         node = node_of(found.view)
         return from_node(context.current().graph.add(ops.Copy(), node), scalar=True)
-    if not found.indices:
-        return found.view
+    if not found.indices:  # a 0-d array is an index array, and makes a copy
+        entries = key if isinstance(key, tuple) else (key,)
+        has_array = any(type(each) is np.ndarray or (type(each) is Tracer and not is_scalar(each)) for each in entries)
+        return np.copy(found.view) if has_array else found.view
     gathered = gather(found.view, found.indices)
     return from_node(build.transpose(context.current().graph, gathered, found.axes))
 

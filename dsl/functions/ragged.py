@@ -80,9 +80,11 @@ class Ragged(ArrayMethods, dispatch.Traced):
         return FUNCTIONS[np.ufunc](ufunc, method, *inputs, **options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if function in FUNCTIONS:
+        if function in FUNCTIONS and dispatch.takes(FUNCTIONS[function], kwargs):
             return FUNCTIONS[function](*args, **kwargs)
-        return dispatch.call_function(function, args, kwargs)
+        return dispatch.call_function(
+            function, [_all_fixed(x) if type(x) in (list, tuple) else x for x in args], kwargs
+        )
 
     def padded(self) -> Tracer:
         """An ordinary array, with each run at its capacity."""
@@ -98,6 +100,12 @@ class Ragged(ArrayMethods, dispatch.Traced):
             message = f"a slice that is used as an array of {run.capacity} elements runs past the end of its array"
             check(lift(run.length == run.capacity), message, ValueError)
         return as_read_only(copied(self.padded()))
+
+
+def _all_fixed(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_all_fixed, value))
+    return value.fixed() if type(value) is Ragged else value
 
 
 def ragged(whole: Tracer, runs: Sequence[Run | None]) -> Tracer | Ragged:

@@ -273,7 +273,7 @@ def _position_of(extreme: np.ufunc, name: str) -> Callable[..., Any]:
             flat = (
                 flat * a.shape[each] + with_dimensions(steps, [dimensions[each]])[(..., *[None] * (a.ndim - 1 - each))]
             )
-        none = math.prod(capacities(dimensions))
+        none = dtypes.identity("minimum", flat.dtype)
         found = _reduce(np.minimum, np.where((a == best) | (a != a), flat, none), axes, keepdims=keepdims, initial=none)
         return _into(out, found)
 

@@ -50,6 +50,11 @@ def call_function(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
     return into(out, implementation(*args, **options))
 
 
+def takes(implementation: Callable[..., Any], options: Mapping[str, Any]) -> bool:
+    accepted = _keywords(implementation) if options else None
+    return accepted is None or accepted.issuperset(options)
+
+
 @functools.cache
 def _keywords(implementation: Callable[..., Any]) -> frozenset[str] | None:
     parameters = inspect.signature(implementation).parameters

@@ -19,7 +19,7 @@ from fusee.tracing.cells import Cell
 from fusee.tracing.context import Trace
 from fusee.tracing.operands import converted, lift
 from fusee.tracing.promotion import common_type
-from fusee.tracing.tracer import Tracer, from_node, is_weak, node_of, weak
+from fusee.tracing.tracer import Tracer, cell_of, from_node, is_weak, node_of, weak
 from fusee.transformations.regions import captured_by, closed, leaves_of, loans_of, stand_in, written_cells
 from fusee.values import trees
 from fusee.values.structures import Structure, paths
@@ -130,7 +130,11 @@ class LoopTracer:
             outputs = [node_of(x) for x in [*new, *map(lift, ys)]]
             outputs[:0] = self._condition(outputs, old)
         # What Python was told about such an array holds only for the first trip.
-        if stale := {cell for cell in written_cells(region) if region.loans[cell].inner in region.peeked}:
+        # So do the rows of a sequence that the body writes.
+        scanned = {cell_of(x).holder for x in self.sequences} - self.changing
+        if stale := {
+            cell for cell in written_cells(region) if region.loans[cell].inner in region.peeked or cell in scanned
+        }:
             self.changing |= stale
             return {}
         return _Trip(region, starts, outputs, stacked)
@@ -146,7 +150,9 @@ class LoopTracer:
             region.input(Type((), BOOL), device)
         carries = [stand_in(region.input(node.type, node.device or device), x) for node, x in zip(starts, self.carries)]
         rows = [from_node(region.input(Type(x.shape[1:], x.dtype), x.device), scalar=True) for x in self.sequences]
-        return weak(from_node(counter)), carries, rows
+        number = weak(from_node(counter))
+        rows = [x[number].copy() if cell_of(x).holder in self.changing else row for x, row in zip(self.sequences, rows)]
+        return number, carries, rows
 
     def _condition(self, nodes: Sequence[Node], like: Sequence[Any]) -> list[Node]:
         """A while loop's first carry, which says whether to go on from `nodes`."""
@@ -161,7 +167,7 @@ def _context_of(region: Trace) -> list[Type]:
 
 
 def _converted(x: Any, dtype: DType, stays_weak: bool) -> Tracer:
-    return weak(converted(x, dtype)) if stays_weak else converted(lift(x), dtype)
+    return weak(converted(x, dtype)) if stays_weak else from_node(node_of(converted(lift(x), dtype)), scalar=True)
 
 
 def _retyped(old: Sequence[Tracer], new: Sequence[Any]) -> Retyped:

@@ -172,6 +172,10 @@ class Update(Windowed):
     def transpose(self, graph: Graph, operands: Operands, cotangent: Any) -> Cotangents:
         indices: list[Any] = list(operands[2:])
         written = self.read(graph, cotangent, indices)
+        for index, extent in zip(indices, self.layout.shape if indices and indices[0].shape else ()):
+            lands = build.apply(graph, "less", index, extent)  # a slice's padding is aimed past the end
+            lands = build.spread(graph, lands, written.shape, range(len(index.shape)))
+            written = build.apply(graph, "where", lands, written, 0)
         if self.combine:
             return [cotangent, written]
         if indices and indices[0].size > 1 and not self.unique:  # only the last write to a slot counts

@@ -20,7 +20,7 @@ Lengths: TypeAlias = dict[int, Node]  # by axis
 class Demand:
     def __init__(self, graph: Graph) -> None:
         self._needed: dict[Node, Lengths] = {}
-        if not any(isinstance(node.op, ops.Length) for node in graph.nodes):
+        if not any(isinstance(node.op, (ops.Live, ops.Span)) for node in graph.nodes):
             return
         self._positions = {node: position for position, node in enumerate(graph.nodes)}
         self._needed = {node: {} for node in graph.roots}
@@ -29,8 +29,10 @@ class Demand:
                 lengths = self._of_operand(node, position)
                 self._needed[operand] = dict(lengths.items() & self._needed.get(operand, lengths).items())
 
-    def of_value(self, node: Node) -> Lengths:
-        return self._known_by(node, self._needed.get(node, {}))
+    def of_value(self, node: Node, at_once: bool = True) -> Lengths:
+        """With `at_once`, only the lengths that have been worked out by the time that it is."""
+        lengths = self._needed.get(node, {})
+        return self._known_by(node, lengths) if at_once else lengths
 
     def of_operand(self, node: Node, position: int) -> Lengths:
         """For a kernel that runs over an operand's elements, as those of a reduction, an update and a check do."""
@@ -52,6 +54,8 @@ class Demand:
                 }
             case ops.Update() if position and node.inputs[2:]:
                 return _dropped(node, op)
+            case ops.Update() if not position:
+                return own
             case ops.Gather() if position:
                 return {axis: length for axis, length in own.items() if axis < len(operand.shape)}
             case ops.View():

@@ -95,7 +95,7 @@ class _Analysis:
 
     def _enter(self, node: Node, op: Loop | Cond, position: int) -> list[int]:
         """Follows an operand into an inner loop or branch. Gives the results that take over its memory."""
-        if isinstance(op, Loop) and op.carried <= position < op.carried + op.scanned:
+        if op.carried <= position < op.carried + op.scanned if isinstance(op, Loop) else position == 0:
             self._read_whole([node.inputs[position]], node.line)
             return []
         heirs = [number for number, inherited in op.inherits.items() if inherited == position]

@@ -17,6 +17,7 @@ from fusee.ir.graph import Graph, Node, users_of
 from fusee.ir.index import ZERO, Index
 from fusee.ir.inheritance import first_change, origin
 from fusee.ir.layout import Layout
+from fusee.ir.plan.demand import Demand
 from fusee.ir.plan.dependence import dependence_of
 from fusee.ir.plan.options import Options
 from fusee.ir.plan.unfolding import Inner, Unfolded, anywhere
@@ -106,7 +107,7 @@ class _Filling:
 
     def follow(self, region: Graph, array: Node, filled: Index, heirs: Collection[int]) -> dict[int, Index]:
         """Gives the prefix of each of the outputs that may take over the array."""
-        partial = {array: filled}
+        partial, demand = {array: filled}, Demand(region)
         results: dict[tuple[Node, int], Index] = {}
         for node in region.nodes:
             positions = [position for position, operand in enumerate(node.inputs) if operand in partial]
@@ -116,7 +117,7 @@ class _Filling:
                 found = self._enter(node, node.op, positions[0], partial[node.inputs[positions[0]]])
                 results |= {(node, number): prefix for number, prefix in found.items()}
             elif positions == [0]:
-                partial |= self._access(node, partial[node.inputs[0]])
+                partial |= self._access(node, partial[node.inputs[0]], demand)
             elif positions:
                 raise _Exposed
             if node in partial and self.is_whole(partial[node]):
@@ -125,33 +126,42 @@ class _Filling:
             raise _Exposed
         return {number: partial.get(region.outputs[number], self.whole) for number in heirs}
 
-    def _access(self, node: Node, filled: Index) -> dict[Node, Index]:
+    def _access(self, node: Node, filled: Index, demand: Demand) -> dict[Node, Index]:
         match node.op:
             case ops.Copy():
                 return {node: filled}
             case ops.Update(combine=None) as op:
-                start, size = self._run_written(node, op) or (filled, 0)
+                start, size = self._run_written(node, op) or (filled, ZERO)
                 return {node: start + size if _at_most(start, filled) and _at_most(filled, start + size) else filled}
-            case ops.View(layout) | ops.Gather(layout) if _at_most(self._read(layout, node.inputs[1:]) + 1, filled):
+            case ops.View(layout) | ops.Gather(layout) if _at_most(self._read(node, layout, demand) + 1, filled):
                 return {}
         raise _Exposed
 
-    def _read(self, layout: Layout, indices: Sequence[Node]) -> Index:
-        along = [*map(self.unfolded.index, indices), *[None] * (len(layout.shape) - len(indices))]
+    def _read(self, node: Node, layout: Layout, demand: Demand) -> Index:
+        """Where it reads, apart from padding."""
+        along, lengths = [*map(self.unfolded.index, node.inputs[1:])], demand.of_value(node, at_once=False)
+        for axis in range(len(along), len(layout.shape)):
+            length = lengths.get(axis) if isinstance(node.op, ops.View) else None
+            along.append(anywhere(layout.shape[axis], self.unfolded.integers.comparable(length) if length else None))
         return layout.position([anywhere(n) if x is None else x for x, n in zip(along, layout.shape)])
 
-    def _run_written(self, node: Node, op: ops.Update) -> tuple[Index, int] | None:
+    def _run_written(self, node: Node, op: ops.Update) -> tuple[Index, Index] | None:
         """Its start and its length, if the update writes one run of elements."""
         indices = node.inputs[2:]
-        along = [x for index in indices if index.size == 1 and (x := self.unfolded.index(index)) is not None]
+        if len(indices) == 1 and isinstance(indices[0].op, ops.Span) and op.layout.strides == (1,):
+            start, step, length = map(self.unfolded.integers.comparable, indices[0].inputs)
+            return (start + op.layout.offset, length) if step == ZERO + 1 else None
+        along = [x for index in indices if not index.shape and (x := self.unfolded.index(index)) is not None]
         rest = Layout(op.layout.shape[len(indices) :], op.layout.strides[len(indices) :])
-        if len(along) < len(indices) or any(index.shape for index in indices) or not rest.is_contiguous:
+        if len(along) < len(indices) or not rest.is_contiguous:
             return None
-        return op.layout.position([*along, *[ZERO] * len(rest.shape)]), rest.size
+        return op.layout.position([*along, *[ZERO] * len(rest.shape)]), ZERO + rest.size
 
     def _enter(self, node: Node, op: Loop | Cond, position: int, filled: Index) -> dict[int, Index]:
         heirs = [number for number, inherited in op.inherits.items() if inherited == position]
         inners = self.unfolded.inside(node, op)
+        if position not in inners[0].inputs:  # it is the predicate
+            raise _Exposed
         if isinstance(op, Cond):
             first, second = (self.follow(arm.region, arm.inputs[position], filled, heirs) for arm in inners)
             return {number: _shorter(first[number], second[number]) for number in heirs}

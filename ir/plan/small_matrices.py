@@ -123,10 +123,12 @@ def _inverse(a: Term) -> Term:
 
 def _determinant(a: Term) -> Term:
     rows, swaps = _eliminated(a)
-    result = _part(rows[0], ALL, FIRST)
-    for row, was_swapped in zip(rows[1:], swaps):
-        result = was_swapped.where(-result, result) * _part(row, ALL, FIRST)
-    return result + 0
+    pivots = [_part(row, ALL, FIRST) for row in rows]
+    sign = pivots[0].sign()
+    for pivot, was_swapped in zip(pivots[1:], swaps):
+        sign = was_swapped.where(-sign, sign) * pivot.sign()
+    logs = [pivot.absolute().log() for pivot in pivots]  # as in NumPy, where no partial product can overflow
+    return sign * sum(logs[1:], logs[0]).exp() + 0
 
 
 def _cholesky(block: Term) -> Term:

@@ -114,6 +114,7 @@ INDEPENDENT = [
     "cond(y[i] > 0, lambda: x.__setitem__(i, 1), lambda: None)",
     "w[:] = y[i : i + 4]; x[i] = w.sum()",
     "w[0] = y[i]; w[1] = w[0] * 2; x[i] = w[:2].sum()",
+    "w[: i // 2] = y[: i // 2]; x[i] = w[: i // 2].sum()",
     FILL + "x[i] = w[p[i] % 4]",
     "w[0] = i; each(1, 4)(lambda k: w.__setitem__(k, w[k - 1] + y[k])); x[i] = w[3]",
     "each(0, 16)(lambda k: y.__setitem__(k, k + i)); x[i] = y[p[i]]",
@@ -135,6 +136,7 @@ DEPENDENT = [
     "each(0, 3)(lambda k: w.__setitem__(k, y[k] * i)); x[i] = w[3]; w[3] = i",
     "each(0, 4)(lambda k: w.__setitem__(k, w[k - 1] + i)); x[i] = w[0]",
     "each(0, n)(lambda k: w.__setitem__(k, i)); x[i] = w[3]; w[3] = -i",
+    "w[: i // 2] = y[: i // 2] * i; x[i] = w[: i // 2 + 1].sum(); w[3] = i",
     "v = w.copy(); v[0] = i; x[i] = w[0] + v[0]; w[0] = i",
 ]
 ARGS = sample(16, dtype="f8"), sample(16, dtype="f8", seed=1), sample(8, 8, dtype="f8"), np.arange(8) * 3 % 5, 2
@@ -386,3 +388,67 @@ def test_nesting_traces_each_body_a_bounded_number_of_times(lower):
 
     lower(lambda x: nested(12, x, 0), ramp(3))
     assert calls.count(0) <= 2 * 12
+
+
+# Found by review
+
+
+def test_a_write_to_a_moving_slice_has_a_gradient(jit):
+    def f(x, n):
+        y = x * 1
+        y[:n] = x[5] * x[:n]
+        each(0, 4)(lambda i: y.__setitem__(slice(i, None), y[i:].cumsum()))
+        return y.sum()
+
+    assert_same(jit(fusee.grad(f))(ramp(6), np.array(2)), jit(fusee.jacfwd(f))(ramp(6), np.array(2)))
+
+
+def test_scan_sees_its_bodys_writes_to_the_sequence(jit):
+    def f(x):
+        def step(total, row):
+            x[2] += 100
+            return total + row, row
+
+        return fusee.scan(step, 0.0, x)
+
+    check(jit, f, ramp(4))
+
+
+def test_a_0d_index_array_makes_a_copy(jit):
+    def swap(a, k):
+        row = a[k]
+        a[k] += a[0]
+        a[0] = row
+
+    check(jit, swap, ramp(3, 2), np.array(1))
+
+
+def test_a_traced_python_number_starts_a_carry(jit):
+    def f(a):
+        total = fori_loop(0, 3, lambda i, s: fori_loop(0, 3, lambda j, s: s + a[i, j], s), 0.0)
+        return total, fori_loop(0, 3, lambda i, _: fori_loop(i, 3, lambda j, m: a[j].argmax() + m, i), 0)
+
+    check(jit, f, ramp(3, 3))
+
+
+def test_a_carry_is_a_predicate(jit):
+    check(jit, lambda x: fori_loop(0, 3, lambda i, on: cond(on, lambda: x[i] > 1, lambda: x[i] < 3), True), ramp(3))
+
+
+def test_a_function_that_needs_a_length_says_so():
+    for use in (lambda x, i: np.concatenate([x[:i], x[i + 1 :]]), lambda x, i: np.diff(x[:i], prepend=0)):
+        with pytest.raises(fusee.UnsupportedError, match="length of a slice"):
+            fusee.jit(lambda x, use=use: fori_loop(0, 3, lambda i, s: s + use(x, i).sum(), 0.0))(ramp(4))
+
+
+def test_a_determinant_overflows_only_if_numpys_does(jit):
+    check(jit, each_matrix(np.linalg.det), np.diag([1e200, 1e200, 1e-300])[None].repeat(2, 0), rtol=1e-12)
+
+
+@pytest.mark.parametrize("statement", ["y[q[a:b]] += x[a:b]", "y[i] = x[a:b].argmax()", "y[i] = np.median(x[a:b])"])
+def test_no_kernel_of_a_trip_covers_a_whole_array(statement):
+    scope = {"np": np, "each": each}
+    exec(f"def f(x, y, p, q):\n @each(0, 50)\n def _(i):\n  a, b = p[i], p[i + 1]\n  {statement}", scope)
+    args = sample(800, dtype="f8"), ramp(800), np.arange(51) * 4, np.arange(800)[::-1]
+    assert not re.search(r"(?<!up to) 800\b", fusee.jit(scope["f"]).lower(*args).explain().replace("(800", ""))
+    check(fusee.jit, scope["f"], *args)

@@ -5,6 +5,9 @@ FUSEE_FUZZ_COUNT=10000 FUSEE_FUZZ_SEED=1 pytest tests/fuzz/test_programs.py -n 1
 The others are `-m gpu`, `-k interpreter` and `-k cubins`, and the count is for each. `FUSEE_FUZZ_LARGE` is the share of
 programs with large arguments. A failure prints a shrunk program, for `test_found.py`. If the process dies instead, it
 is `running.py` in the test's temporary folder.
+
+To look for races, run `-k c-nests` under `setarch -R`, with CC="gcc -fsanitize=thread", FUSEE_NUM_THREADS=4,
+TSAN_OPTIONS=halt_on_error=1 and LD_PRELOAD=$(gcc -print-file-name=libtsan.so).
 """
 
 import os
