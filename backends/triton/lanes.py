@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,7 +37,8 @@ from fusee.ir.kernel.legalise import legalise, storage_type
 from fusee.ir.kernel.schedule import schedule
 from fusee.ir.kernel.statements import If, Statement, Sweep, is_inline
 from fusee.ir.kernel.verifier import verify
-from fusee.ir.plan.steps import Nest
+from fusee.ir.plan.interfaces import interface_of
+from fusee.ir.plan.steps import Launch, Nest, Repeat
 from fusee.ir.targets.gpu import WARP
 
 NO_SITE = 2**31 - 1  # in a lane that hasn't failed
@@ -49,6 +51,24 @@ def scalar_name(source: CallParameter | LoopCounter) -> str:
 
 def _length(buffer: Buffer) -> int:
     return buffer.nbytes // storage_type(buffer.dtype).itemsize
+
+
+class _Place(NamedTuple):
+    """An element whose address is a sum of counters and parameters."""
+
+    buffer: Buffer
+    offset: int
+    sources: tuple[CallParameter | LoopCounter, ...]
+    scales: tuple[int, ...]
+
+
+def _place_key(load: Load) -> _Place | None:
+    address = load.address
+    terms, scales, offset = (
+        (address.args, address.scales, address.offset) if isinstance(address, Affine) else ([address], [1], 0)
+    )
+    sources = tuple(each.source for each in terms if isinstance(each, Parameter))
+    return _Place(load.buffer, offset, sources, tuple(scales)) if len(sources) == len(terms) else None
 
 
 class LanePrinter:
@@ -64,6 +84,7 @@ class LanePrinter:
         self._values: dict[Expr, str] = {}
         self._totals: dict[Expr, str] = {}
         self._axes: dict[Axis, str] = {}
+        self._early: dict[_Place | None, str] = {}  # loads that were made before a loop
         self._numbers = itertools.count()
 
     @property
@@ -116,6 +137,31 @@ class LanePrinter:
             self._print(statements, inner)
 
     @contextlib.contextmanager
+    def loading_early(self, loop: Repeat, mask: str) -> Iterator[None]:
+        """Makes the loads that are the same in every trip before the first. Triton won't move one that has a mask."""
+        outer = dict(self._early)
+        written = interface_of(loop.body).written | {buffer for each in loop.rotations for buffer in each}
+        for launch in (step for step in loop.body.steps if isinstance(step, Launch)):
+            for load in (each for each in schedule(legalise(launch.kernel), I64) if isinstance(each, Load)):
+                is_fixed = (
+                    load.buffer not in written and load.buffer.role != "local" and load.buffer not in self._in_registers
+                )
+                if (
+                    is_fixed
+                    and (key := _place_key(load))
+                    and key not in self._early
+                    and loop.counter not in key.sources
+                ):
+                    address = affine(
+                        [(scalar_name(source), scale) for source, scale in zip(key.sources, key.scales)], key.offset
+                    )
+                    self._early[key] = self.fresh(
+                        "v", f"tl.load({self._place(load.buffer, f'({address})')}, mask={mask}, other=0)"
+                    )
+        yield
+        self._early = outer
+
+    @contextlib.contextmanager
     def _loops(self, axes: Sequence[Axis], mask: str) -> Iterator[str]:
         with contextlib.ExitStack() as loops:
             for axis in axes:
@@ -146,6 +192,8 @@ class LanePrinter:
         match expr:
             case Load() if expr.buffer in self._in_registers:
                 return self.element(expr.buffer, _position(expr.address), mask)
+            case Load() if (key := _place_key(expr)) in self._early:
+                return self._early[key]
             case Load():
                 return f"tl.load({self._place(expr.buffer, self._operand(expr.address))}, mask={mask}, other=0)"
             case Guard():

@@ -18,6 +18,7 @@ from fusee.ir.kernel.expr import Const, index_of
 from fusee.ir.kernel.kernel import Check
 from fusee.ir.kernel.legalise import parameter_type, storage_type
 from fusee.ir.plan.interfaces import arguments_of
+from fusee.ir.plan.nesting import work_of
 from fusee.ir.plan.steps import Body, Choose, Launch, Nest, Place, Repeat, Step
 from fusee.ir.targets.gpu import WARP, Gpu
 
@@ -183,22 +184,32 @@ class _NestPrinter:
             count = lanes.fresh("count", self._value(loop.count, running) if loop.count else f"lane * 0 + {loop.trips}")
             most = lanes.fresh("most", f"tl.max(tl.where({running}, {count}, 0))")
             test = f"{trip} < {most}"
-        with self.block(f"while {test}"):
+        is_short = (
+            loop.condition and not self.nest.sites and work_of(loop.body.steps) <= self.gpu.most_work_between_votes / 2
+        )
+        with (
+            lanes.loading_early(loop, f"{running} & ({count} > 0)" if loop.count else running),
+            self.block(f"while {test}"),
+        ):
             if loop.count:
                 self.line(f"{running} = {running} & ({trip} < {count})")
-            self._body(loop.body, running)
-            self._rotate(loop, running)
-            self.line(f"{trip} += 1")
-            if self.has_checks:
-                self.line(f"{running} = {running} & (site == {NO_SITE})")
-            if loop.condition:
-                self.line(f"{running} = {running} & ({self._value(loop.condition, running)} != 0)")
+            for _ in range(2 if is_short else 1):
+                self._trip(loop, running)
             if self.nest.sites and loop.most_trips > self.gpu.trips_between_polls:
                 with self.block(f"if {trip} % {self.gpu.trips_between_polls} == 0"):
                     self._give_up_if_moot(running)
             if self.nest.sites and not loop.condition and loop.most_trips > self.gpu.trips_between_votes:
                 with self.block(f"if {trip} % {self.gpu.trips_between_votes} == 0"):
                     self.line(f"{most} = tl.max(tl.where({running}, {count}, 0))")
+
+    def _trip(self, loop: Repeat, running: str) -> None:
+        self._body(loop.body, running)
+        self._rotate(loop, running)
+        self.line(f"{scalar_name(loop.counter)} += 1")
+        if self.has_checks:
+            self.line(f"{running} = {running} & (site == {NO_SITE})")
+        if loop.condition:
+            self.line(f"{running} = {running} & ({self._value(loop.condition, running)} != 0)")
 
     def _rotate(self, loop: Repeat, running: str) -> None:
         for rotation in loop.rotations:
