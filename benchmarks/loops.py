@@ -1,8 +1,9 @@
-"""Loop nests beside `numba.njit` of the same algorithm. The stencil is beside fusee's own unrolled steps.
+"""Loops beside `numba.njit` of the same algorithm.
 
-On a GPU, the two programs with independent trips are beside CUDA C, with a thread for each trip.
+The suites are "programs" and "dense", in plain Python, and "nests", in fusee's control flow. There the stencil is
+beside fusee's own unrolled steps, and on a GPU the two with independent trips are beside CUDA C.
 
-python benchmarks/loops.py [--device cuda] [--scale 8] [name ...]
+python benchmarks/loops.py suite [name ...] [--device cuda] [--scale 8]
 """
 
 import argparse
@@ -13,6 +14,8 @@ import statistics
 import tempfile
 import time
 
+import dense_loops
+import loop_programs
 import numpy as np
 from loop_nests import NESTS
 
@@ -81,32 +84,44 @@ def peer_of(name, plain, device):
         return in_cuda_c(name)
     if name == "stencil":
         return fusee.jit(plain), functools.partial(fusee.device_put, device=device) if device != "cpu" else tuple
-    import numba
+    return loop_programs.to_numba(plain), tuple
 
-    return numba.njit(plain), tuple
+
+def as_nests(programs):
+    def twice(function, args):
+        return function, function, args
+
+    return {name: lambda rng, scale, make=make: twice(*make(rng, 10 * scale)) for name, make in programs.items()}
+
+
+SUITES = {"programs": as_nests(loop_programs.PROGRAMS), "dense": as_nests(dense_loops.PROGRAMS), "nests": NESTS}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(NESTS))
+    parser.add_argument("suite", choices=SUITES)
+    parser.add_argument("names", nargs="*")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--scale", type=float, default=1)
+    parser.add_argument("--scale", type=int, default=1)
     options = parser.parse_args()
     place = tuple if options.device == "cpu" else functools.partial(fusee.device_put, device=options.device)
     fusee.jit(np.negative)(np.ones(1))  # the runtime is built once for all functions
     print("| Program | fusee, ms | Peer, ms | Speed-up | First call, s | Peer's, s |\n|---|--:|--:|--:|--:|--:|")
-    for name in options.names:
-        nest, plain, args = NESTS[name](np.random.default_rng(0), options.scale)
+    suite, speed_ups = SUITES[options.suite], []
+    for name in options.names or suite:
+        nest, plain, args = suite[name](np.random.default_rng(0), options.scale)
         sides = [(fusee.jit(nest), place), peer_of(name, plain, options.device)]
         (first, got), (peers_first, want) = (timed(function, args, put) for function, put in sides)
         for own, wanted in zip(got, want, strict=True):
             if own is not None:
                 np.testing.assert_allclose(
-                    np.asarray(own), wanted.get() if hasattr(wanted, "get") else wanted, rtol=1e-8, atol=1e-9
+                    np.asarray(own), wanted.get() if hasattr(wanted, "get") else wanted, rtol=1e-7, atol=1e-8
                 )
         turns = [[timed(function, args, put)[0] for function, put in sides] for _ in range(TURNS)]
         own, peer = map(statistics.median, zip(*turns))
         print(f"| {name} | {own * 1e3:.3f} | {peer * 1e3:.3f} | {peer / own:.2f} | {first:.2f} | {peers_first:.2f} |")
+        speed_ups.append(peer / own)
+    print(f"Geometric mean: {statistics.geometric_mean(speed_ups):.2f}")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ class Mode(NamedTuple):
     repeatable: bool = False
     fills: bool = False
     tuning: Tuning = DEFAULT
+    exports: bool = False  # the program will have no Python to call
     timed: Callable[[Any, str], Any] | None = None  # under `profile`: a program's timed run, given a name for it
 
 

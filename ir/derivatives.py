@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fusee.ir import build, dtypes, ops
-from fusee.ir.errors import FuseeError
+from fusee.ir.errors import FuseeError, UnsupportedError
 from fusee.ir.graph import NOTHING, Cotangents, Differentiated, Graph, Linear, Node, Op, Operands, Tangents, Type
 from fusee.ir.layout import Layout, Shape, contiguous
 
@@ -34,6 +34,8 @@ def jvp(
             changes[node] = changes[node.inputs[0]][op.number]
             return inputs[0][op.number]
         if op.has_effects and not op.regions:
+            if isinstance(op, ops.Draw) and not checks:
+                raise UnsupportedError("a derivative would draw again from NumPy's generator. Use fusee.random.")
             return into.add(op, *inputs) if checks else None
         try:
             if any(given) and node.dtype == NOTHING.dtype:

@@ -67,8 +67,12 @@ def located(kind: type[Exception], message: str, line: Line | None) -> FuseeErro
     return _rebuild(kind, (message,), line)
 
 
+def blank(kind: Any) -> Any:
+    """An exception with no arguments yet. Its class may have a constructor that takes others."""
+    return kind.__new__(kind)
+
+
 def _rebuild(kind: type, args: tuple[Any, ...], line: Line | None) -> FuseeError:
-    combined = _with_fusee_base(kind)
-    error = combined.__new__(combined)  # NumPy's error types have constructors of their own
+    error: FuseeError = blank(_with_fusee_base(kind))
     error.args, error.line = args, line
     return error

@@ -12,7 +12,7 @@ from fusee.ir.layout import NDArray
 from fusee.ir.ops import Parameter
 
 
-def interpret(graph: Graph, arguments: Sequence[NDArray], parameters: Sequence[Any] = ()) -> list[NDArray]:
+def interpret(graph: Graph, arguments: Sequence[NDArray], parameters: Any = ()) -> list[NDArray]:
     """The values of `graph.roots`. They may share memory with each other and with the arguments."""
     values: dict[Node, Any] = dict(zip(graph.inputs, arguments, strict=True))
     last_user = {operand: node for node in graph.nodes for operand in node.inputs}
@@ -26,7 +26,7 @@ def interpret(graph: Graph, arguments: Sequence[NDArray], parameters: Sequence[A
     return [values[node] for node in graph.roots]
 
 
-def evaluate(node: Node, operands: Sequence[Any], parameters: Sequence[Any] = ()) -> Any:
+def evaluate(node: Node, operands: Sequence[Any], parameters: Any = ()) -> Any:
     if isinstance(node.op, (Cond, Loop)):
         return node.op.interpret(lambda region, inputs: interpret(region, inputs, parameters), *operands)
     try:

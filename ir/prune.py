@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from fusee.ir import ops
+from fusee.ir import build, ops
 from fusee.ir.control import Cond, Loop
+from fusee.ir.control.regions import flagged, region_of
 from fusee.ir.graph import Graph, Node
 
 
@@ -30,8 +31,19 @@ def prune(graph: Graph) -> Graph:
     return pruner.rebuilt(graph, pruner.liveness(graph, graph.roots))
 
 
+def one_result(node: Node, number: int) -> tuple[Graph, list[Node]]:
+    """A graph that computes just that result of a loop or a branch, with no checks, and the operands that it takes."""
+    alone = region_of(node.inputs, lambda graph, inputs: [build.call(graph, node.op, *inputs)[number]])
+    pruner = _Pruner(keeps_effects=False)
+    liveness = pruner.liveness(alone, alone.outputs)
+    graph, used = pruner.rebuilt(alone, liveness), [x in liveness.nodes for x in alone.inputs]
+    graph.inputs = flagged(used, graph.inputs)
+    return graph.remove_dead_nodes(), flagged(used, node.inputs)
+
+
 class _Pruner:
-    def __init__(self) -> None:
+    def __init__(self, keeps_effects: bool = True) -> None:
+        self._keeps_effects = keeps_effects
         self._known: dict[tuple[Graph, tuple[Node, ...]], _Liveness] = {}  # or nested loops would take exponential time
 
     def liveness(self, graph: Graph, roots: Sequence[Node]) -> _Liveness:
@@ -40,7 +52,7 @@ class _Pruner:
         found = self._known[graph, tuple(roots)] = _Liveness({*roots}, {})
         wanted: dict[Node, set[int]] = {}
         for node in reversed(graph.nodes):
-            if node in found.nodes or node.op.has_effects:
+            if node in found.nodes or (self._keeps_effects and node.op.has_effects):
                 operands: Sequence[Node] = node.inputs
                 if isinstance(node.op, ops.Result):
                     wanted.setdefault(node.inputs[0], set()).add(node.op.number)

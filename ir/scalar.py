@@ -3,6 +3,7 @@
 A backend spells a function in its table, unless `kernel/compositions.py` builds it from others.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -62,6 +63,24 @@ def _power(base: Any, exponent: Any) -> Any:
     return np.power(base, np.maximum(exponent, 0) if exponent.dtype.kind == "i" else exponent)
 
 
+def _in_math(name: str, x: Any) -> Any:
+    """With C's answers where Python raises."""
+
+    def one(value: float) -> float:
+        try:
+            return float(getattr(math, name)(value))
+        except (OverflowError, ValueError):
+            return (
+                math.inf
+                if name == "lgamma" or value > 0
+                else math.copysign(math.inf, value)
+                if abs(value) < 1
+                else math.nan
+            )
+
+    return np.vectorize(one, otypes=[np.float64])(x).astype(x.dtype)
+
+
 def _boolean(_: DType) -> DType:
     return BOOL
 
@@ -84,6 +103,8 @@ _ufuncs("sin cos tan arcsin arccos arctan sinh cosh tanh arcsinh arccosh arctanh
 _ufuncs("arctan2 hypot cbrt logaddexp logaddexp2", "f", TRANSCENDENTAL)
 _define("power", 2, "iufc", _power, 2 * TRANSCENDENTAL)
 _define("erf", 1, "f", _erf, TRANSCENDENTAL)
+for _name in ("erfc", "gamma", "lgamma"):
+    _define(_name, 1, "f", functools.partial(_in_math, _name), 2 * TRANSCENDENTAL)
 _define("where", 3, "biufc", np.where)
 _define("real", 1, "c", np.real, 0, dtypes.real_part)
 _define("imag", 1, "c", np.imag, 0, dtypes.real_part)
@@ -132,6 +153,7 @@ _partials("arcsinh", lambda x, y: 1 / x.hypot(1))
 _partials("arccosh", lambda x, y: 1 / ((x - 1) * (x + 1)).sqrt())
 _partials("arctanh", lambda x, y: 1 / ((1 - x) * (1 + x)))
 _partials("erf", lambda x, y: (2 / math.sqrt(math.pi)) * (-x * x).exp())
+_partials("erfc", lambda x, y: (-2 / math.sqrt(math.pi)) * (-x * x).exp())
 _partials("arctan2", lambda a, b, y: b / (a * a + b * b), lambda a, b, y: -a / (a * a + b * b))
 _partials("hypot", lambda a, b, y: a / y.equal(0).where(1, y), lambda a, b, y: b / y.equal(0).where(1, y))
 _partials("logaddexp", lambda a, b, y: (a - y).exp(), lambda a, b, y: (b - y).exp())

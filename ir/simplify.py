@@ -158,7 +158,7 @@ class SimplifyingGraph(Graph):
         return None
 
     def _assert(self, op: ops.Assert, condition: Node, *reported: Node) -> Node | None:
-        if not reported and not condition.shape and (each := self._for_each(condition)):
+        if not reported and type(op) is ops.Assert and not condition.shape and (each := self._for_each(condition)):
             return self.add(op, each)
         passes = _constant_value(condition)
         # A user's assertion stays even if it is known to pass, unless it has no elements to check.

@@ -5,6 +5,7 @@ import linecache
 import os
 import sys
 import sysconfig
+import traceback
 from types import FrameType, ModuleType, TracebackType
 from typing import NamedTuple
 
@@ -75,6 +76,14 @@ def user_line() -> Line | None:
             return Line(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None
+
+
+def call_site() -> object:
+    """Tells apart the ways in which the user's code can have got here."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return tuple(
+        (id(frame.f_code), frame.f_lasti) for frame in frames if _is_users_module(frame.f_globals.get("__name__"))
+    )
 
 
 def failing_line(traceback: TracebackType | None) -> tuple[Line | None, bool]:

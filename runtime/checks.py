@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fusee.ir.errors import blank
 from fusee.ir.layout import NDArray
 from fusee.ir.plan.steps import Site
 from fusee.runtime import devices, pools
@@ -40,8 +41,15 @@ _process = os.getpid()
 
 
 def first_failure(record: NDArray, sites: Sequence[Site]) -> Exception | None:
-    failed = np.flatnonzero(record[1:])
-    return sites[failed[0]].failure(int(record[1 + failed[0]])) if failed.size else None
+    failed = [site for site in np.flatnonzero(record[1:]) if not sites[site].is_detail]
+    return sites[failed[0]].failure(record[1 + failed[0] :]) if failed else None
+
+
+def _copied(error: Exception) -> Exception:
+    new: Exception = blank(type(error))
+    new.args = error.args
+    vars(new).update({name: copy.copy(value) for name, value in vars(error).items()})
+    return new
 
 
 def take_record(sites: int) -> Record:
@@ -110,7 +118,7 @@ class Outcome:
         self.settle()
         if self.error:
             _unreported.pop(id(self.error), None)
-            raise copy.copy(self.error)  # a fresh traceback each time, which holds no old frames alive
+            raise _copied(self.error)  # a fresh traceback each time, which holds no old frames alive
 
 
 def _take_unreported() -> list[Exception]:
@@ -125,7 +133,7 @@ def _take_unreported() -> list[Exception]:
 def raise_unreported() -> None:
     """Raises the first failure that nobody has been told of, with any others as notes."""
     if errors := _take_unreported():
-        first = copy.copy(errors[0])
+        first = _copied(errors[0])
         for other in errors[1:]:
             first.add_note(f"Also failed: {type(other).__name__}: {other}")
         raise first

@@ -11,9 +11,23 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from fusee.ir import ops
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.plan.interfaces import arguments_of_launch
-from fusee.ir.plan.steps import Call, Choose, Launch, Nest, Place, Plan, Product, Repeat, Step, Transfer, walk
+from fusee.ir.plan.steps import (
+    Call,
+    Choose,
+    Launch,
+    LibraryCall,
+    Nest,
+    Place,
+    Plan,
+    Product,
+    Repeat,
+    Step,
+    Transfer,
+    walk,
+)
 from fusee.runtime import devices, entries, library, matmul, support
 from fusee.runtime.links import Links
 from fusee.runtime.machines import CpuKernel, CpuNest, GpuKernel, Loaded, PythonKernel
@@ -227,6 +241,8 @@ class Table:
     def _link_call(self, links: Links, step: Call) -> None:
         if isinstance(step, Product) and (words := self._blas_words(step, [0, 0, 0])):
             links.add("fz_linked_product", [len(words), *words])
+        elif isinstance(step, LibraryCall) and isinstance(step.op, ops.Draw) and step.op.entry:
+            links.add("fz_linked_draw", step.op.entry)
         elif words := entries.words_of(step):
             links.add("fz_linked_entry", words)
         else:

@@ -14,7 +14,8 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 LAYERS = {"ir": {"ir"}, "backends": {"ir", "backends"}, "runtime": {"ir", "backends", "runtime"}}
-DSL_PARTS = "modes tracing functions values programs arrays calling transformations namespaces exporting".split()
+DSL_PARTS = "modes tracing functions values control frontend programs arrays calling".split()
+DSL_PARTS += ["transformations", "namespaces", "exporting"]
 
 
 def imports(folder):

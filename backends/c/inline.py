@@ -10,7 +10,7 @@ from fusee.backends.c.spelling import c_type, combined, literal, suffix
 from fusee.backends.c.statements import StatementPrinter
 from fusee.backends.text import Writer
 from fusee.ir import dtypes
-from fusee.ir.dtypes import I64
+from fusee.ir.dtypes import F32, I64
 from fusee.ir.index import Axis
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.expr import Apply, CallParameter, Const, Expr, LoopCounter, Parameter, Reduce, Scan
@@ -19,6 +19,9 @@ from fusee.ir.kernel.legalise import legalise
 from fusee.ir.kernel.schedule import schedule
 from fusee.ir.kernel.statements import Statement, Sweep, is_inline, is_shift, results_of
 from fusee.ir.kernel.verifier import verify
+
+# Ours are made for lanes. For one number, libm's tables and branches are quicker, and no less accurate.
+_IN_LIBM = {"power": "pow", **{name: name for name in ("exp", "exp2", "log", "log2", "sin", "cos")}}
 
 
 def scalar_name(source: CallParameter | LoopCounter) -> str:
@@ -40,10 +43,10 @@ def _counted_from_end(statement: Statement) -> tuple[Expr, int] | None:
 
 
 class InlinePrinter(StatementPrinter):
-    def __init__(self, writer: Writer, pointers: Mapping[Buffer, str], kernel: Kernel) -> None:
+    def __init__(self, writer: Writer, pointers: Mapping[Buffer, str], kernel: Kernel, is_in_lanes: bool) -> None:
         """The kernel has been `prepared`."""
         super().__init__(writer, pointers)
-        self.kernel = kernel
+        self.kernel, self.is_scalar = kernel, not (is_in_lanes or kernel.axes)
 
     def print_kernel(self, label: str) -> None:
         statements = schedule(self.kernel, I64)
@@ -85,6 +88,9 @@ class InlinePrinter(StatementPrinter):
             yield
 
     def formula(self, expr: Expr) -> str:
+        if self.is_scalar and isinstance(expr, Apply) and expr.function in _IN_LIBM and expr.dtype.kind == "f":
+            name = _IN_LIBM[expr.function] + "f" * (expr.dtype == F32)
+            return f"__builtin_{name}({', '.join(map(self.text, expr.args))})"
         if not isinstance(expr, Parameter):
             return super().formula(expr)
         name = scalar_name(expr.source)

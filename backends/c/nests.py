@@ -147,14 +147,15 @@ class _Function(StepPrinter):
         test = self.value(loop.condition) if loop.condition else f"{trip} < {end}"
         if trips.runs_in_lanes(loop, self.cpu):
             self.line("#pragma omp simd")
-            with self.block(f"for (int64_t {trip} = {first}; {test}; {trip}++)"):
+            with self.block(f"for (int64_t {trip} = {first}; {test}; {trip}++)"), self.in_lanes():
                 self.body(loop.body)
             if work_of([loop]) > self.cpu.work_between_polls:
                 self.line(f"fuel -= fz_max({end}, 0);")
         elif route := lockstep.route_of(loop, self.cpu):
             strip = f"strip{loop.counter.loop}"
             with self.block(f"for (int64_t {strip} = {first}; {strip} < {end}; {strip} += {self.cpu.lockstep_lanes})"):
-                lockstep.Strip(self, loop, route, strip, end).print()
+                with self.in_lanes():
+                    lockstep.Strip(self, loop, route, strip, end).print()
                 self._end_trip(loop, self.cpu.lockstep_lanes)
         else:
             with self.block(f"for (int64_t {trip} = {first}; {test}; {trip}++)"):

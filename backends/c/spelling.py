@@ -38,6 +38,9 @@ SPELLINGS: dict[str, str | tuple[str, str]] = {
     "ceil": "__builtin_ceil{f}({0})",
     "trunc": "__builtin_trunc{f}({0})",
     "rint": "__builtin_rint{f}({0})",
+    "erfc": "__builtin_erfc{f}({0})",
+    "gamma": "__builtin_tgamma{f}({0})",
+    "lgamma": "__builtin_lgamma{f}_r({0}, &(int){{0}})",
     "fmod": "fz_fmod_{s}({0}, {1})",
     "power": "fz_pow_{s}({0}, {1})",
     "arctan2": "fz_atan2_{s}({0}, {1})",
@@ -72,7 +75,9 @@ def stays_scalar(expr: Expr) -> bool:
     """Whether no vector instruction does this, so that it would hold back the loop around it."""
     if not isinstance(expr, Apply):
         return False
-    return expr.function == "fmod" or (expr.function in ("quotient", "modulo") and expr.dtype.itemsize == 8)
+    return expr.function in ("fmod", "erfc", "gamma", "lgamma") or (
+        expr.function in ("quotient", "modulo") and expr.dtype.itemsize == 8
+    )
 
 
 def literal(value: np.generic) -> str:

@@ -6,10 +6,11 @@ which the runtime supplies: `fusee_nest.h`.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from fusee.backends.c.generate import CKernel
 from fusee.backends.c.inline import InlinePrinter, prepared, scalar_name
@@ -63,6 +64,13 @@ class StepPrinter:
         self.names = ChainMap({}, shared.names)
         self.on_heap: dict[Buffer, int] = {}  # offsets
         self._labels = itertools.count()
+        self._is_in_lanes = False
+
+    @contextlib.contextmanager
+    def in_lanes(self) -> Iterator[None]:
+        outer, self._is_in_lanes = self._is_in_lanes, True
+        yield
+        self._is_in_lanes = outer
 
     def loop(self, loop: Repeat, first: str = "0") -> None:
         raise NotImplementedError
@@ -87,7 +95,7 @@ class StepPrinter:
         for step in steps:
             match step:
                 case Launch(is_inline=True):
-                    printer = InlinePrinter(self.writer, self.names, self.shared.inline[step])
+                    printer = InlinePrinter(self.writer, self.names, self.shared.inline[step], self._is_in_lanes)
                     printer.print_kernel(f"any_index{next(self._labels)}")
                 case Launch():
                     self._launch(step)

@@ -77,6 +77,7 @@ class LanePrinter:
     def __init__(self, writer: Writer, names: Mapping[Buffer, str], nest: Nest, fast_math: bool) -> None:
         self.writer, self.line, self.names, self.fast_math = writer, writer.line, names, fast_math
         self.scratch = nest.scratch
+        self.details = [site for site in nest.own_sites if site in nest.details]
         self._alternates = bool(nest.parallel_loops)  # one lane's scratch may change places with the caller's memory
         self.pointers: dict[Buffer, str] = {}  # for those that aren't at their own name
         self._in_registers: set[Buffer] = set()
@@ -245,6 +246,10 @@ class LanePrinter:
 
     def _check(self, check: Check, mask: str) -> None:
         site, condition, report = map(self._operand, check)
+        if isinstance(check.site, Const) and (number := int(check.site.value)) in self.details:
+            is_least = f"((detail{number} == 0) | ({report} < detail{number}))"
+            self.line(f"detail{number} = tl.where({mask} & ~{condition} & {is_least}, {report}, detail{number})")
+            return
         is_first = f"(({site} < site) | (({site} == site) & ({report} < report)))"
         fails = self.fresh("fails", f"{mask} & ~{condition} & {is_first}")
         self.line(f"report = tl.where({fails}, {report}, report)")

@@ -14,8 +14,7 @@ from fusee.backends.triton.blocks import Blocks, Side
 from fusee.backends.triton.generate import TritonKernel
 from fusee.backends.triton.lanes import NO_SITE, LanePrinter, scalar_name
 from fusee.backends.triton.spelling import signature_type
-from fusee.ir.kernel.expr import Const, index_of
-from fusee.ir.kernel.kernel import Check
+from fusee.ir.kernel.expr import index_of
 from fusee.ir.kernel.legalise import parameter_type, storage_type
 from fusee.ir.plan.interfaces import arguments_of
 from fusee.ir.plan.nesting import work_of
@@ -25,14 +24,14 @@ from fusee.ir.targets.gpu import WARP, Gpu
 # Keeps the failure of the earliest trip in the record, among all the programs.
 _HAND_IN = """
 @triton.jit
-def {name}_hand_in(errors, earliest, number, site, report):
+def {name}_hand_in(errors, earliest, number, site, report{parameters}):
     while tl.atomic_cas(earliest, number * 0, number * 0 + 1, scope="sys") != 0:
         pass
     before = tl.load(earliest + 1, volatile=True)
     if (before == 0) | (number + 1 < before):
         if before != 0:
             tl.store(errors + 1 + tl.load(earliest + 2, volatile=True), 0)
-        tl.store(errors + 1 + site, report)
+        tl.store(errors + 1 + site, report){stores}
         tl.store(earliest + 1, number + 1)
         tl.store(earliest + 2, site)
     tl.debug_barrier()
@@ -49,7 +48,9 @@ def generate(nest: Nest, name: str, fast_math: bool, gpu: Gpu) -> TritonKernel:
     signature |= {scalar_name(x): signature_type(parameter_type(dtype)) for x, dtype in interface.scalars.items()}
     if nest.sites:
         signature |= {"errors": "*i64", "trip": "i64"}
-    lines = [_HAND_IN.format(name=name).lstrip()] if nest.earliest else []
+    parameters = "".join(f", detail{site}" for site in printer.lanes.details)
+    stores = "".join(f"\n        tl.store(errors + {1 + site}, detail{site})" for site in printer.lanes.details)
+    lines = [_HAND_IN.format(name=name, parameters=parameters, stores=stores).lstrip()] if nest.earliest else []
     lines.append(f"@triton.jit\ndef {name}({', '.join(signature)}):")
     lines += [f"    {line}" for line in printer.lanes.constants + printer.writer.lines]
     return TritonKernel(name, "\n".join(lines) + "\n", signature, (), Blocks((Side((), WARP),), 1))
@@ -121,7 +122,8 @@ class _NestPrinter:
     def _start_checks(self) -> None:
         if self.has_checks:
             self.line(f"site = tl.full([{WARP}], {NO_SITE}, tl.int32)")
-            self.line(f"report = tl.zeros([{WARP}], tl.int64)")
+            for name in ("report", *(f"detail{site}" for site in self.lanes.details)):
+                self.line(f"{name} = tl.zeros([{WARP}], tl.int64)")
 
     def _report(self, then: str = "") -> None:
         """The record's first word holds the trip, of the loops around the launch, that failed first."""
@@ -134,12 +136,15 @@ class _NestPrinter:
             self.line("failed_trip = tl.load(errors, volatile=True)")
             with self.block("if (failed_trip == 0) | (failed_trip == trip)"):
                 self.line("tl.store(errors, trip)")
+                details = {site: f"tl.sum(tl.where(number == which, detail{site}, 0))" for site in self.lanes.details}
                 if self.nest.earliest:
-                    self.line(
-                        f"{self.name}_hand_in(errors, {self.names[self.nest.earliest]}, which, its_site, its_report)"
+                    words = ", ".join(
+                        [self.names[self.nest.earliest], "which, its_site, its_report", *details.values()]
                     )
+                    self.line(f"{self.name}_hand_in(errors, {words})")
                 else:
-                    self.line("tl.store(errors + 1 + its_site, its_report)")
+                    for site, value in [("its_site", "its_report"), *details.items()]:
+                        self.line(f"tl.store(errors + 1 + {site}, {value})")
             if then:
                 self.line(then)
 
@@ -220,8 +225,7 @@ class _NestPrinter:
 
     def _give_up_if_moot(self, running: str) -> None:
         """After a failure that comes first, this trip works on garbage or would never have run, and may never end."""
-        checks = [e for s in self.nest.steps if isinstance(s, Launch) for e in s.kernel.effects if isinstance(e, Check)]
-        sites = min((int(each.site.value) for each in checks if isinstance(each.site, Const)), default=self.nest.sites)
+        sites = min(self.nest.own_sites, default=self.nest.sites)
         fresh = self.lanes.fresh
         failed_trip = fresh("v", "tl.load(errors, volatile=True)")
         self.line(f"{running} = {running} & (({failed_trip} == 0) | ({failed_trip} == trip))")

@@ -18,9 +18,10 @@ from fusee.ir.kernel.legalise import combination
 
 # libdevice's name for each function that it supplies.
 LIBDEVICE = {
-    **{name: name for name in "floor ceil trunc rint fmod sqrt hypot cbrt erf".split()},
+    **{name: name for name in "floor ceil trunc rint fmod sqrt hypot cbrt erf erfc lgamma".split()},
     **{name: name for name in "exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh".split()},
     **{f"arc{name}": f"a{name}" for name in "sin cos tan tan2 sinh cosh tanh".split()},
+    "gamma": "tgamma",
     "power": "pow",
 }
 

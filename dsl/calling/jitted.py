@@ -150,8 +150,9 @@ class Lowered:
         return self._program.plan.stats
 
     def explain(self) -> str:
-        """Each step, its source lines, its bytes, and why it wasn't fused further."""
-        return explain(self._program.plan, self._program.code.names)
+        """What became of each loop. Then each step, its source lines, its bytes, and why it wasn't fused further."""
+        loops = [f"The loop at {line} is {what}.\n" for line, what in sorted(self._program.staged.decisions.items())]
+        return "".join(loops) + explain(self._program.plan, self._program.code.names)
 
     def graphviz(self) -> str:
         """The steps and the buffers between them, in Graphviz's DOT language."""

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from types import MethodType
 from typing import Any, ParamSpec
 
+from fusee.frontend.travelling import with_sources
 from fusee.programs.keys import signature_of
 
 _Options = ParamSpec("_Options")
@@ -33,6 +34,8 @@ def reduced(function: Any, recipe: tuple[Any, ...], is_stateless: bool = False) 
     by_value = ["__main__", *cloudpickle.list_registry_pickle_by_value()] if cloudpickle else []
     if found is function and not any(f"{module}.".startswith(f"{package}.") for package in by_value):
         return name
+    if cloudpickle:
+        recipe = with_sources(recipe, function)
     if not is_stateless or id(function) in _being_pickled.get():
         return recipe
     token = _being_pickled.set((*_being_pickled.get(), id(function)))

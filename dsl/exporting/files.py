@@ -86,7 +86,7 @@ def _traced(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Program, lis
         return _traced(fn.__func__, (fn.__self__, *args))
     given: Any = fn if isinstance(fn, Jitted) else jit(fn)
     jitted = Jitted(given.__wrapped__, given._settings._replace(device=None, backend="c", donate_argnums=()))
-    with modes.changed(trace=None):
+    with modes.changed(trace=None, exports=True):
         call = jitted._take_apart(args, {}, modes.current.get())
         call.leaves[:] = [
             np.empty(x.shape, dtypes.supported(x.dtype)) if arguments.is_array(x) else x for x in call.leaves

@@ -46,8 +46,8 @@ def scalar_arithmetic(staged: Staged) -> scalars.Arithmetic:
 
 def value_needed(labels: list[str], line: Line | None = None) -> Exception:
     return refusal(
-        f"Python needs the value of scalar argument {' or '.join(labels)}, for a branch, a size or text, and that",
-        "Use np.where, fusee.cond or fusee.fori_loop, or fix its value with fusee.jit(fn, static_argnums=...).",
+        f"Python needs the value of scalar argument {' or '.join(labels)}, for a size, a type or text, and that",
+        "Fix its value with fusee.jit(fn, static_argnums=...).",
         line,
     )
 
@@ -65,7 +65,7 @@ def check_exportable(program: Program) -> None:
         if any(buffer.is_pinned for buffer in step.buffers):
             raise _pinned_memory(step.line)
         if isinstance(step, LibraryCall) and isinstance(step.op, ops.Print):
-            raise refusal("debug_print", "Leave it out, or return the values.", step.line)
+            raise refusal(step.op.path, "Leave it out, or do it outside the function.", step.line)
         if isinstance(step, (LibraryCall, Transfer)):
             what = f"np.{step.op.path}, which NumPy runs," if isinstance(step, LibraryCall) else "a device transfer"
             raise refusal(what, "Do it outside the function and pass its result in.", step.line)

@@ -23,6 +23,7 @@ from fusee.functions import (  # noqa: F401
     padding,
     pointwise,
     products,
+    python_numbers,
     ragged_functions,
     reductions,
     searching,

@@ -335,6 +335,8 @@ for _name in "sqrt exp exp2 expm1 log2 log10 log1p sin cos tan sinh cosh tanh fa
     implements(getattr(math, _name))(getattr(np, _name))
 for _name in "isnan isinf isfinite degrees radians nextafter pow asin acos atan atan2 asinh acosh atanh".split():
     implements(getattr(math, _name))(getattr(np, _name))
+for _name in ("erfc", "gamma", "lgamma"):
+    implements(getattr(math, _name))(functools.partial(elementwise, _name))
 for _rounding in (np.floor, np.ceil, np.trunc):
     implements(getattr(math, _rounding.__name__))(lambda x, rounded=_rounding: rounded(x).astype(I64))
 implements(math.log)(lambda x, *base: np.log(x) / np.log(base[0]) if base else np.log(x))

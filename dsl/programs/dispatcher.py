@@ -10,6 +10,7 @@ from types import MethodType
 from typing import Any, NamedTuple
 
 from fusee import modes
+from fusee.frontend.calls import entered
 from fusee.ir.errors import FuseeError
 from fusee.ir.source import package, package_of, user_line
 from fusee.programs import arguments, keys, progress, shortcuts
@@ -77,7 +78,7 @@ class Dispatcher:
         except FuseeError as error:
             error.line = error.line or user_line()
             raise
-        return self.__wrapped__(*args, **kwargs)
+        return entered(self.__wrapped__)(*args, **kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], mode: modes.Mode) -> Any:
         call = self._take_apart(args, kwargs, mode)
@@ -181,7 +182,7 @@ def _what_changes(function: Callable[..., Any], program: Program, last: Key) -> 
     if guarded := [staged.labels[staged.scalars[number]] for number in sorted(staged.prologue.guarded_arguments())]:
         return (
             f"Python needs the value of argument {', '.join(guarded)}, which keeps changing. "
-            "Use fusee.fori_loop, fusee.cond or np.where rather than range, if or a shape."
+            "Keep it out of shapes, or pass it as a 0-d array, so that a branch on it is compiled."
         )
     return "the arguments that it is given, or the way that they overlap, keeps changing."
 

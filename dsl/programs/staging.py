@@ -7,12 +7,19 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fusee.frontend import raising
+from fusee.frontend.calls import entered
+from fusee.frontend.joins import conflict
+from fusee.frontend.reader import current_reader, made
+from fusee.frontend.slots import Maybe
+from fusee.frontend.syntax.nodes import RESULT
 from fusee.functions.selections import Selection
 from fusee.ir import ops
-from fusee.ir.errors import UnsupportedError
+from fusee.ir.errors import UnsupportedError, located
 from fusee.ir.graph import Graph, Node, Type
 from fusee.ir.layout import contiguous
 from fusee.ir.simplify import simplify
+from fusee.ir.source import Line
 from fusee.ir.verifier import verify
 from fusee.programs.arguments import Group, Overlaps, device_of, groups_of, is_array
 from fusee.programs.keys import Key
@@ -42,6 +49,7 @@ class Staged:
     structure: Structure  # of the result, and then of each rebound item
     rebinds: list[tuple[int, Any]]  # a container's number, and the key
     outputs: list[Output]
+    decisions: dict[Line, str]  # what became of each Python loop
 
 
 class Stager:
@@ -64,7 +72,7 @@ class Stager:
         if not self.trace.is_open:
             return f"simplifying {length.operations:,} operations"
         is_growing = self._reported - before > 100
-        return f"unrolled {length.operations:,} operations; fusee.fori_loop avoids this" if is_growing else ""
+        return f"unrolled {length.operations:,} operations" if is_growing else ""
 
     def stage(self, function: Callable[..., Any], key: Key, donated: Collection[int], fast_math: bool) -> Staged:
         labels, structure = key.labels(function), key.structure
@@ -75,7 +83,10 @@ class Stager:
             args, kwargs = trees.unflatten(structure, iter(self.stand_ins), containers)
             before = [items_of(container) for container in containers]
             with _unchanged_registered_nodes((args, kwargs)):
-                result = function(*args, **kwargs)
+                for container in containers:
+                    made(container)
+                result = _called(function, args, kwargs)
+            decisions = current_reader().decisions
             rebound = _rebound(containers, before)
             flattener = Flattener(containers=containers)
             result_structure = flattener.flatten((result, *rebound.values()))
@@ -85,10 +96,11 @@ class Stager:
                 flattener.leaves
             )
         graph = simplify(self.trace.graph.remove_dead_nodes(), fast_math)
+        _refuse_undefined(graph)
         verify(graph)
         return Staged(
             graph, self.trace.device, self.trace.prologue, self.groups, self.shared, self.scalars, labels,
-            result_structure, list(rebound), outputs,
+            result_structure, list(rebound), outputs, decisions,
         )  # fmt: skip
 
     def _make_inputs(self, labels: Sequence[str]) -> None:
@@ -133,6 +145,29 @@ def _unchanged_registered_nodes(arguments: Any) -> Iterator[None]:
                 f"the function rebinds {name!r} of a {type(node).__name__}, which is a registered pytree node. "
                 "Write it in place with [...] =, return the new value, or leave the class unregistered."
             )
+
+
+def _called(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    try:
+        result = entered(function)(*args, **kwargs)
+    except Exception as error:
+        if not raising.may_have_raised():
+            raise
+        raising.record(error)  # since it comes second
+        return None
+    if type(result) is Maybe:
+        refusal = conflict(RESULT, "None", "a value")
+        refusal.line = origin_line(result.is_there)
+        raise refusal
+    return result
+
+
+def _refuse_undefined(graph: Graph) -> None:
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Undefined):
+            raise located(UnsupportedError, node.op.reason, node.line)
+        for region in node.op.regions:
+            _refuse_undefined(region)
 
 
 def _refuse_selections(results: Structure) -> None:

@@ -6,7 +6,7 @@ import enum
 
 from fusee.ir.errors import TracedValueError
 from fusee.ir.graph import Type
-from fusee.ir.source import Line, library_call, user_line
+from fusee.ir.source import library_call, user_line
 
 
 class Purpose(enum.Enum):
@@ -22,7 +22,7 @@ class Purpose(enum.Enum):
 
 def unknown_value(value: Type, purpose: Purpose) -> TracedValueError:
     line = user_line()
-    way_out = _way_out(purpose, line)
+    way_out = _way_out(purpose)
     if called := library_call():
         name, line = called
         way_out = f"It is needed by {name}, which can't be traced. Call that outside jit."
@@ -34,14 +34,12 @@ def unknown_value(value: Type, purpose: Purpose) -> TracedValueError:
     return error
 
 
-def _way_out(purpose: Purpose, line: Line | None) -> str:
+def _way_out(purpose: Purpose) -> str:
     match purpose:
-        case Purpose.BRANCH if line and line.text.startswith("assert"):
-            return 'Write fusee.device_assert(condition, "message") instead of assert.'
         case Purpose.BRANCH:
             return (
-                "Use fusee.cond or np.where for an if, fusee.while_loop for a while, "
-                "fusee.device_assert for an assert, and np.maximum for max()."
+                "For each element of an array, use np.where. A test of one value compiles in a function whose source "
+                "can be read, but not in a generator, a property, an operator's method or a `match`."
             )
         case Purpose.INT | Purpose.FLOAT | Purpose.COMPLEX:
             return (
@@ -50,6 +48,6 @@ def _way_out(purpose: Purpose, line: Line | None) -> str:
                 "Import numpy and math at the top of the module."
             )
     return (
-        "A global array, or one computed from globals alone, is untraced: wrap it in fusee.asarray before indexing "
-        "it, writing it or calling its methods. Wrap a list in np.array, and import numpy at the top of the module."
+        "A global array, or one computed from globals alone, is untraced: wrap it in fusee.asarray before writing "
+        "it or calling its methods. Wrap a list in np.array, and import numpy at the top of the module."
     )

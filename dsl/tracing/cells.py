@@ -36,11 +36,12 @@ def with_picked_axes(layout: Layout, picks: Sequence[Pick]) -> Layout:
 
 
 class Cell:
-    __slots__ = ("trace", "node", "is_argument", "is_pinned", "is_mutable")
+    __slots__ = ("trace", "node", "is_argument", "is_pinned", "is_mutable", "twins")
 
     def __init__(self, trace: Trace, node: Node, is_argument: bool = False, is_pinned: bool = False) -> None:
         self.trace, self.node, self.is_argument, self.is_pinned = trace, node, is_argument, is_pinned
         self.is_mutable = True  # a scalar's isn't
+        self.twins: dict[Cell, str] = {}  # that may be the same memory, each with the variable that makes it so
 
     @property
     def holder(self) -> Cell:
@@ -85,6 +86,9 @@ class Cell:
                 "Pass the array in, and return it."
             )
         graph = trace.graph
+        for twin, variable in self.holder.twins.items():
+            if twin.trace.is_open and trace.borrow(twin):
+                twin.node = graph.add(ops.Undefined(twin.node.type, twin.node.device, _may_be_changed(variable)))
         if self.is_pinned and self.node.device and value.device not in (None, self.node.device):
             value = graph.add(ops.Transfer(self.node.device), value)
         keeps_memory = self.is_argument or self.is_pinned
@@ -93,6 +97,13 @@ class Cell:
             return
         places = _all_indices(picks, indices)
         self.node = graph.add(ops.Update(with_picked_axes(layout, picks), combine, unique), self.node, value, *places)
+
+
+def _may_be_changed(variable: str) -> str:
+    return (
+        f"which array {variable} is depends on a compiled loop or branch, so this write may change an array that is "
+        "used later, or belongs to the caller. Use .copy() where it is assigned, or assign to it with [...] =."
+    )
 
 
 def _all_indices(picks: Sequence[Pick], indices: Sequence[Node]) -> list[Node]:

@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Container, Iterator
+import math
+import sys
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fusee import modes
 from fusee.ir import ops
+from fusee.ir.control import Cond, Loop
 from fusee.ir.errors import DeviceError, EscapedTracerError, FuseeError, UnsupportedError, located
 from fusee.ir.graph import Graph, Node, Op, Type
 from fusee.ir.index import Index
 from fusee.ir.integers import Integers, Symbol
-from fusee.ir.interpreter import evaluate
+from fusee.ir.interpreter import evaluate, interpret
 from fusee.ir.layout import NDArray
+from fusee.ir.prune import one_result
 from fusee.ir.source import Line, failing_line, user_line
 from fusee.tracing.length import Length
 from fusee.tracing.prologue import Prologue
 
-MOST_NESTING = 32
+MOST_NESTING = 64
+MOST_EVALUATED = 10_000  # nodes of a loop, to learn a value that may not be needed
 MODEST = 2**48
 
 
@@ -70,6 +75,7 @@ class Trace:
         self.prologue: Prologue = parent.prologue if parent else Prologue(self.length)
         self.constants: dict[Any, ops.Constant] = parent.constants if parent else {}
         self._values: dict[Node, Any] = parent._values if parent else {}
+        self._unknown: tuple[set[Node], set[Node]] = parent._unknown if parent else (set(), set())
         self._origins: dict[Node, Node] = parent._origins if parent else {}
         self.peeked: set[Node] = parent.peeked if parent else set()  # inputs whose origin's value has been used
         self.loans: dict[Any, Loan] | None = None  # by cell, if it may write to cells from outside
@@ -77,13 +83,14 @@ class Trace:
         self.is_in_loop: bool = parent.is_in_loop if parent else False
         self.path: tuple[int, ...] = (*parent.path, parent.regions_begun) if parent else ()
         self.regions_begun: int = 0
-        self.settled: dict[Any, Any] = parent.settled if parent else {}  # what an earlier trace of a loop found out
+        self.shared: dict[Any, Any] = parent.shared if parent else {}  # for later layers, by keys of their own
         self._constant_inputs: dict[Node, Node] = parent._constant_inputs if parent else {}
         self.integers: Integers = parent.integers if parent else Integers(self._constant_inputs, self._parameter)
         self._first_with_form: dict[Index, Node] = {}
         if self.depth > MOST_NESTING:
             raise UnsupportedError(
-                f"control flow and transformations nest more than {MOST_NESTING} deep. Flatten them."
+                f"control flow and transformations nest more than {MOST_NESTING} deep. "
+                "Flatten them, and write recursion that depends on data as a loop."
             )
 
     def region(self) -> Trace:
@@ -98,6 +105,13 @@ class Trace:
             self.is_open = False
             for cell, loan in (self.loans or {}).items():
                 loan.final, cell.trace, cell.node = cell.node, self.parent, loan.outer
+
+    def resumed(self) -> contextlib.AbstractContextManager[Trace]:
+        """Goes on from where it ended. Its parent must not have written anything since."""
+        self.is_open = True
+        for cell, loan in (self.loans or {}).items():
+            cell.trace, cell.node = self, loan.final
+        return self.active()
 
     def borrow(self, cell: Any) -> bool:
         """Makes a cell from outside its own, so that it can be written. False if a transformation is in the way."""
@@ -142,30 +156,74 @@ class Trace:
             self._origins[inner] = self._constant_inputs[inner] = outer
         return self.captures[outer]
 
-    def value_of(self, node: Node) -> NDArray | None:
-        """What `node` holds, if that follows from constants and Python arguments. It specialises on those."""
-        values, pending, order = self._values, [node], {}
+    def value_of(self, node: Node, at_any_cost: bool = False) -> NDArray | None:
+        """What `node` holds, if that follows from constants and Python arguments. It specialises on those.
+
+        Unless `at_any_cost`, it neither runs a long loop nor specialises one.
+        """
+        values, unknown, pending, order = self._values, self._unknown[at_any_cost], [(node, False)], {}
         while pending:  # first find whether it can be known at all
-            top = pending.pop()
-            if top in order or values.get(top) is not None:
+            top, is_for_loop = pending.pop()
+            if top in order or top in values:
                 continue
-            if top in values or top.op.regions or (isinstance(top.op, ops.Input) and top not in self._origins):
-                values[node] = None
+            recipe = None if top in unknown else self._recipe(top, is_for_loop, at_any_cost)
+            if recipe is None:
+                unknown.update([node] if is_for_loop else [node, top])
                 return None
-            operands = [self._origins[top]] if top in self._origins else top.inputs
-            if missing := [x for x in operands if x not in order and values.get(x) is None]:
-                pending += [top, *missing]
+            if missing := [x for x in recipe.operands if x not in order and x not in values]:
+                pending += [(top, is_for_loop), *((x, is_for_loop or bool(recipe.graph)) for x in missing)]
             else:
-                order[top] = operands
-        for top, operands in order.items():
+                order[top] = recipe
+        for top, (operands, graph) in order.items():
+            given = [values[x] for x in operands]
             if isinstance(top.op, ops.Parameter):
                 values[top] = np.asarray(self.prologue.specialise_parameter(top.op.number))
             elif top in self._origins:
-                values[top] = values[operands[0]]
+                values[top] = given[0]
                 self.peeked.add(top)
             else:
-                values[top] = evaluate(top, [values[x] for x in operands])
+                values[top] = interpret(graph, given, _Specialised(self.prologue))[0] if graph else evaluate(top, given)
         return values[node]
+
+    def _recipe(self, node: Node, is_for_loop: bool, at_any_cost: bool) -> _Recipe | None:
+        if node in self._origins:
+            return _Recipe([self._origins[node]])
+        if isinstance(node.op, ops.Result) and isinstance(op := node.inputs[0].op, (Cond, Loop)):
+            if not at_any_cost and (isinstance(op, Cond) or op.most_trips > MOST_EVALUATED):
+                return None
+            graph, operands = one_result(node.inputs[0], node.op.number)
+            return (
+                _Recipe(operands, graph)
+                if _cost(graph) <= (sys.float_info.max if at_any_cost else MOST_EVALUATED)
+                else None
+            )
+        is_given = isinstance(node.op, ops.Input) or (
+            isinstance(node.op, ops.Parameter) and is_for_loop and not at_any_cost
+        )
+        return None if is_given or node.op.regions or node.op.has_effects else _Recipe(node.inputs)
+
+
+class _Recipe(NamedTuple):
+    operands: Sequence[Node]
+    graph: Graph | None = None  # of a loop's or a branch's result
+
+
+class _Specialised:
+    def __init__(self, prologue: Prologue) -> None:
+        self.prologue = prologue
+
+    def __getitem__(self, number: int) -> Any:
+        return self.prologue.specialise_parameter(number)
+
+
+def _cost(graph: Graph) -> float:
+    """Of evaluating it, in nodes. Infinite if that would have an effect."""
+    total = 0.0
+    for node in graph.nodes:
+        trips = node.op.most_trips if isinstance(node.op, Loop) else 1
+        own = math.inf if node.op.has_effects else MOST_EVALUATED if isinstance(node.op, ops.Parameter) else 1
+        total += own + max(trips, 1) * sum(map(_cost, node.op.regions))
+    return total
 
 
 def _is_modest(value: Any) -> bool:

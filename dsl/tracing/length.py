@@ -13,16 +13,20 @@ class Length:
     def count_operation(self) -> None:
         self.operations += 1
         if self.operations > MOST_OPERATIONS:
-            raise _too_long(f"{MOST_OPERATIONS:,} operations")
+            raise too_long(f"{MOST_OPERATIONS:,} operations")
 
     def count_light_step(self) -> None:
         self.light_steps += 1
         if self.light_steps > MOST_LIGHT_STEPS:
-            raise _too_long(f"{MOST_LIGHT_STEPS:,} views, copies, constants and operations on scalar arguments")
+            raise too_long(f"{MOST_LIGHT_STEPS:,} views, copies, constants and operations on scalar arguments")
 
 
-def _too_long(limit: str) -> UnsupportedError:
-    return UnsupportedError(
+class TooLong(UnsupportedError):
+    """The trace has reached a limit."""
+
+
+def too_long(limit: str) -> TooLong:
+    return TooLong(
         f"the trace is too long: it has reached {limit}. "
-        "Write its long Python loops with fusee.fori_loop, or jit one step and loop in Python."
+        "Make its long loops go over ranges or arrays, or jit one step and loop in Python."
     )

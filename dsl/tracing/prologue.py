@@ -16,6 +16,7 @@ from fusee.ir.dtypes import F64, DType
 from fusee.tracing.length import Length
 
 _DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
+_RAISED = (ArithmeticError, ValueError, TypeError)
 _FREE = object()  # in place of the answer of a step that isn't a guard
 
 
@@ -26,6 +27,14 @@ def _same(a: Any, b: Any) -> bool:
 
 def _identity(value: Any) -> Any:
     return value
+
+
+def _raises(function: Callable[..., Any], kind: type[Exception], *operands: Any) -> bool:
+    try:
+        function(*operands)
+    except kind:
+        return True
+    return False
 
 
 def to_word(value: Any, dtype: DType) -> int:
@@ -66,7 +75,11 @@ class Prologue:
         key = (function, operands, guarded)
         if key not in self._known:
             self._length.count_light_step()
-            value = function(*(self.values[operand] for operand in operands))
+            try:
+                value = function(*(self.values[operand] for operand in operands))
+            except _RAISED as error:  # the trace may go on, and then serves only calls that raise it too
+                self.ask(_raises, self.constant(function), self.constant(type(error)), *operands)
+                raise
             self._known[key] = self._append(value, frozenset().union(*(self.sources[n] for n in operands)))
             self.steps.append((self._known[key], function, operands, value if guarded else _FREE))
         return self._known[key]
@@ -99,7 +112,7 @@ class Prologue:
                 if answer is not _FREE and not _same(value, answer):
                     return None
             return values, [to_word(values[number], dtype) for number, dtype in self.parameters]
-        except (ArithmeticError, ValueError, TypeError):  # tracing again raises it, from the user's line
+        except _RAISED:  # tracing again raises it, from the user's line
             return None
 
     def specialised_arguments(self) -> list[int]:

@@ -15,7 +15,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from types import CellType, CodeType, FrameType, FunctionType, ModuleType
+from types import BuiltinMethodType, CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,7 +57,8 @@ class _Loads(NamedTuple):
 @functools.lru_cache(1024)
 def _loads(code: CodeType) -> _Loads:
     steps = [(step, step.positions) for step in dis.get_instructions(code) if step.positions]
-    calls = {(at.lineno, at.col_offset) for step, at in steps if step.opname.startswith("CALL")}
+    is_rewritten = not all(map(str.isidentifier, code.co_freevars))  # then each call asks for its own proxy
+    calls = {(at.lineno, at.col_offset) for step, at in steps if step.opname.startswith("CALL") and not is_rewritten}
     starts = {(at.lineno, at.col_offset) for step, at in steps if step.opname == "IS_OP"} - calls
     ends = {(at.end_lineno, at.end_col_offset) for step, at in steps if step.opname == "IS_OP"}
     loads = [(step.offset, at) for step, at in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")]
@@ -200,6 +201,20 @@ def _proxies() -> dict[int, Any]:
     return proxies
 
 
+@functools.cache
+def _reals() -> dict[int, Any]:
+    return {id(proxy): proxy.__wrapped__ for proxy in _proxies().values() if type(proxy) is FunctionType}  # type: ignore[attr-defined]
+
+
+def proxy_of(function: Any) -> Any:
+    """To call in its place."""
+    if type(function) is np.ufunc:
+        return _UfuncProxy(function)
+    if type(function) is BuiltinMethodType and type(function.__self__) is np.ufunc:
+        return getattr(_UfuncProxy(function.__self__), function.__name__)
+    return _proxies().get(id(function), function)
+
+
 def for_tracing(value: Any) -> Any:
     """What the function sees of a static argument. A module, as `self.xp` may be, is proxied like a global."""
     if not active_trace():
@@ -213,6 +228,8 @@ def real_of(value: Any) -> Any:
     """What a proxy stands for, so that none outlives a trace."""
     if type(value) is _ClassProxy:
         return value.__base__
+    if type(value) is FunctionType:
+        return _reals().get(id(value), value)
     return value.__wrapped__ if type(value) in (_ModuleProxy, Sealed) else value
 
 

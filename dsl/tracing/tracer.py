@@ -80,7 +80,7 @@ class Tracer(ArrayMethods, dispatch.Traced):
         if self.size == 0 or (self.size > 1 and known_value(self) is not None):
             raise ValueError(
                 "The truth value of an array with more than one element is ambiguous. Use np.where for each "
-                "element, fusee.cond with a.any() or a.all(), or fusee.device_assert."
+                "element, or a.any() or a.all()."
             )
         return bool(concrete(self, Purpose.BRANCH))
 
@@ -249,10 +249,10 @@ def refuse_scalar_target(x: Tracer) -> None:
         raise TypeError(f"'numpy.{x.dtype.name}' object does not support item assignment")
 
 
-def known_value(x: Tracer) -> NDArray | None:
+def known_value(x: Tracer, at_any_cost: bool = False) -> NDArray | None:
     """Its value, read-only, if that doesn't depend on an array argument."""
     node = node_of(x)
-    value = context.current().value_of(node)
+    value = context.current().value_of(node, at_any_cost)
     if value is not None:
         value = value.view()
         value.flags.writeable = False
@@ -261,7 +261,7 @@ def known_value(x: Tracer) -> NDArray | None:
 
 def concrete(x: Tracer, purpose: Purpose) -> Any:
     """The array or the scalar that it stands for. It raises if that isn't known."""
-    value = known_value(x)
+    value = known_value(x, at_any_cost=True)
     if value is None:
         raise unknown_value(Type(x.shape, x.dtype), purpose)
     if is_weak(x):
@@ -274,6 +274,16 @@ def concrete(x: Tracer, purpose: Purpose) -> Any:
 
 def cell_of(x: Tracer) -> Cell:
     return x._cell
+
+
+def cells_of(x: Tracer) -> list[Cell]:
+    """Its memory, and the cells that hold its traced indices."""
+    return [x._cell.holder, *(pick.place for pick in x._picks if isinstance(pick.place, Cell))]
+
+
+def reach_of(x: Tracer) -> tuple[int, int]:
+    """The first and the last element of its cell that it may show."""
+    return with_picked_axes(x._layout, x._picks).bounds
 
 
 def layout_of(x: Tracer) -> Layout:
@@ -297,7 +307,7 @@ def is_part(x: Tracer) -> bool:
 
 
 def stays_in_cell(x: Tracer) -> bool:
-    lowest, highest = with_picked_axes(x._layout, x._picks).bounds
+    lowest, highest = reach_of(x)
     return not x.size or 0 <= lowest <= highest < x._cell.node.size
 
 
@@ -307,6 +317,10 @@ def is_scalar(x: Tracer) -> bool:
 
 def is_weak(x: Any) -> bool:
     return x._stands_for is _PYTHON_NUMBER if type(x) is Tracer else x.__class__ in (int, float, complex)
+
+
+def is_python_number(x: Tracer) -> bool:
+    return x._stands_for in (_PYTHON_NUMBER, _PYTHON_BOOL)
 
 
 def scalar_type(x: Tracer) -> type | None:
@@ -348,10 +362,18 @@ def _keeping_weakness(name: str) -> Any:
             return method(*operands)
         if not (is_logical and all(map(_is_python_bool, operands))):
             operands = [_as_int(x) if _is_python_bool(x) else x for x in operands]
+        if others and name[2:-2] not in _COMPARISONS:
+            is_flipped = name[3:-2] in _ARITHMETIC
+            check_operands(name[2 + is_flipped : -2], *operands[:: -1 if is_flipped else 1])
         result = method(*operands)
         return result if result is NotImplemented else weak(result)
 
     return operate
+
+
+def check_operands(operation: str, a: Any, b: Any) -> None:
+    """For Python numbers, which raise where NumPy's don't."""
+    dispatch.IMPLEMENTATIONS[check_operands](operation, a, b)
 
 
 def _is_python_bool(x: Any) -> bool:
@@ -364,9 +386,11 @@ def _as_int(truth: Any) -> Any:
     return weak(from_node(build.cast(context.current().graph, node_of(truth), I64)))
 
 
-for _name in "neg pos abs invert lt le gt ge eq ne".split():
+_COMPARISONS = "lt le gt ge eq ne".split()
+_ARITHMETIC = "add sub mul truediv floordiv mod pow lshift rshift and or xor".split()
+for _name in ["neg", "pos", "abs", "invert", *_COMPARISONS]:
     setattr(Tracer, f"__{_name}__", _keeping_weakness(f"__{_name}__"))
-for _name in "add sub mul truediv floordiv mod pow lshift rshift and or xor".split():
+for _name in _ARITHMETIC:
     setattr(Tracer, f"__{_name}__", _keeping_weakness(f"__{_name}__"))
     setattr(Tracer, f"__r{_name}__", _keeping_weakness(f"__r{_name}__"))
     setattr(Tracer, f"__i{_name}__", _rebinding(_name))

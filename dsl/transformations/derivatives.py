@@ -12,6 +12,8 @@ import numpy as np
 from fusee import modes
 from fusee.calling import pickling
 from fusee.calling.jitted import jit
+from fusee.control.regions import closed, leaves_of, stand_in
+from fusee.frontend.calls import entered
 from fusee.ir import build, derivatives, dtypes, ops
 from fusee.ir.control import Checkpoint, CustomVjp
 from fusee.ir.graph import Node, Type
@@ -19,7 +21,7 @@ from fusee.tracing import context
 from fusee.tracing.operands import converted, lift
 from fusee.tracing.tracer import from_node, is_weak, node_of
 from fusee.transformations.mapping import vmap
-from fusee.transformations.regions import Traced, closed, copies, leaves_of, stand_in, trace_region, transformed
+from fusee.transformations.regions import Traced, copies, trace_region, transformed
 from fusee.values import trees
 from fusee.values.structures import LEAF, Structure, TupleOf, leaf_count, paths
 
@@ -38,7 +40,7 @@ def _traced(fun: Function, primals: Sequence[Any], has_aux: bool) -> tuple[Trace
             )
 
     def paired(given: list[Any]) -> Any:
-        result = fun(*trees.unflatten(structure, iter(given)))
+        result = entered(fun)(*trees.unflatten(structure, iter(given)))
         if has_aux and not (isinstance(result, (tuple, list)) and len(result) == 2):
             raise TypeError("with has_aux=True the function must return a pair: the result and the auxiliary data")
         return tuple(result) if has_aux else (result, None)
@@ -136,7 +138,7 @@ def _of_argnums(fun: Function, argnums: Any, rule: Callable[[Function, list[Any]
 
         def of_chosen(*chosen: Any) -> Any:
             given = {number % len(args): x for number, x in zip(numbers, chosen)}
-            return fun(*(given[n] if n in given else copies(x) for n, x in enumerate(args)), **copies(kwargs))
+            return entered(fun)(*(given[n] if n in given else copies(x) for n, x in enumerate(args)), **copies(kwargs))
 
         return rule(of_chosen, [args[number] for number in numbers])
 
@@ -250,8 +252,8 @@ def checkpoint(fun: Function, *, prevent_cse: bool = True, static_argnums: int |
     @functools.wraps(fun)
     def run(*args: Any, **kwargs: Any) -> Any:
         if not context.active_trace():
-            return fun(*copies(args), **copies(kwargs))
-        traced = trace_region(lambda _: fun(*copies(args), **copies(kwargs)), (), ())
+            return entered(fun)(*copies(args), **copies(kwargs))
+        traced = trace_region(lambda _: entered(fun)(*copies(args), **copies(kwargs)), (), ())
         body, captured = traced.closed()
         return traced.rebuilt(build.call(context.current().graph, Checkpoint(body), *captured))
 
@@ -276,7 +278,7 @@ class custom_vjp:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         trace = modes.current.get().trace
         if not (trace and trace.orders):
-            return self._fun(*args, **kwargs)
+            return entered(self._fun)(*args, **kwargs)
         if self._rules is None:
             raise TypeError("a custom_vjp function has no rule yet. Call its defvjp first.")
         (fwd, bwd), bound = self._rules, inspect.signature(self._fun).bind(*args, **kwargs)
@@ -287,7 +289,7 @@ class custom_vjp:
 
         def called(function: Function, given: list[Any]) -> Any:
             varying = iter(trees.unflatten(structure, iter(given)))
-            return function(*(x if n in self._fixed else next(varying) for n, x in enumerate(args)))
+            return entered(function)(*(x if n in self._fixed else next(varying) for n, x in enumerate(args)))
 
         # The rules use up one derivative, so a rule that calls the function again comes to an end.
         body = trace_region(functools.partial(called, self._fun), nodes, leaves)
@@ -304,7 +306,7 @@ class custom_vjp:
                 trees.unflatten(forward.structure.children[1], remaining),
                 trees.unflatten(body.structure, remaining),
             )
-            found = bwd(*(args[n] for n in self._fixed), residuals, cotangent)
+            found = entered(bwd)(*(args[n] for n in self._fixed), residuals, cotangent)
             if not isinstance(found, (tuple, list)) or len(found) != len(structure.children):
                 raise TypeError(
                     f"a custom_vjp's bwd must return a tuple of {len(structure.children)} cotangents, "

@@ -9,17 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusee.ir import build, integers
-from fusee.ir.control import Cond
+from fusee.control.branching import add_branch, new_arm
+from fusee.control.looping import LoopTracer, predicate_of, trips_between
+from fusee.control.regions import leaves_of
+from fusee.ir import build
 from fusee.ir.dtypes import DType
 from fusee.ir.graph import Node
-from fusee.tracing import context
 from fusee.tracing.operands import lift
-from fusee.tracing.proofs import form_of, integer, traced_integer
 from fusee.tracing.scalars import Scalar
-from fusee.tracing.tracer import Tracer, from_node, is_scalar, is_weak, known_value, node_of, weak
-from fusee.transformations.looping import Count, LoopTracer, predicate_of
-from fusee.transformations.regions import captured_by, closed, copies, leaves_of, loans_of, staged, written_cells
+from fusee.tracing.tracer import Tracer, from_node, is_scalar, is_weak, node_of, weak
+from fusee.transformations.regions import copies, staged
 from fusee.values import trees
 from fusee.values.structures import paths
 
@@ -47,12 +46,10 @@ def _common_type(path: str, a: _ArmResult, b: _ArmResult) -> DType:
 @staged(_plain_cond)
 def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any) -> Any:
     """`true_fun(*operands)` if `pred`, else `false_fun(*operands)`. Only that one runs, on copies of the operands."""
-    predicate, outer = predicate_of(pred, "cond's predicate"), context.current()
+    predicate = predicate_of(pred, "cond's predicate")
     regions, results, structure = [], [], None
     for function in (true_fun, false_fun):
-        regions.append(region := outer.region())
-        region.loans = {}
-        outer.regions_begun += 1
+        regions.append(region := new_arm())
         with region.active():
             leaves, structure = leaves_of(function(*copies(operands)), structure, "the result of cond's false_fun")
             results.append([_ArmResult(node_of(lift(x)), is_weak(x), is_scalar(lift(x))) for x in leaves])
@@ -62,16 +59,7 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
         dtype = _common_type(path, *sides)
         for region, found, side in zip(regions, outputs, sides):
             found.append(build.cast(region.graph, side.node, dtype))
-    written = written_cells(*regions)
-    captured = captured_by(*regions, written=written)
-    for region, found in zip(regions, outputs):
-        loans = loans_of(region, written)
-        region.graph.inputs += [loan.inner for loan in loans]
-        found += [loan.final for loan in loans]
-    op = Cond(*(closed(region, found, captured) for region, found in zip(regions, outputs)))
-    finals = build.call(context.current().graph, op, predicate, *(cell.node for cell in written), *captured)
-    for cell, final in zip(written, finals[len(results[0]) :]):
-        cell.node = final
+    finals = add_branch(predicate, regions[0], regions[1], outputs)
     values = []
     for node, (a, b) in zip(finals, zip(*results)):
         result = from_node(node, scalar=a.is_scalar and b.is_scalar)
@@ -108,22 +96,9 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_
     lower, upper = (weak(x) if type(x) is Tracer else x if type(x) is Scalar else int(x) for x in (lower, upper))
 
     def step(number: Tracer, carry: Any, _: list[Tracer]) -> tuple[Any, None]:
-        return body_fun(number + lower, carry), None
+        return body_fun(weak(np.add(number, lower)), carry), None
 
-    return LoopTracer(step, trips=_trips(lower, upper)).run(init_val)[0]
-
-
-def _trips(lower: Any, upper: Any) -> int | Count:
-    """A fixed count is what reverse mode needs, and what spares a GPU from waiting for the count."""
-    trace, count = context.current(), upper - lower
-    stays_open = type(count) is Scalar and trace.device == "cpu" and not trace.orders
-    if not stays_open and (type(count) is not Tracer or known_value(count) is not None):
-        return max(operator.index(count), 0)
-    lower, upper = integer(lower), integer(upper)
-    form = form_of(upper) - form_of(lower)
-    if not form.terms:
-        return max(form.offset, 0)
-    return Count(traced_integer(count if form.lo >= integers.LEAST else np.where(upper > lower, count, 0)), form)
+    return LoopTracer(step, trips=trips_between(lower, upper)).run(init_val)[0]
 
 
 def _length(sequences: Sequence[Any], length: Any) -> int:

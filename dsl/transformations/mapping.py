@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusee.calling import pickling
+from fusee.frontend.calls import entered
 from fusee.ir.batching import Batch, batched
 from fusee.ir.errors import ShapeError
 from fusee.ir.graph import Linear
@@ -72,7 +73,7 @@ def vmap(
             positional, named = trees.unflatten(
                 structure, (given[n] if n in given else copies(x) for n, x in enumerate(leaves))
             )
-            return fun(*positional, **named)
+            return entered(fun)(*positional, **named)
 
         elements = [Linear(x.shape[1:], x.dtype, x.device) for x in stacks.values()]
         traced = trace_region(of_elements, elements, [np.float64(0)] * len(stacks))  # type: ignore[arg-type]

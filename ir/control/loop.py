@@ -168,7 +168,7 @@ class Loop(Op):
         if self.trips is None:
             raise UnsupportedError(
                 "a loop whose trip count isn't fixed can't be differentiated in reverse. "
-                "Use scan, fori_loop with fixed bounds, or forward mode (jvp, jacfwd)."
+                "Use a loop with fixed bounds and no break, or forward mode (jvp, jacfwd)."
             )
         carried, stacked, last = self.carried, self.carried + self.scanned, self.trips - 1
         step, *inner = self.body.inputs

@@ -1,11 +1,22 @@
 """The array operations, one record each: type, reference, derivative and batching. Control flow is in `ir/control`."""
 
-from fusee.ir.ops.elementwise import Assert, Barrier, Cast, Copy, Elementwise, Length, Pack, StopGradient, Transfer
+from fusee.ir.ops.elementwise import (
+    Assert,
+    Barrier,
+    Cast,
+    Copy,
+    Elementwise,
+    Length,
+    Pack,
+    Raise,
+    StopGradient,
+    Transfer,
+)
 from fusee.ir.ops.extents import InRange, Live, Span
-from fusee.ir.ops.library import Entry, Library, Print, Result
+from fusee.ir.ops.library import Draw, Entry, Library, Print, Result
 from fusee.ir.ops.products import Matmul
 from fusee.ir.ops.reductions import Cumulative, Reduce
-from fusee.ir.ops.sources import Constant, Empty, Input, Iota, Parameter, Trip
+from fusee.ir.ops.sources import Constant, Empty, Input, Iota, Parameter, Trip, Undefined
 from fusee.ir.ops.windows import Concatenate, Gather, Part, Update, View
 
 __all__ = [
@@ -16,6 +27,7 @@ __all__ = [
     "Constant",
     "Copy",
     "Cumulative",
+    "Draw",
     "Elementwise",
     "Empty",
     "Entry",
@@ -31,12 +43,14 @@ __all__ = [
     "Parameter",
     "Print",
     "Part",
+    "Raise",
     "Reduce",
     "Result",
     "Span",
     "StopGradient",
     "Transfer",
     "Trip",
+    "Undefined",
     "Update",
     "View",
 ]

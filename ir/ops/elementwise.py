@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -220,3 +220,18 @@ class Assert(Op):
 
     def describe(self) -> str:
         return f"assert {self.message!r}"
+
+
+@dataclass(frozen=True)
+class Raise(Assert):
+    """raise(condition, *words): the user's own exception, which is made from some int64s if the condition fails.
+
+    A failure reports its position, and each half of each word at a site of its own.
+    """
+
+    make: Callable[[Sequence[int]], Exception] = field(default=Exception)
+
+    def evaluate(self, *inputs: Any) -> Any:
+        condition, *words = inputs
+        if not condition.all():
+            raise self.make([int(word.flat[np.argmin(condition)]) for word in words])

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusee.ir import build, dtypes
+from fusee.ir.errors import UnsupportedError
 from fusee.ir.graph import NOTHING, Cotangents, Differentiated, Graph, Node, Op, Operands, Tangents, Type
 from fusee.ir.layout import Layout
 from fusee.ir.ops import library_rules
@@ -78,7 +79,7 @@ class Library(Op):
 class Print(Library):
     """Calls `show` with the operands as NumPy arrays, when the program reaches it."""
 
-    show: Callable[..., None]
+    show: Callable[..., Any]
     pure = False
 
     @property
@@ -91,6 +92,23 @@ class Print(Library):
 
     def batch(self, graph: Graph, inputs: Sequence[Node], mapped: Sequence[bool]) -> Any:
         return graph.add(self, *(x if flag else build.unmapped(graph, x) for x, flag in zip(inputs, mapped)))
+
+
+@dataclass(frozen=True)
+class Draw(Print):
+    """Gives what `show` draws from a random generator."""
+
+    entry: tuple[int, int] | None = None  # a C function that does the same, and its argument
+
+    def call(self, namespace: Any, *inputs: Any) -> tuple[Any, ...]:
+        results: Any = self.show(*(x if namespace is np else x.get() for x in inputs))
+        return tuple(namespace.asarray(result, each.dtype) for result, each in zip(results, self.types))
+
+    def describe(self) -> str:
+        return f"random {self.path}"
+
+    def batch(self, graph: Graph, inputs: Sequence[Node], mapped: Sequence[bool]) -> Any:
+        raise UnsupportedError("vmap can't map a draw from one of NumPy's generators. Use fusee.random.")
 
 
 @dataclass(frozen=True)

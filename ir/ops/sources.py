@@ -9,6 +9,7 @@ import numpy as np
 
 from fusee.ir import dtypes
 from fusee.ir.dtypes import I64
+from fusee.ir.errors import UnsupportedError
 from fusee.ir.graph import Node, Op, Type
 from fusee.ir.layout import NDArray
 
@@ -126,3 +127,19 @@ class Iota(Op):
 
     def evaluate(self, *inputs: Any) -> Any:
         return np.arange(self.length, dtype=I64)
+
+
+@dataclass(frozen=True)
+class Undefined(Source):
+    """A value that the tracing couldn't follow. A graph that needs it is refused."""
+
+    type: Type
+    device: str | None
+    reason: str
+    pure = False
+
+    def place(self, *inputs: Node) -> str | None:
+        return self.device
+
+    def evaluate(self, *inputs: Any) -> Any:
+        raise UnsupportedError(self.reason)

@@ -71,8 +71,8 @@ class Inliner:
             self.read[version], self._limits[axis] = None, version.buffer
         return axes, at
 
-    def _kernel(self, axes: tuple[Axis, ...], effect: Effect) -> Kernel:
-        return Kernel(axes, (effect,), limits=self._limits)
+    def _kernel(self, axes: tuple[Axis, ...], *effects: Effect) -> Kernel:
+        return Kernel(axes, effects, limits=self._limits)
 
     def store(self, node: Node, buffer: Buffer) -> Kernel:
         self.lines[node.line] = None
@@ -113,8 +113,18 @@ class Inliner:
         condition, *reported = node.inputs
         self.lines[node.line] = None
         axes, at = self._loop_over(condition.shape, self.demand.of_operand(node, 0))
-        report = self.element(reported[0], at) if reported else self.builder.index(flatten(at, condition.shape) + 1)
-        return self._kernel(axes, Check(self.builder.const(site, I32), self.element(condition, at), report))
+        builder, holds = self.builder, self.element(condition, at)
+        position = builder.index(flatten(at, condition.shape) + 1)
+        reports = [self.element(value, at) for value in reported]
+        if isinstance(node.op, ops.Raise):  # each site keeps its least report, so all must start with the position
+            halves = [
+                builder.call("bitwise_and", builder.call("right_shift", x, n), 2**32 - 1)
+                for x in reports
+                for n in (0, 32)
+            ]
+            reports = [position, *(builder.call("add", builder.call("left_shift", position, 32), x) for x in halves)]
+        checks = [Check(builder.const(site + n, I32), holds, report) for n, report in enumerate(reports or [position])]
+        return self._kernel(axes, *checks)
 
     def element(self, node: Node, at: Coordinates) -> Expr:
         return self._run(self._rule(node, at))

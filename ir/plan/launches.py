@@ -135,5 +135,5 @@ def share_kernels(plan: Plan) -> None:
     if (count := len({launch.binding.kernel for launch in everything})) > MOST_DISTINCT_KERNELS:
         raise UnsupportedError(
             f"the function needs {count} distinct kernels, and the limit is {MOST_DISTINCT_KERNELS}. "
-            "Write its long Python loops with fusee.fori_loop, or jit one step and loop in Python."
+            "Make its long loops go over ranges or arrays, or jit one step and loop in Python."
         )

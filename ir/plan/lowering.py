@@ -167,7 +167,13 @@ class _Region:
     def _check(self, node: Node, op: ops.Assert, device: str) -> None:
         condition, *reported = node.inputs
         inliner, site = self._inliner(device), len(self.plan.sites)
-        self.plan.sites.append(Site(op, None if reported else condition.shape))
+        if isinstance(op, ops.Raise):
+            self.plan.sites += [
+                Site(op, condition.shape, 2 * len(reported)),
+                *[Site(op, (), is_detail=True)] * 2 * len(reported),
+            ]
+        else:
+            self.plan.sites.append(Site(op, None if reported else condition.shape))
         self._add_launch(inliner, inliner.check(node, site), device)
 
     def _update(self, node: Node, device: str) -> None:
@@ -294,7 +300,8 @@ class _Region:
         if not set(loop.shared).isdisjoint(self.shared.unindexed_writes[first_write:]):
             return "each trip writes back a copy of a whole array"
         if call := next((x for x in walk(loop.body.steps) if isinstance(x, LibraryCall) and x.needs_python), None):
-            return f"Python runs a step, at {call.line}"
+            reason = "it draws random numbers" if isinstance(call.op, ops.Draw) else "Python runs a step"
+            return f"{reason}, at {call.line}"
         return None
 
     def _rotate(self, loop: Repeat, cycle: Sequence[int], versions: list[Version]) -> list[Version]:

@@ -25,7 +25,8 @@ def _form_nests(body: Body, plan: Plan) -> None:
             continue
         target = plan.options.target(step.device)
         if _on_gpu(step, target, plan) if isinstance(target, Gpu) else _on_cpu(step, plan.options.tuning.cpu):
-            body.steps[position] = Nest(Body([step], []), step.device, len(plan.sites), lines=step.lines)
+            details = [number for number, site in enumerate(plan.sites) if site.is_detail]
+            body.steps[position] = Nest(Body([step], []), step.device, len(plan.sites), details, lines=step.lines)
         else:
             for inner in step.bodies:
                 _form_nests(inner, plan)

@@ -24,6 +24,7 @@ from fusee.ir.plan import (
     ownership,
     scratch,
     sinking,
+    speculation,
     splitting,
     stores,
 )
@@ -35,6 +36,7 @@ from fusee.ir.printer import format_graph
 
 # On the function's graph, and on that of each loop and branch as it is lowered.
 GRAPH_PASSES: list[Callable[[Graph, Options], Graph]] = [
+    speculation.speculate,
     scratch.privatise_scratch,
     sinking.sink_indices,
     expand.expand,

@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from fusee.ir import ops
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.builder import Builder
-from fusee.ir.kernel.expr import LoopCounter
-from fusee.ir.kernel.kernel import Kernel
+from fusee.ir.kernel.expr import Const, LoopCounter
+from fusee.ir.kernel.kernel import Check, Kernel
 from fusee.ir.kernel.share import Binding
 from fusee.ir.layout import Layout, Shape
 from fusee.ir.plan.options import Options
@@ -105,7 +107,7 @@ class Call(Step):
 
     @property
     def device(self) -> str:
-        return self.inputs[0].buffer.device if self.inputs else "cpu"
+        return next((place.buffer.device for place in (*self.inputs, *self.outputs)), "cpu")
 
     def describe(self) -> str:
         raise NotImplementedError
@@ -192,6 +194,7 @@ class Nest(Step):
     device: str
     sites: int  # of the whole plan
     # On a GPU only.
+    details: Sequence[int] = ()  # the sites that are
     programs: int = 1
     scratch: dict[Buffer, Buffer] = field(default_factory=dict)  # all the lanes' memory for a local that needs some
     earliest: Buffer | None = None  # where its programs agree on the first failure
@@ -218,6 +221,11 @@ class Nest(Step):
         return any(step.may_fail for step in self.steps)
 
     @property
+    def own_sites(self) -> list[int]:
+        effects = [effect for step in self.steps if isinstance(step, Launch) for effect in step.kernel.effects]
+        return sorted({int(x.site.value) for x in effects if isinstance(x, Check) and isinstance(x.site, Const)})
+
+    @property
     def parallel_loops(self) -> list[Repeat]:
         return [step for step in self.steps if isinstance(step, Repeat) and step.is_parallel]
 
@@ -227,9 +235,15 @@ class Site(NamedTuple):
 
     op: ops.Assert
     shape: Shape | None  # of the condition, if the slot holds a position in it
+    details: int = 0  # the sites after it, which hold the halves of its exception's words
+    is_detail: bool = False
 
-    def failure(self, report: int) -> Exception:
-        return self.op.failure(report, self.shape)
+    def failure(self, reports: Sequence[int]) -> Exception:
+        """From the record, starting at its own slot."""
+        if not isinstance(self.op, ops.Raise):
+            return self.op.failure(int(reports[0]), self.shape)
+        halves = np.asarray(reports[1 : 1 + self.details]).astype("<u4")
+        return self.op.make(halves.view("<i8").tolist())
 
 
 class Stats(NamedTuple):

@@ -79,6 +79,7 @@ class Target:
     specialised_sizes: int = 3  # up to this many sizes of one kernel each get their own code, tuned to them
 
     # Loops and branches: plan/regions.py, plan/nesting.py and plan/small_matrices.py
+    most_speculated_arm: int = 16  # the cost of a branch's two arms: doing both is as quick as guessing wrong
     largest_copied_carry: int = 64  # elements: a larger one is swapped, where a trip can't update it in place
     largest_inline_kernel: int = 64  # points: a nest runs these itself, since calling them would cost as much
     largest_local: int = 256  # elements of a temporary that a nest keeps on its stack or in registers

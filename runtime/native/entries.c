@@ -28,6 +28,12 @@ int fz_linked_entry(fz_link *link, const int64_t *given) {
     return 0;
 }
 
+/* link: a function that draws a number, and its generator. given: where to put it. */
+int fz_linked_draw(fz_link *link, const int64_t *given) {
+    *(double *)given[0] = ((double (*)(void *))link[1])((void *)link[2]);
+    return 0;
+}
+
 static void signal_whether(int failed) { failed ? feraiseexcept(FE_INVALID) : feclearexcept(FE_INVALID); }
 
 /* arguments: the rows, how much of each to sort, and the results. */

@@ -107,7 +107,7 @@ def test_decorator_forms_and_nesting():
 def test_scalars_are_specialised_only_as_far_as_python_asks(jit):
     def f(x, n, dt):
         assert isinstance(n, int) and isinstance(dt, float)
-        for _ in range(n):
+        for _ in [None] * n:
             x = x + math.sqrt(dt) * x if dt > 0 else x - dt
         return x
 

@@ -1,5 +1,6 @@
 """Each op's derivative against finite differences and its batching rule against a loop; then the transformations."""
 
+import math
 import re
 
 import numpy as np
@@ -20,9 +21,9 @@ def scalar_functions(x):
     small, large = x / 3, x + 1
     results = [np.where(x > 1, x, x * x), fusee.erf(x), np.arccosh(large), x.T @ x, np.astype(x, np.float64) + 0.0]
     for name, function in FUNCTIONS.items():
-        if "f" in function.kinds and name not in ("where", "erf", "arccosh", "complex"):
+        if "f" in function.kinds and name not in ("where", "erf", "erfc", "gamma", "lgamma", "arccosh", "complex"):
             results.append(getattr(np, name)(*(small, large[::-1] / 7)[: function.arity]) * np.float64(1))
-    return [*results, x**2, x**x, 2.0**x, x ** np.zeros(3)]
+    return [*results, math.erfc(x[0, 0]), x**2, x**x, 2.0**x, x ** np.zeros(3)]
 
 
 def updates(x):
@@ -155,7 +156,8 @@ def test_every_op_has_a_program(monkeypatch):
     # These have no operands, are abstract, or are made only by differentiation itself.
     exempt = {Op, ops.sources.Source, ops.windows.Windowed, ops.Parameter, ops.Barrier, derivatives.Pullback}
     exempt |= {ops.Entry, ops.Length, ops.Pack, ops.Trip}  # only planning adds them
-    floats = {name for name, function in FUNCTIONS.items() if "f" in function.kinds} - {"complex"}
+    exempt |= {ops.Draw, ops.Raise, ops.Undefined}  # they have no derivative to get wrong
+    floats = {name for name, function in FUNCTIONS.items() if "f" in function.kinds} - {"complex", "gamma", "lgamma"}
     assert (subclasses(Op) - exempt | floats | set(library_rules.JVPS)) - seen == set()
 
 

@@ -15,11 +15,7 @@ without_gpu = pytest.mark.skipif(devices.gpu_count() > 0, reason="this machine h
 
 
 def branch(x):
-    return x if x.sum() > 0 else -x
-
-
-def asserts(x):
-    assert (x > 0).all()
+    return x if x.sum() > 0 else x[0]
 
 
 TABLE = np.arange(5.0)
@@ -28,18 +24,16 @@ CASES = [
     (lambda x: x @ x, (fusee.ShapeError, ValueError), "transpose"),
     (lambda x: x.reshape(4, -1), (fusee.ShapeError, ValueError), "cannot reshape"),
     (lambda x: np.concatenate([x, x.T]), (fusee.ShapeError, ValueError), "must match"),
-    (branch, (fusee.TracedValueError, TypeError), "fusee.cond or np.where"),
-    (lambda x: x > 0 and x, (fusee.TracedValueError,), "fusee.cond or np.where"),
-    (asserts, (fusee.TracedValueError,), "device_assert"),
-    (lambda x: float(x[0, 0]), (fusee.TracedValueError,), "astype"),
-    (lambda x: TABLE[x.argmax()], (fusee.TracedValueError,), "fusee.asarray"),
+    (branch, (fusee.UnsupportedError, TypeError), "on one path and .* on another"),
+    (lambda x: x > 0 and x, (fusee.TracedValueError,), "np.where"),
+    (lambda x: TABLE.take(x.argmax()), (fusee.TracedValueError,), "fusee.asarray"),
     (lambda x: TABLE.__setitem__(0, x[0, 0]), (fusee.TracedValueError,), "fusee.asarray"),
     (lambda x: np.add(x[0, 0], 1, out=TABLE), (fusee.UnsupportedError,), "Pass the array as an argument"),
     (lambda x: np.array2string(x), (fusee.UnsupportedError,), "array2string is not supported.*outside"),
     (lambda x: np.nonzero(x), (fusee.UnsupportedError,), "depends on the data.*np.where"),
     (lambda x: len(x[x > 0]), (fusee.UnsupportedError,), "depends on the data"),
     (lambda x: x.astype(object), (fusee.UnsupportedError, TypeError), "dtype object.*astype"),
-    (lambda x: len(x[x.argmax() :]), (fusee.UnsupportedError,), "length of a slice.*np.where"),
+    (lambda x: list(x[x.argmax() :]), (fusee.UnsupportedError,), "length of a slice.*np.where"),
     (lambda x: TABLE[:2].dot(x), (fusee.TracedValueError,), "fusee.asarray before .* calling its methods"),
     (lambda x: scipy.linalg.expm(x), (fusee.TracedValueError,), "needed by scipy's"),
     (lambda x: setattr(x, "shape", 6), (fusee.UnsupportedError,), "x.reshape"),

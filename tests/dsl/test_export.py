@@ -118,11 +118,12 @@ def test_a_scalar_index_is_checked_and_a_branch_is_refused_at_its_line(tmp_path)
     def branches(x, i):
         if i > 0:
             return x[i]
+        return x[:i]
 
     x, out = sample(5), np.empty((), np.float32)
     built = Built(tmp_path, lambda x, i: x[i], x, 1)
     assert built(x, -2, out) == "success" and out == x[-2] and "out of bounds" in built(x, 5, out)
-    with pytest.raises(fusee.UnsupportedError, match="(?s)scalar argument i.*if i > 0"):
+    with pytest.raises(fusee.UnsupportedError, match="(?s)scalar argument i.*test_export.py"):
         fusee.export(branches, x, 1, path=tmp_path)
 
 
@@ -243,7 +244,7 @@ def rebinds(state, dt):
         (lambda s, dt: s["u"][: int(dt * 8)], "scalar argument dt"),
         (lambda s, dt: fusee.device_assert(s["u"] > dt, f"below {dt}"), "scalar argument dt"),
         (lambda s, dt: fusee.debug_print("{}", s["u"]), "debug_print"),
-        (lambda s, dt: s["u"] + 1 if dt > 0 else s["u"], "scalar argument dt"),
+        (lambda s, dt: s["u"] + 1 if dt > 0 else s["u"][1:], "scalar argument dt"),
         (lambda s, dt: fusee.device_assert(s["u"] > 0, "a\0b"), "NUL"),
         (rebinds, "rebinding 'u'"),
     ],

@@ -126,7 +126,7 @@ def test_a_window_that_fits_is_an_ordinary_array(jit):
 
 def test_python_cannot_have_the_length():
     with pytest.raises(fusee.UnsupportedError, match="length of a slice"):
-        fusee.jit(lambda x, k: len(x[: k[0]]))(sample(5), np.array([2]))
+        fusee.jit(lambda x, k: np.roll(x[: k[0]], 1))(sample(5), np.array([2]))
 
 
 def test_derivatives_and_vmap(jit):

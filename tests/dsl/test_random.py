@@ -313,18 +313,18 @@ SHARED = np.random.default_rng(0)
 
 def through_the_module(x):
     y = np.power(x, 2)
-    y = y + np.random.rand(3)  # draws
+    y = y + np.random.rand(3)
     return y + np.random.rand(3)
 
 
 def imported_by_name(x):
-    return x + standard_normal(3)  # draws
+    return x + standard_normal(3)
 
 
 def imported_inside(x):
     import numpy.random as legacy
 
-    return x + legacy.normal(size=3)  # draws
+    return x + legacy.normal(size=3)
 
 
 def in_a_helper_in_a_loop(x):
@@ -332,11 +332,11 @@ def in_a_helper_in_a_loop(x):
 
 
 def from_a_global(x):
-    return x + SHARED.random(3)  # draws
+    return x + SHARED.random(3)
 
 
 def from_an_argument(x, rng):
-    return x + rng.uniform(size=3)  # draws
+    return x + rng.uniform(size=3)
 
 
 class Simulation:
@@ -347,7 +347,7 @@ class Simulation:
         return x * self.beta
 
     def noise(self):
-        return self.rng.normal(size=3)  # draws
+        return self.rng.normal(size=3)
 
     def step(self, x):
         return self.f(x) + self.noise()
@@ -363,13 +363,16 @@ class Simulation:
         (Simulation().step, ()),
     ],
 )
-def test_numpy_draws_warn_once_at_their_line(function, extra):
+def test_numpy_draws_happen_on_each_call(function, extra):
     compiled = fusee.jit(function, backend="numpy")
+    assert not np.array_equal(compiled(np.ones(3), *extra), compiled(np.ones(3), *extra))
+
+
+def test_a_draw_in_code_with_no_source_warns_once_at_its_line():
+    compiled = fusee.jit(eval("lambda x: x + SHARED.random(3)"), backend="numpy")
     with pytest.warns(UserWarning, match="frozen.*fusee.random") as caught:
-        first, second = compiled(np.ones(3), *extra), compiled(np.ones(3), *extra)
-    assert np.array_equal(first, second) and [warning.filename for warning in caught] == [__file__]
-    with open(__file__) as source:
-        assert source.readlines()[caught[0].lineno - 1].endswith("# draws\n")
+        first, second = compiled(np.ones(3)), compiled(np.ones(3))
+    assert np.array_equal(first, second) and [warning.filename for warning in caught] == ["<string>"]
 
 
 def test_generators_that_are_unused_or_made_inside_do_not_warn():

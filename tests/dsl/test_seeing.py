@@ -141,7 +141,7 @@ def test_each_stage_of_a_long_compile_shows_on_a_terminal(monkeypatch):
         monkeypatch.setattr(owner, name, lambda *args: (screen.wait_for(rf"fusee, \d+ s: {text}"), real(*args))[1])
 
     def unrolled(x):
-        while not re.fullmatch(r"fusee, \d+ s: unrolled [\d,]+ operations.*fori_loop.*", screen.line()):
+        while not re.fullmatch(r"fusee, \d+ s: unrolled [\d,]+ operations", screen.line()):
             x * x
         screen.wait_for("")  # as at a debugger's prompt
         return x + 1

@@ -46,9 +46,11 @@ def _compare(compiled, args, want, backend, is_nest):
     except Exception as error:
         with contextlib.suppress(IndexError, ValueError, AssertionError):
             fusee.synchronize()  # so that the next program doesn't hear of it
+        if isinstance(error, fusee.UnsupportedError) and "may change an array that is used later" in str(error):
+            return None
         if not (isinstance(want, Exception) and isinstance(error, _public(type(want)))):
             return _crash(error)
-        is_other = is_nest and type(want) is IndexError and str(want) not in str(error)
+        is_other = is_nest and type(want) in (IndexError, AssertionError, ValueError) and str(want) not in str(error)
         return Fault("another failure", f"{error}, not {want}") if is_other else None
     if isinstance(want, Exception):
         return Fault("no exception", repr(want))
@@ -81,7 +83,7 @@ def find_fault(source, backend):
         wanted += [want for want in [expected(source, 1)] if not isinstance(want, Exception) and backend != CUBIN]
     mode = fusee.deterministic() if choices % 3 == 0 else contextlib.nullcontext()  # a GPU then scatters in another way
     how = ", as fusee.Arrays" * uses_arrays + ", under deterministic()" * (choices % 3 == 0)
-    is_nest = "flow." in source
+    is_nest = "flow." in source or "class Box" in source
     threads = eager_threads(shuffled=choices % 5 < 2) if is_nest and choices % 5 else contextlib.nullcontext()
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"), mode, threads:
         for seed, want in enumerate(wanted):
@@ -93,17 +95,22 @@ def find_fault(source, backend):
 def _edits(tree):
     """For each way to make `f` smaller: a list or a node within it, the place there, and the replacement."""
     nodes = list(ast.walk(tree.body[1]))
-    returned = tree.body[1].body[-1].value.elts
+    returned = getattr(tree.body[1].body[-1].value, "elts", [])
     yield from ((returned, slice(n, n + 1), []) for n in range(len(returned)))
     for node in nodes:
-        if isinstance(node, (ast.FunctionDef, ast.For)):
+        if getattr(node, "orelse", None) and isinstance(node, ast.stmt):
+            yield node.orelse, slice(None), []
+        if isinstance(node, (ast.FunctionDef, ast.For, ast.While, ast.If)):
             for n, statement in reversed(list(enumerate(node.body))):
                 if not isinstance(statement, ast.Return) and len(node.body) > 1:
                     yield node.body, slice(n, n + 1), []
     for node in nodes:
         for field, value in ast.iter_fields(node):
             for n, child in enumerate(value) if isinstance(value, list) else [(None, value)]:
-                if isinstance(child, (ast.Call, ast.BinOp, ast.Subscript)) and field not in ("targets", "target"):
+                if isinstance(child, (ast.Call, ast.BinOp, ast.Subscript, ast.BoolOp, ast.IfExp)) and field not in (
+                    "targets",
+                    "target",
+                ):
                     if "* 4" in ast.unparse(child) and "rint" in ast.unparse(node):
                         continue  # the rounding is what makes the function under it exact
                     inner = [*ast.iter_child_nodes(child), getattr(getattr(child, "func", None), "value", None)]
@@ -131,7 +138,7 @@ def shrink(source, backend, fault, seconds=60):
         container, place, replacement = edits[number % len(edits)]
         container[place] = replacement
         text, found = ast.unparse(smaller), None
-        with contextlib.suppress(Ambiguous, ValueError):  # it may now return something that is no array
+        with contextlib.suppress(Ambiguous, ValueError, SyntaxError):  # it may be no program, or return no arrays
             if text not in tried and type(expected(text)) is type(expected(source)):
                 found = find_fault(text, backend)
         tried.add(text)

@@ -5,6 +5,8 @@ whatever else NumPy leaves open: the larger of two zeros, a float that an intege
 """
 
 import ast
+import itertools
+import linecache
 import operator
 import warnings
 from types import SimpleNamespace
@@ -12,6 +14,8 @@ from types import SimpleNamespace
 import numpy as np
 
 import fusee
+
+_numbers = itertools.cycle(range(100))
 
 
 class Ambiguous(Exception):
@@ -159,8 +163,10 @@ def _detached(value):
 
 
 def _assign(target, key, value):
+    if isinstance(target, list):
+        return operator.setitem(target, key, value)
     _converts(value, target.dtype)
-    target[_detached(key)] = _detached(value)
+    return operator.setitem(target, _detached(key), _detached(value))
 
 
 def _update(target, key, operation, value):
@@ -254,6 +260,11 @@ class _CheckedAssignments(ast.NodeTransformer):
         key = ast.Subscript(ast.Name("keys", ast.Load()), target.slice, ast.Load())
         return ast.Expr(ast.Call(ast.Name("assign", ast.Load()), [target.value, key, node.value], []))
 
+    def visit_While(self, node):
+        self.generic_visit(node)
+        node.body.insert(0, ast.Expr(ast.Call(ast.Name("tick", ast.Load()), [], [])))
+        return node
+
     def visit_AugAssign(self, node):
         if not isinstance(target := node.target, ast.Subscript):
             return node
@@ -264,8 +275,19 @@ class _CheckedAssignments(ast.NodeTransformer):
 
 def load(source, **names):
     """The program's `f`, and `arguments`, which makes them from a seed."""
-    namespace = {"np": np, "fusee": fusee, "flow": fusee, "data": data, "__name__": "program", **names}
-    exec(compile(source, "<program>", "exec"), namespace)
+    namespace = {
+        "np": np,
+        "fusee": fusee,
+        "flow": fusee,
+        "data": data,
+        "itertools": itertools,
+        "__name__": "program",
+        **names,
+    }
+    file = f"<program {next(_numbers)}>" if isinstance(source, str) else "<program>"
+    if isinstance(source, str):  # so that the front end can read it
+        linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    exec(compile(source, file, "exec"), namespace)
     return namespace["f"], namespace["arguments"]
 
 
@@ -280,7 +302,18 @@ def run_plainly(f, args):
 
 def run_checked(source, seed=0, **names):
     tree = ast.fix_missing_locations(_CheckedAssignments().visit(ast.parse(source)))
-    f, arguments = load(tree, np=_NUMPY, fusee=_FUSEE, flow=_FLOW, assign=_assign, update=_update, keys=np.s_, **names)
+    fuel = itertools.count(20_000, -1)
+    f, arguments = load(
+        tree,
+        tick=lambda: _require(next(fuel) > 0),
+        np=_NUMPY,
+        fusee=_FUSEE,
+        flow=_FLOW,
+        assign=_assign,
+        update=_update,
+        keys=np.s_,
+        **names,
+    )
     return run_plainly(f, arguments(seed))
 
 
@@ -303,9 +336,11 @@ def difference(got, want):
 def expected(source, seed=0):
     """What NumPy gives or raises. Raises Ambiguous if something else would be as right."""
     f, arguments = load(source)
-    checked, plain = run_checked(source, seed), run_plainly(f, arguments(seed))
+    checked = run_checked(source, seed)
+    _require(not isinstance(checked, Ambiguous))
+    plain = run_plainly(f, arguments(seed))
     if isinstance(checked, Exception) or isinstance(plain, Exception):
-        _require(type(checked) is type(plain) and not isinstance(plain, (NameError, AttributeError)))
+        _require(type(checked) is type(plain) and type(plain) not in (NameError, AttributeError))
     else:  # NumPy's own handling of overlap and of repeated indices depends on strides
         _require(not any(map(difference, checked, plain)))
     return plain

@@ -14,6 +14,7 @@ import os
 
 import hypothesis
 import pytest
+from fuzz.control import control_flow
 from fuzz.differential import CUBIN, find_fault, shrink
 from fuzz.nests import nests
 from fuzz.programs import programs
@@ -44,7 +45,7 @@ def run_batch(backend, batch, folder, kind):
         deadline=None,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(kind(most_trips if kind is nests else most_elements))
+    @hypothesis.given(kind(most_elements if kind is programs else most_trips))
     def run(source):
         (folder / "running.py").write_text(source)
         if fault := find_fault(source, backend):
@@ -57,12 +58,12 @@ def run_batch(backend, batch, folder, kind):
 
 
 @pytest.mark.parametrize("batch", BATCHES)
-@pytest.mark.parametrize("kind", [programs, nests])
+@pytest.mark.parametrize("kind", [programs, nests, control_flow])
 def test_agrees_with_numpy(backend, kind, batch, tmp_path):
     run_batch(backend, batch, tmp_path, kind)
 
 
 @pytest.mark.parametrize("batch", BATCHES)
-@pytest.mark.parametrize("kind", [programs, nests])
+@pytest.mark.parametrize("kind", [programs, nests, control_flow])
 def test_compiles_to_cubins(kind, batch, tmp_path):
     run_batch(CUBIN, batch, tmp_path, kind)

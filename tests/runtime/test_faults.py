@@ -345,13 +345,13 @@ def test_a_function_keeps_a_bounded_number_of_programs(monkeypatch):
 )
 def test_a_runaway_python_loop_is_refused(monkeypatch, step, argument, trips, limit):
     def runaway(x):
-        for _ in range(trips):
+        for _ in iter(range(trips)):
             x = step(x)
         return x
 
     monkeypatch.setattr(length, "MOST_OPERATIONS", 500)
     monkeypatch.setattr(length, "MOST_LIGHT_STEPS", 2000)
-    with pytest.raises(fusee.UnsupportedError, match=f"reached {limit}.*fori_loop"):
+    with pytest.raises(fusee.UnsupportedError, match=f"reached {limit}.*ranges or arrays"):
         fusee.jit(runaway)(argument)
     assert_same(fusee.jit(step)(argument), step(argument))
 
@@ -366,7 +366,7 @@ def test_limits_on_rank_and_nesting():
     for function, argument, error, message in [
         (lambda x: x.reshape((1,) * 65), x, ValueError, "64"),
         (lambda x: x.reshape((1,) * 64)[None], x, IndexError, "(?s)64.*test_faults.py"),
-        (nested, x, fusee.UnsupportedError, "more than 32 deep"),
+        (nested, x, fusee.UnsupportedError, "more than 64 deep"),
         (len, deep, fusee.UnsupportedError, "more than 200 deep"),
     ]:
         with pytest.raises(error, match=message):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusee.ir import build, integers
+from fusee.control.regions import captured_by, closed, leaves_of, loans_of, stand_in, written_cells
+from fusee.ir import build, integers, ops
 from fusee.ir.control import Loop
 from fusee.ir.control.loop import ENDLESS
 from fusee.ir.dtypes import BOOL, I64, DType
@@ -19,8 +21,9 @@ from fusee.tracing.cells import Cell
 from fusee.tracing.context import Trace
 from fusee.tracing.operands import converted, lift
 from fusee.tracing.promotion import common_type
-from fusee.tracing.tracer import Tracer, cell_of, from_node, is_weak, node_of, weak
-from fusee.transformations.regions import captured_by, closed, leaves_of, loans_of, stand_in, written_cells
+from fusee.tracing.proofs import form_of, integer, traced_integer
+from fusee.tracing.scalars import Scalar
+from fusee.tracing.tracer import Tracer, cell_of, from_node, is_weak, known_value, node_of, weak
 from fusee.values import trees
 from fusee.values.structures import Structure, paths
 
@@ -32,6 +35,7 @@ class Count(NamedTuple):
 
     value: Tracer
     form: Index
+    known: Scalar | Tracer  # the same, or less if there are none
 
 
 class _Trip(NamedTuple):
@@ -53,14 +57,35 @@ def predicate_of(value: Any, what: str) -> Node:
     return node_of(converted(x, BOOL).reshape(()))
 
 
+def trips_between(lower: Any, upper: Any) -> int | Count:
+    """A fixed count is what reverse mode needs, and what spares a GPU from waiting for the count."""
+    trace, count = (
+        context.current(),
+        weak(np.subtract(upper, lower)) if Tracer in (type(lower), type(upper)) else upper - lower,
+    )
+    stays_open = type(count) is Scalar and trace.device == "cpu" and not trace.orders
+    if not stays_open and (type(count) is not Tracer or known_value(count) is not None):
+        return max(operator.index(count), 0)
+    lower, upper = integer(lower), integer(upper)
+    form = form_of(upper) - form_of(lower)
+    if not form.terms:
+        return max(form.offset, 0)
+    return Count(traced_integer(count if form.lo >= integers.LEAST else np.where(upper > lower, count, 0)), form, count)
+
+
 @dataclass
 class LoopTracer:
-    """`step(number, carry, rows)` gives the next carry and outputs. A while loop has `proceed(carry)`."""
+    """`step(number, carry, rows)` gives the next carry and outputs.
+
+    A while loop has `proceed(carry)`, and any `trips` are the most that it can make. With `last_starts` the outputs
+    aren't stacked: the last are kept, and it gives their values for a loop with no trips.
+    """
 
     step: Callable[[Tracer, Any, list[Tracer]], tuple[Any, Any]]
     sequences: Sequence[Tracer] = ()
     trips: int | Count | None = None
     proceed: Callable[[Any], Any] | None = None
+    last_starts: Callable[[], list[Node]] | None = None
 
     def run(self, init: Any) -> tuple[Any, Any]:
         """The last carry, and the stacked outputs."""
@@ -70,15 +95,21 @@ class LoopTracer:
         region, starts, outputs, stacked = self._settle(given)
         context.current().regions_begun += 1
 
+        own = len(flag) + len(starts)
+        for start in self.last_starts() if self.last_starts else ():
+            region.graph.inputs.append(
+                region.graph.add(ops.Input(start.type, start.device or outputs[len(flag) + len(starts)].device))
+            )
+            starts.append(start)
         written = written_cells(region)
         loans, carried = loans_of(region, written), len(flag) + len(starts)
         region.graph.inputs[1 + carried : 1 + carried] = [loan.inner for loan in loans]
         outputs[carried:carried] = [loan.final for loan in loans]
         captured, count = captured_by(region, written=written), None
-        if isinstance(self.trips, Count):
+        if isinstance(self.trips, Count) and not self.proceed:
             captured = list(dict.fromkeys([*captured, node := node_of(self.trips.value)]))
             count = captured.index(node)
-        trips = self.trips if isinstance(self.trips, int) else None
+        trips = self.trips if isinstance(self.trips, int) and not self.proceed else None
         body = closed(region, outputs, captured)
         op = Loop(body, carried + len(loans), len(self.sequences), trips, count, self._most_trips())
         operands = [*flag, *starts, *(loan.outer for loan in loans), *map(node_of, self.sequences), *captured]
@@ -86,7 +117,9 @@ class LoopTracer:
         for cell, final in zip(written, results[carried:]):
             cell.node = final
         carry = trees.unflatten(self.structure, map(stand_in, results[len(flag) :], self.carries))
-        return carry, trees.unflatten(stacked, map(from_node, results[op.carried :]))
+        return carry, trees.unflatten(
+            stacked, map(from_node, results[own:carried] if self.last_starts else results[op.carried :])
+        )
 
     def _most_trips(self) -> int:
         if isinstance(self.trips, Count):
@@ -101,7 +134,7 @@ class LoopTracer:
         """
         trace = context.current()
         key = trace.path, trace.regions_begun, *((lift(x).dtype, is_weak(x)) for x in given)
-        if earlier := trace.settled.get(key):
+        if earlier := trace.shared.get(key):
             trip = self._trace(given, earlier.retyped, is_guess=True)
             if isinstance(trip, _Trip) and _context_of(trip.region) == earlier.context:
                 return trip
@@ -109,7 +142,7 @@ class LoopTracer:
         while not isinstance(trip := self._trace(given, retyped, is_guess=False), _Trip):
             retyped |= trip
         if retyped:
-            trace.settled[key] = _Settled(retyped, _context_of(trip.region))
+            trace.shared[key] = _Settled(retyped, _context_of(trip.region))
         return trip
 
     def _trace(self, given: list[Any], retyped: Retyped, is_guess: bool) -> _Trip | Retyped:

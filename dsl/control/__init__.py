@@ -1,0 +1,1 @@
+"""Traces loops and branches as regions of the graph."""

@@ -1,0 +1,213 @@
+"""One value for a slot that two paths leave differently. Each leaf that differs becomes a result of the graph."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusee.frontend.reader import current_reader
+from fusee.frontend.slots import UNSET, Maybe, Missing
+from fusee.frontend.syntax.nodes import RESULT
+from fusee.functions.ragged import Ragged
+from fusee.ir import dtypes, ops
+from fusee.ir.dtypes import DType
+from fusee.ir.errors import UnsupportedError
+from fusee.ir.graph import Node, Type
+from fusee.ir.layout import Shape
+from fusee.tracing import context
+from fusee.tracing.context import Trace
+from fusee.tracing.operands import converted
+from fusee.tracing.scalars import Scalar, example
+from fusee.tracing.tracer import Tracer, cells_of, from_node, is_python_number, is_scalar, node_of, weak
+from fusee.values import trees
+from fusee.values.structures import LEAF, Static, Structure
+
+EXPRESSION = "·expression"
+OPEN = -1  # for the length of a slice that moves
+ANYTHING = Missing()  # on a path after which the slot isn't read
+
+
+class Conflict(UnsupportedError):
+    """Two paths leave values that no one variable of the compiled program can hold."""
+
+
+def called(label: str) -> str:
+    return {RESULT: "the result", EXPRESSION: "an expression"}.get(label, repr(label))
+
+
+def conflict(label: str, first: str, second: str) -> Conflict:
+    return Conflict(
+        f"{called(label)} is {first} on one path and {second} on another, and which is taken isn't known until "
+        "the compiled program runs. Give it one shape and type on both, or use two variables."
+    )
+
+
+class Sort(enum.IntEnum):
+    PYTHON_NUMBER = enum.auto()
+    NUMPY_SCALAR = enum.auto()
+    ARRAY = enum.auto()
+
+
+class Kind(NamedTuple):
+    shape: Shape
+    dtype: DType
+    sort: Sort
+
+    def __str__(self) -> str:
+        if OPEN in self.shape:
+            return "a slice of run-time length"
+        return f"an array of {Type(self.shape, self.dtype)}" if self.shape else f"a number of {self.dtype}"
+
+    def stand_in(self, node: Node) -> Tracer:
+        result = from_node(node, scalar=self.sort is not Sort.ARRAY)
+        return weak(result) if self.sort is Sort.PYTHON_NUMBER else result
+
+    def node(self, leaf: Any) -> Node:
+        """Any value will do for None."""
+        if leaf is None and self.shape:
+            return context.current().graph.add(ops.Empty(Type(self.shape, self.dtype)))
+        return node_of(converted(0 if leaf is None else leaf, self.dtype))
+
+
+def kind_of(leaf: Any) -> Kind:
+    if type(leaf) is Tracer:
+        sort = Sort.PYTHON_NUMBER if is_python_number(leaf) else Sort.NUMPY_SCALAR if is_scalar(leaf) else Sort.ARRAY
+        return Kind(leaf.shape, leaf.dtype, sort)
+    if type(leaf) is Ragged:
+        return Kind((OPEN,) * leaf.ndim, leaf.dtype, Sort.ARRAY)
+    value = example(leaf) if type(leaf) is Scalar else leaf
+    if type(value) in (bool, int, float, complex):
+        return Kind((), np.dtype(type(value)), Sort.PYTHON_NUMBER)
+    return Kind(
+        value.shape, dtypes.supported(value.dtype), Sort.NUMPY_SCALAR if isinstance(value, np.generic) else Sort.ARRAY
+    )
+
+
+def common_kind(label: str, a: Kind, b: Kind) -> Kind:
+    """Numbers are promoted, as if they had been added."""
+    if a.shape != b.shape or OPEN in a.shape or (a.shape and a.dtype != b.dtype):
+        raise conflict(label, str(a), str(b))
+    dtype = np.result_type(*(x.dtype.type(0).item() if x.sort is Sort.PYTHON_NUMBER else x.dtype for x in (a, b)))
+    return Kind(a.shape, dtype, a.sort if a.sort == b.sort else Sort.NUMPY_SCALAR)
+
+
+class Parts(NamedTuple):
+    """A value, taken apart. The first leaf says whether it is there at all."""
+
+    structure: Structure | None
+    leaves: list[Any]  # None stands for one that doesn't matter
+    otherwise: Missing | None
+    containers: list[Any]  # the mutable ones
+
+    def rebuilt(self, leaves: Sequence[Any]) -> Any:
+        is_there, *rest = leaves
+        if self.structure is None or is_there is False:
+            return self.otherwise
+        value = trees.unflatten(self.structure, iter(rest))
+        return value if is_there is True else Maybe(value, is_there, self.otherwise)
+
+
+def parts_of(value: Any) -> Parts:
+    if value is None or type(value) is Missing:
+        return Parts(None, [None if value is ANYTHING else False], value, [])
+    is_there, otherwise, inner = (
+        (value.is_there, value.otherwise, value.value) if type(value) is Maybe else (True, ANYTHING, value)
+    )
+    flattener, leaves = trees.Flattener(), [is_there]
+    structure = _with_all_numbers(flattener.flatten(inner), iter(flattener.leaves), leaves)
+    return Parts(structure, leaves, otherwise, flattener.containers)
+
+
+def _with_all_numbers(structure: Structure, given: Iterator[Any], leaves: list[Any]) -> Structure:
+    node, children = structure
+    if structure is LEAF or (isinstance(node, Static) and type(node.value) in (bool, complex)):
+        leaves.append(node.value if isinstance(node, Static) else next(given))
+        return LEAF
+    return Structure(node, tuple([_with_all_numbers(child, given, leaves) for child in children]))
+
+
+def lined_up(label: str, a: Parts, b: Parts) -> tuple[Parts, Parts]:
+    """With one structure, and one meaning for being missing."""
+    if a.structure and b.structure and a.structure != b.structure:
+        raise conflict(label, _described(a), _described(b))
+    structure, count = a.structure or b.structure, max(len(a.leaves), len(b.leaves))
+    otherwise = (
+        None if a.otherwise is None or b.otherwise is None else b.otherwise if a.otherwise is ANYTHING else a.otherwise
+    )
+    first, second = (
+        Parts(structure, [*x.leaves, *[None] * (count - len(x.leaves))], otherwise, x.containers) for x in (a, b)
+    )
+    return first, second
+
+
+def _described(parts: Parts) -> str:
+    assert parts.structure
+    if parts.structure is LEAF:
+        return str(kind_of(parts.leaves[1]))
+    node, children = parts.structure
+    if isinstance(node, Static):
+        return f"{node.value!r:.60}"
+    return f"a {getattr(node, 'cls', type(node)).__name__} of {len(children)} items"
+
+
+def is_same(a: Any, b: Any) -> bool:
+    return a is b or (
+        type(a) is type(b)
+        and isinstance(a, (int, float, complex, np.generic))
+        and type(a) is not Tracer
+        and type(a) is not Scalar
+        and repr(a) == repr(b)
+    )
+
+
+def outlives(leaf: Any, region: Trace | None) -> bool:
+    """Whether it means the same outside the region."""
+    if type(leaf) is not Tracer or region is None:
+        return True
+    return all(cell.trace is not region or cell in (region.loans or ()) for cell in cells_of(leaf))
+
+
+def note_copied(label: str, originals: Sequence[Any], value: Any) -> None:
+    """The value has new containers, although it may really be one of those, so none of them may change."""
+    if originals:
+        for container in (*originals, *parts_of(value).containers):
+            current_reader().uncertain[id(container)] = container, label
+
+
+class Join:
+    def __init__(self, label: str, values: Sequence[Any], regions: Sequence[Trace | None]) -> None:
+        """Each of the two values was left by a region, or with None, by the code around them."""
+        self.label, self.values = label, values
+        self.sides = lined_up(label, *map(parts_of, values))
+        self.kept: dict[int, Any] = {}
+        self.kinds: dict[int, Kind] = {}  # of the other leaves
+        for position, pair in enumerate(zip(*(side.leaves for side in self.sides))):
+            wanted = [(leaf, region) for leaf, region in zip(pair, regions) if leaf is not None]
+            if all(is_same(leaf, wanted[0][0]) and outlives(leaf, region) for leaf, region in wanted):
+                self.kept[position] = wanted[0][0] if wanted else False
+            else:
+                self.kinds[position] = common_kind(label, kind_of(wanted[0][0]), kind_of(wanted[-1][0]))
+
+    def leaves(self, side: int) -> list[Any]:
+        return [self.sides[side].leaves[position] for position in self.kinds]
+
+    def nodes(self, side: int) -> list[Node]:
+        return [kind.node(leaf) for kind, leaf in zip(self.kinds.values(), self.leaves(side))]
+
+    def rebuilt(self, results: Iterator[Tracer], began: int) -> Any:
+        """`began` is how many objects had been made before the regions."""
+        leaves = self.kept | {position: next(results) for position in self.kinds}
+        if not self.kinds and (whole := [x for x, side in zip(self.values, self.sides) if side.leaves[0] is True]):
+            if len(whole) == 1 and type(whole[0]) is not Maybe:
+                return whole[0]
+        value = self.sides[0].rebuilt([leaves[position] for position in sorted(leaves)])
+        ages = current_reader().age_of
+        note_copied(
+            self.label,
+            [x for side in self.sides for x in side.containers if (ages(x) or 0) < began or ages(x) is None],
+            value,
+        )
+        return UNSET if value is ANYTHING else value

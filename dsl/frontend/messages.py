@@ -1,0 +1,126 @@
+"""Text with traced values in it, for `print` and for exceptions.
+
+While tracing, such a value is written as a token. The compiled program hands its value back, and the token is replaced.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from fusee import modes
+from fusee.frontend.conversion import hook
+from fusee.frontend.reader import current_reader, reader
+from fusee.ir import ops
+from fusee.tracing import context
+from fusee.tracing.advice import Purpose
+from fusee.tracing.operands import contains_traced, lift
+from fusee.tracing.scalars import Scalar
+from fusee.tracing.tracer import Tracer, concrete, from_node, is_python_number, is_scalar, node_of
+
+_TOKEN = re.compile(r"Traced<[^<>#]*#(\d+)>")
+_SPECIFIER = re.compile(r"%[-+ #0]*\d*(?:\.\d+)?[a-zA-Z%]")
+
+
+class Value(NamedTuple):
+    """A traced one, as it was when it was formatted."""
+
+    array: Tracer
+    restore: Callable[[Any], Any]  # from a NumPy array to what Python would have had
+
+    @staticmethod
+    def of(x: Tracer | Scalar) -> Value:
+        array = lift(x)
+        is_python = is_python_number(array) or x.__class__ in (bool, int, float, complex)
+        restore = (lambda a: a.item()) if is_python else (lambda a: a[()]) if is_scalar(array) else (lambda a: a.copy())
+        return Value(from_node(node_of(array)), restore)
+
+
+class _Shown:
+    def __init__(self, x: Tracer | Scalar) -> None:
+        self.value = Value.of(x)
+
+    def token(self, show: Callable[[Any], str]) -> str:
+        shown, (array, restore) = current_reader().shown, self.value
+        shown.append(Value(array, lambda a: show(restore(a))))
+        return f"{repr(array)[:-1]}#{len(shown) - 1}>"
+
+    def __format__(self, specification: str) -> str:
+        return self.token(lambda x: format(x, specification))
+
+    def __str__(self) -> str:
+        return self.token(str)
+
+    def __repr__(self) -> str:
+        return self.token(repr)
+
+
+@hook
+def shown(x: Any, is_in_message: bool) -> Any:
+    """What to format in place of `x`. Other text may be a key, so Python must know it if that is possible."""
+    if not (found := reader()):
+        return x
+    if type(x) in (tuple, list) and contains_traced(x):
+        return type(x)(shown(each, is_in_message) for each in x)
+    if is_in_message or found.is_in_message:
+        return _Shown(x) if type(x) in (Tracer, Scalar) else x
+    return x if type(x) is not Tracer else concrete(x, Purpose.KEY) if found.can_unroll else _Shown(x)
+
+
+@hook
+def percent(template: str, operands: Any, is_in_message: bool) -> str:
+    values = shown(operands if type(operands) is tuple else (operands,), is_in_message)
+    if not any(type(x) is _Shown for x in values):
+        return template % (operands if isinstance(operands, dict) else values)
+    remaining = iter(values)
+
+    def filled(match: re.Match[str]) -> str:
+        x = () if match[0] == "%%" else next(remaining)
+        return (
+            x.token(lambda value: match[0] % (value,))
+            if type(x) is _Shown
+            else match[0] % (x if match[0] == "%%" else (x,))
+        )
+
+    return _SPECIFIER.sub(filled, template)
+
+
+def without_values(text: str) -> str:
+    return _TOKEN.sub("...", text)
+
+
+class Template:
+    """Strings and traced values, in lists, tuples and dicts. It holds on to nothing traced but `arrays`."""
+
+    def __init__(self, thing: Any) -> None:
+        self.arrays: list[Tracer] = []
+        self._fill = self._filler(thing)
+
+    def filler(self) -> Callable[[Sequence[Any]], Any]:
+        fill = self._fill
+        return lambda arrays: fill(iter(arrays))
+
+    def _filler(self, thing: Any) -> Callable[[Iterator[Any]], Any]:
+        kind = type(thing)
+        if kind in (Tracer, Scalar, Value):
+            array, restore = thing if kind is Value else Value.of(thing)
+            self.arrays.append(array)
+            return lambda arrays: restore(next(arrays))
+        if kind is str and len(pieces := _TOKEN.split(thing)) > 1:
+            text = self._filler([current_reader().shown[int(x)] if n % 2 else x for n, x in enumerate(pieces)])
+            return lambda arrays: "".join(text(arrays))
+        if kind in (tuple, list, dict):
+            parts = list(map(self._filler, thing.items() if kind is dict else thing))
+            return lambda arrays: kind([part(arrays) for part in parts])
+        return lambda _: thing
+
+
+def compiled_print(*args: Any, **options: Any) -> None:
+    """Prints whenever the program gets here, unless it is plain text outside all loops and compiled branches."""
+    template, found = Template(args), current_reader()
+    if not (template.arrays or found.blocks or found.loops) or (modes.current.get().exports and not found.blocks):
+        return print(*args, **options)
+    fill, nodes = template.filler(), list(map(node_of, template.arrays or [lift(0)]))
+    context.current().graph.add(ops.Print("print", (), (), lambda *arrays: print(*fill(arrays), **options)), *nodes)
+    return None
