@@ -24,6 +24,7 @@ HIDDEN_ZERO = "hidden_zero"
 FLAGS = ["-fno-delete-null-pointer-checks"]
 GCC_FLAGS = [
     "-fno-tree-pre",  # gcc 12 turns a chain of choices, as in a maximum of maxima, into code that won't vectorise
+    "-fno-tree-loop-distribute-patterns",  # gcc 12 drops the stores that such a memcpy reads through swapped pointers
     "-fno-tree-sink",  # it would move loads under the condition of a `where`: see `without_strided_masks`
 ]
 

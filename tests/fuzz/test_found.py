@@ -233,3 +233,28 @@ def test_a_short_array_changes_places_with_a_spare(jit):
 
     with eager_threads():
         check(jit, lambda w: fusee.fori_loop(0, 5, shift, w), ramp(6))
+
+
+def test_gcc_keeps_small_arrays_that_rotate(jit):
+    def f(a, b, c, n):
+        t, u, k = 1, n, -1
+        v, w = a, b
+        while True:
+            k += 1
+            if k >= 3:
+                break
+            if t != 2:
+                for i, _ in np.ndindex(2, 3):
+                    t, u = u, i
+            elif t >= 2 and w[k] >= 2:
+                if v[-1] > n or k != u:
+                    a[k] = t
+            elif c[k, k] == 2:
+                return np.int64(t), np.int64(u), np.int64(k), v + 0, w + 0
+            for i in range(2, -1, -1):
+                w[:i] = 1
+        return np.int64(t), np.int64(u), np.int64(n), v, w
+
+    plain, ours = ((np.arange(3), np.arange(3) + 5, np.eye(3, dtype=int), 1) for _ in range(2))
+    with eager_threads():
+        assert list(map(np.ndarray.tolist, map(np.asarray, jit(f)(*ours)))) == [x.tolist() for x in f(*plain)]
