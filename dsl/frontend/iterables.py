@@ -81,7 +81,10 @@ def items_of(thing: Any, however_short: bool = False) -> Items | None:
     if kind is Flat:
         return Items(0, len(thing), thing.__getitem__)
     is_array = kind in (Tracer, Ragged) or (kind is np.ndarray and thing.dtype.kind in "biufc")
-    if (is_array and thing.ndim) or (kind in (list, tuple) and (however_short or len(thing) > LONG_LIST)):
+    is_table = kind in (list, tuple) and (
+        however_short or (len(thing) > LONG_LIST and not getattr(thing[0], "ndim", 0))
+    )
+    if (is_array and thing.ndim) or is_table:
         return Items(0, thing.shape[0] if is_array else len(thing), stores.indexed(thing).__getitem__)
     return None
 

@@ -56,6 +56,8 @@ def _excerpts(code: CodeType, names: dict[str, Any]) -> Iterator[Excerpt]:
         if lines := linecache.getlines(file, names):
             yield Excerpt(first, lines[first - 1 : last])
             yield Excerpt(1, lines)
+    if file == "<string>":  # it may have come from `python -c`
+        yield from (Excerpt(1, word.splitlines(keepends=True)) for word in sys.orig_argv[1:])
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:

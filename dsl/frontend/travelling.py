@@ -21,7 +21,8 @@ def with_sources(recipe: tuple[Any, ...], function: Any) -> tuple[Any, ...]:
         for each in _functions(function)
         for _, excerpt in filter(None, [sources.definition_of(each)])
     ]
-    return received, (found, *recipe)
+    make, arguments, *rest = recipe
+    return received, (found, make, arguments), *rest
 
 
 def received(found: Sequence[Source], make: Callable[..., Any], arguments: Sequence[Any]) -> Any:

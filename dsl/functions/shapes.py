@@ -43,7 +43,8 @@ def makes(real: Callable[..., Any]) -> Callable[[Function], Function]:
             try:
                 return implementation(*args, **kwargs)
             except UnsupportedError:
-                if contains_traced([*args, *kwargs.values()]):
+                given = [*args, *kwargs.values()]
+                if contains_traced(given) or any(isinstance(x, dispatch.Traced) for x in given):
                     raise
                 return real(*args, **kwargs)  # constant strings and the like, which never reach a kernel
 

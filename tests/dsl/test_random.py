@@ -381,12 +381,13 @@ def test_generators_that_are_unused_or_made_inside_do_not_warn():
         fusee.jit(lambda x: x + np.random.default_rng(1).random(3), backend="numpy")(np.ones(3))
 
 
-def test_watching_does_not_import_numpy_random():
+def test_tracing_does_not_import_numpy_random():
     script = """if True:
         import sys, numpy as np, fusee
         fusee.jit(lambda key: fusee.random.normal(key, 3), backend="numpy")(fusee.random.key(0))
         assert "numpy.random" not in sys.modules
-        fusee.jit(lambda x: x + np.random.rand(3), backend="numpy")(np.ones(3))
+        noisy = fusee.jit(lambda x: x + np.random.rand(3), backend="numpy")
+        assert (noisy(np.ones(3)) != noisy(np.ones(3))).all()
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.returncode == 0 and "<string>:5: UserWarning: random values" in done.stderr, done.stderr
+    assert (done.returncode, done.stderr) == (0, "")

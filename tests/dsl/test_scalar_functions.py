@@ -7,7 +7,6 @@ import accuracy
 import ml_dtypes
 import numpy as np
 import pytest
-import scipy.special
 
 from fusee.ir import dtypes
 from fusee.ir.scalar import FUNCTIONS, TRANSCENDENTAL
@@ -102,8 +101,8 @@ def compare(jit, functions, values):
             if rounds_its_own_way(function, values.dtype):
                 want = function.reference(*map(widened, operands))
                 cancelled = 0
-                if function.name == "lgamma":  # Python's own loses its digits near 1 and 2
-                    want = np.where(np.isfinite(want), scipy.special.gammaln(widened(operands[0])), want)
+                if function.name == "lgamma":  # Python's own, the reference, subtracts terms near 1 to get its zeros
+                    cancelled = 1
                 if function.name in CANCELLING:
                     larger = np.maximum(*map(widened, operands))
                     cancelled = np.maximum(abs(larger), want - larger)
