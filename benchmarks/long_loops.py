@@ -42,12 +42,13 @@ def triangular_solve(a: Any) -> Any:
 
 
 def refused(a: Any) -> None:
-    def endless(x: Any) -> None:
-        while True:
-            x = x * x + x
+    def appending(x: Any) -> None:
+        rows = []
+        for step in range(10**6):
+            rows.append(x * step)
 
     with contextlib.suppress(fusee.UnsupportedError):
-        fusee.jit(endless)(a)
+        fusee.jit(appending)(a)
 
 
 def seconds(function: Callable[[Any], Any], a: Any, repeats: int) -> float:
@@ -70,4 +71,4 @@ if __name__ == "__main__":
             ours, numpys, stats = seconds(compiled, a, 9), seconds(function, a, 9), compiled.lower(a).stats
             counts = f"{stats.kernels} | {stats.distinct_kernels}"
             print(f"| {function.__name__} | {first:.1f} | {counts} | {ours * 1e3:.2f} | {numpys * 1e3:.2f} |")
-    print(f"An endless loop is refused after {seconds(refused, a, 1):.1f} s.")
+    print(f"A loop that is too long to unroll is refused after {seconds(refused, a, 1):.2f} s.")

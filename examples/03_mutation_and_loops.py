@@ -18,9 +18,9 @@ class Rod:
 
     @fusee.jit
     def advance(self, steps, rate):
-        # A Python loop would be unrolled. This body is traced once, and may update its carry in place.
-        self.u = fusee.fori_loop(0, steps, lambda i, u: diffuse(u, rate), self.u)
-        self.steps += steps
+        for _ in range(steps):  # it stays a loop, for any number of steps
+            diffuse(self.u, rate)
+            self.steps += 1
 
 
 # A write to an argument reaches the caller's array.

@@ -1,4 +1,4 @@
-"""Compiles a wave simulation that is plain NumPy, checks it against NumPy, and prints the speed-up."""
+"""Compiles a wave simulation in plain NumPy and a table in plain loops, checks them, and prints the speed-ups."""
 
 import time
 
@@ -24,7 +24,31 @@ def simulate(advance, steps, size=768):
     return height, energies, time.perf_counter() - start
 
 
-def main():
+def edit_distance(a, b):
+    row = np.arange(len(b) + 1)
+    for i, letter in enumerate(a, 1):
+        corner, row[0] = row[0], i
+        for j in range(1, len(row)):
+            swap = corner if letter == b[j - 1] else corner + 1
+            corner, row[j] = row[j], min(swap, row[j] + 1, row[j - 1] + 1)
+    return row[-1]
+
+
+def show_loops():
+    compiled, (a, b) = fusee.jit(edit_distance), np.random.default_rng(0).integers(0, 4, (2, 800))
+    answers, seconds = [], []
+    for function in (compiled, compiled, edit_distance):
+        start = time.perf_counter()
+        answers.append(function(a, b))
+        seconds.append(time.perf_counter() - start)
+    first_call, ours, pythons = seconds
+    assert answers[1] == answers[2]
+    print(f"\nAn edit distance, in Python's own loops. First call: {first_call:.2f} s")
+    print(f"Python {pythons * 1e3:.0f} ms, fusee {ours * 1e3:.1f} ms, with the same answer.", end=" ")
+    print(f"Speed-up: {pythons / ours:.0f}x")
+
+
+def show_arrays():
     compiled = fusee.jit(step)
     *_, first_call = simulate(compiled, 1)
     height, energies, ours = simulate(compiled, 100)
@@ -38,4 +62,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    show_arrays()
+    show_loops()

@@ -88,7 +88,7 @@ def test_the_architecture_page_shows_real_output(monkeypatch, capsys):
     monkeypatch.setenv("FUSEE_DUMP", "all")
     run_blocks("docs/architecture.md", with_gpu=False)
     printed = "".join(capsys.readouterr())
-    walk = read("docs/architecture.md").partition("\n## One call")[2]
+    walk = read("docs/architecture.md").partition("\n## One call")[2].partition("\n## ")[0]
     shown = [line.strip() for kind, block in FENCED.findall(walk) if kind != "python" for line in block.splitlines()]
     assert len(shown) > 40 and not [line for line in shown if line != "..." and line not in printed]
 

@@ -30,6 +30,7 @@ SCRIPTS = {
     "07_deterministic_fill": "[nan nan] [127 127] [ True  True]",
     "08_free_views": "kernels=0",
     "09_scoped_cse": "libdevice.exp",
+    "11_python_loops": "orbit 1234 is open: its eccentricity is 1.50",
     "classifier": "accuracy on new points",
     "heat_fit": "diffusivity 0.18",
     "option_prices": "delta (exact)",
