@@ -60,6 +60,11 @@ def timed(function, args, place):
     return time.perf_counter() - start, [*(result if isinstance(result, tuple) else [result]), *given]
 
 
+def placed_on(device, args):
+    """Numbers stay Python's, since some are sizes."""
+    return tuple(fusee.device_put(x, device) if device != "cpu" and np.ndim(x) else x for x in args)
+
+
 def in_cuda_c(name):
     import cupy
 
@@ -83,7 +88,7 @@ def peer_of(name, plain, device):
     if device != "cpu" and name in CUDA_RESULTS:
         return in_cuda_c(name)
     if name == "stencil":
-        return fusee.jit(plain), functools.partial(fusee.device_put, device=device) if device != "cpu" else tuple
+        return fusee.jit(plain), functools.partial(placed_on, device)
     return loop_programs.to_numba(plain), tuple
 
 
@@ -104,7 +109,7 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--scale", type=int, default=1)
     options = parser.parse_args()
-    place = tuple if options.device == "cpu" else functools.partial(fusee.device_put, device=options.device)
+    place = functools.partial(placed_on, options.device)
     fusee.jit(np.negative)(np.ones(1))  # the runtime is built once for all functions
     print("| Program | fusee, ms | Peer, ms | Speed-up | First call, s | Peer's, s |\n|---|--:|--:|--:|--:|--:|")
     suite, speed_ups = SUITES[options.suite], []
