@@ -62,7 +62,7 @@ def library_call() -> tuple[str, Line] | None:
     frame: FrameType | None = sys._getframe(1)
     callee = None
     while frame is not None and is_library(frame.f_globals.get("__name__")):
-        callee, frame = frame, frame.f_back
+        callee, frame = callee if "RAISES_AS_PYTHON" in frame.f_globals else frame, frame.f_back
     if frame is None or callee is None or package_of(callee) == "fusee":
         return None
     return f"{package_of(callee)}'s {callee.f_code.co_qualname}", Line(frame.f_code.co_filename, frame.f_lineno)
@@ -87,13 +87,16 @@ def call_site() -> object:
 
 
 def failing_line(traceback: TracebackType | None) -> tuple[Line | None, bool]:
-    """The user's innermost line in a traceback, and whether that line had called into fusee."""
+    """The user's innermost line in a traceback, and whether that line had called into fusee.
+
+    A module that only passes on what Python does, errors included, says so with the global RAISES_AS_PYTHON.
+    """
     line, in_fusee = None, False
     while traceback is not None:
         frame = traceback.tb_frame
         if _is_users_module(frame.f_globals.get("__name__")):
             line, in_fusee = Line(frame.f_code.co_filename, traceback.tb_lineno), False
-        elif package_of(frame) == "fusee":
+        elif package_of(frame) == "fusee" and "RAISES_AS_PYTHON" not in frame.f_globals:
             in_fusee = True
         traceback = traceback.tb_next
     return line, in_fusee

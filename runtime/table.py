@@ -242,7 +242,7 @@ class Table:
         if isinstance(step, Product) and (words := self._blas_words(step, [0, 0, 0])):
             links.add("fz_linked_product", [len(words), *words])
         elif isinstance(step, LibraryCall) and isinstance(step.op, ops.Draw) and step.op.entry:
-            links.add("fz_linked_draw", step.op.entry)
+            links.add("fz_linked_draw", [step.op.entry])
         elif words := entries.words_of(step):
             links.add("fz_linked_entry", words)
         else:

@@ -1,11 +1,13 @@
 """Compares a compiled function with the same function in plain NumPy."""
 
+import collections
 import copy
 import itertools
 import warnings
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 import fusee
 
@@ -96,3 +98,48 @@ def sample(*shape, dtype=np.float32, seed=0):
         return rng.integers(-50 * (dtype.kind == "i"), 2 if dtype.kind == "b" else 50, shape).astype(dtype)
     real = rng.integers(-128, 128, (2, *shape)) / 64
     return np.asarray(real[0] + 1j * real[1] if dtype.kind == "c" else real[0]).astype(dtype)
+
+
+def assert_same_tree(got, want, what="", is_on_gpu=False):
+    """A GPU gives its own arrays, and 0-d ones for scalars. Everything else keeps its type."""
+    if isinstance(want, (np.ndarray, np.generic, float)) or (is_on_gpu and isinstance(want, int)):
+        assert is_on_gpu or type(got) is type(want), f"{what}: {type(got)}, not {type(want)}"
+        return assert_same(got, want, what)
+    assert type(got) is type(want), f"{what}: {got!r}, not {want!r}"
+    if isinstance(want, dict):
+        return assert_same_tree(list(got.items()), list(want.items()), what, is_on_gpu)
+    if not isinstance(want, (list, tuple, collections.deque)):
+        assert got == want, f"{what}: {got!r}, not {want!r}"
+        return None
+    assert len(got) == len(want), f"{what}: {got!r}, not {want!r}"
+    for number, pair in enumerate(zip(got, want)):
+        assert_same_tree(*pair, f"{what}[{number}]", is_on_gpu)
+    return None
+
+
+def check_story(story, backend, most_compiles=None):
+    """`story(jit)` yields what a user sees along the way. That must not depend on whether `jit` does anything."""
+    made = []
+
+    def jit(function, **options):
+        made.append(fusee.jit(function, backend=backend, **options))
+        return made[-1]
+
+    with fusee.disable_jit():
+        want = [copy.deepcopy(seen) for seen in story(lambda function, **_: function)]
+    got = [copy.deepcopy(seen) for seen in story(jit)]
+    assert want and made
+    assert_same_tree(got, want, story.__name__, backend == "triton")
+    if most_compiles is not None:
+        # On a GPU, what a call rebinds moves there.
+        assert max(f.cache_info().misses for f in made) <= most_compiles + (backend == "triton")
+
+
+class Stories(list):
+    def __call__(self, most_compiles=None):
+        return lambda story: self.append(pytest.param(story, most_compiles, id=story.__name__))
+
+
+class Box:
+    def __init__(self, **fields):
+        vars(self).update(fields)

@@ -18,8 +18,8 @@ from fusee.arrays.reading import ReadableArray
 from fusee.ir.errors import DataDependentError, DeviceError, TracedValueError
 from fusee.ir.layout import Layout, NDArray
 from fusee.ir.source import user_line
+from fusee.programs.binding import Settings
 from fusee.programs.dispatcher import Dispatcher
-from fusee.programs.program import Settings
 from fusee.runtime import pools
 from fusee.tracing import dispatch
 from fusee.tracing.context import active_trace

@@ -16,10 +16,9 @@ from fusee.ir.plan.drawing import graphviz
 from fusee.ir.plan.explain import explain
 from fusee.ir.plan.steps import Stats
 from fusee.ir.printer import format_graph
+from fusee.programs.binding import Settings, signature_of
 from fusee.programs.dispatcher import CacheInfo as CacheInfo  # stored pickles name it here
 from fusee.programs.dispatcher import Dispatcher
-from fusee.programs.keys import Call, signature_of
-from fusee.programs.program import Program, Settings
 from fusee.runtime import devices
 
 BACKENDS = ("c", "triton", "triton-interpreter", "numpy")
@@ -76,8 +75,7 @@ class Jitted(Dispatcher):
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         """Traces and plans the call without running it. For the GPU this needs no GPU."""
         with modes.changed(trace=None):
-            call = self._take_apart(args, kwargs, modes.current.get())
-            return Lowered(self, call, self._trace(call))
+            return Lowered(self, args, kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -87,7 +85,7 @@ class Jitted(Dispatcher):
 
     def __reduce__(self) -> Any:
         recipe = Jitted, (self.__wrapped__, self._settings)
-        return pickling.reduced(self, recipe, is_stateless=not self._bound)
+        return pickling.reduced(self, recipe, is_stateless=not self._callee.bound)
 
 
 def _check_names(function: Callable[..., Any], names: Sequence[str]) -> None:
@@ -130,8 +128,11 @@ class Lowered:
 
     __module__ = "fusee"
 
-    def __init__(self, function: Jitted, call: Call, program: Program) -> None:
-        self._function, self._call, self._program = function, call, program
+    def __init__(self, function: Jitted, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._function, self._call = function, (args, kwargs, modes.current.get())
+        self._program = function._trace(*self._call)
+        if self._program.staged.error:
+            raise self._program.staged.error
         self._callable: Callable[..., Any] = function
 
     @property
@@ -164,6 +165,6 @@ class Lowered:
     def compile(self) -> Callable[..., Any]:
         """Builds the machine code, with or without a GPU, and returns the function, ready for such a call."""
         with self._function._lock:
-            if not self._function._find(self._call):
-                self._function._add(self._call, self._program)
+            if not self._function._find(*self._call):
+                self._function._add(self._program, *self._call)
         return self._callable

@@ -11,7 +11,7 @@ from types import MethodType
 from typing import Any, ParamSpec
 
 from fusee.frontend.travelling import with_sources
-from fusee.programs.keys import signature_of
+from fusee.programs.binding import signature_of
 
 _Options = ParamSpec("_Options")
 _being_pickled: ContextVar[tuple[int, ...]] = ContextVar("fusee_pickling", default=())

@@ -71,7 +71,7 @@ class Driver:
     def _place_results(self) -> list[tuple[int, Output]]:
         """Kernels write straight into the caller's memory where they can. Returns the outputs that need a copy."""
         staged, copied = self.program.staged, []
-        for position, output in enumerate(staged.outputs, len(staged.labels)):
+        for position, output in enumerate(staged.outputs, len(staged.leaves)):
             if isinstance(output, ViewOfResult):
                 buffer, window = self.plan.results[output.number].buffer, output.layout
                 if buffer not in self._addresses and window == contiguous(window.shape) and window.size == buffer.size:
@@ -91,10 +91,8 @@ class Driver:
     def _convert(self, number: int, value: int, text: str, dtype: DType) -> None:
         """Makes a launch parameter of one of the prologue's values, as NumPy would."""
         staged = self.program.staged
-        label, kind = (
-            staged.labels[staged.scalars[min(staged.prologue.sources[value])]],
-            type(staged.prologue.values[value]),
-        )
+        label = staged.leaves[staged.scalars[staged.prologue.arguments_behind([value])[0]]].label
+        kind = type(staged.prologue.values[value])
         given, is_python = np.dtype(kind), kind is int
         if is_python and dtype.kind in "iu" and dtype != given:
             limits = np.iinfo(dtype)

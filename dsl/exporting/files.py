@@ -11,18 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from fusee import modes
 from fusee.backends.c import compiler, generate
 from fusee.backends.text import comment
-from fusee.calling.jitted import Jitted, _Method, jit
 from fusee.exporting import interface, names
 from fusee.exporting.driver import Driver
 from fusee.exporting.interface import Parameter
-from fusee.ir import dtypes
-from fusee.ir.errors import FuseeError
+from fusee.exporting.tracing import traced
 from fusee.ir.layout import NDArray
-from fusee.programs import arguments
-from fusee.programs.keys import Call
 from fusee.programs.program import Program
 from fusee.runtime import support
 
@@ -70,7 +65,7 @@ def export(fn: Callable[..., Any], /, *example_args: Any, path: str | os.PathLik
     the examples' shapes and dtypes, in C order. It returns 0, or a code whose message `name_error` gives.
     """
     names.check_function_name(name)
-    program, leaves = _traced(fn, example_args)
+    program, leaves = traced(fn, example_args)
     interface.check_exportable(program)
     parameters = interface.parameters_of(program, leaves)
     texts = {".c": _source(name, program, parameters), ".h": _header(name, parameters)}
@@ -78,35 +73,6 @@ def export(fn: Callable[..., Any], /, *example_args: Any, path: str | os.PathLik
     Path(path).mkdir(parents=True, exist_ok=True)
     for extension, text in texts.items():
         Path(path, name + extension).write_text(text, encoding="utf-8")
-
-
-def _traced(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Program, list[Any]]:
-    """For arrays in C order that don't overlap, whatever the examples are like."""
-    if isinstance(fn, _Method):
-        return _traced(fn.__func__, (fn.__self__, *args))
-    given: Any = fn if isinstance(fn, Jitted) else jit(fn)
-    jitted = Jitted(given.__wrapped__, given._settings._replace(device=None, backend="c", donate_argnums=()))
-    with modes.changed(trace=None, exports=True):
-        call = jitted._take_apart(args, {}, modes.current.get())
-        call.leaves[:] = [
-            np.empty(x.shape, dtypes.supported(x.dtype)) if arguments.is_array(x) else x for x in call.leaves
-        ]
-        return _with_scalars_in_c(jitted, call), call.leaves
-
-
-def _with_scalars_in_c(jitted: Jitted, call: Call) -> Program:
-    """A scalar argument whose Python arithmetic C can't replay is traced again as an input of the kernels."""
-    program, inputs = jitted._trace(call), dict[int, type]()
-    while refused := interface.scalar_arithmetic(staged := program.staged).refused:
-        inputs |= {staged.scalars[n]: type(call.leaves[staged.scalars[n]]) for n in refused}
-        leaves = [np.zeros((), inputs[n]) if n in inputs else x for n, x in enumerate(call.leaves)]
-        try:
-            program = jitted._trace(call._replace(leaves=leaves), inputs)
-        except FuseeError as error:  # the first trace passed, so it comes from those scalars
-            raise interface.value_needed([staged.labels[n] for n in sorted(inputs)], error.line) from None
-        if needed := staged.prologue.specialised_arguments():  # as in a message, where tracing raises nothing
-            raise interface.value_needed([staged.labels[staged.scalars[n]] for n in needed])
-    return program
 
 
 def _header(name: str, parameters: Sequence[Parameter]) -> str:

@@ -18,7 +18,6 @@ from fusee.ir.source import Line, user_line
 from fusee.programs.outputs import Argument, Fixed, Output, Replayed, ViewOfGroup, ViewOfResult
 from fusee.programs.program import Program
 from fusee.programs.staging import Staged
-from fusee.values.structures import paths
 
 
 class Parameter(NamedTuple):
@@ -41,7 +40,7 @@ def refusal(what: str, way_out: str, line: Line | None = None) -> Exception:
 
 
 def scalar_arithmetic(staged: Staged) -> scalars.Arithmetic:
-    return scalars.translate(staged.prologue, {n: f"fz_a{position}" for n, position in enumerate(staged.scalars)})
+    return scalars.translate(staged.prologue, {n: f"fz_a{position}" for n, position in staged.scalars.items()})
 
 
 def value_needed(labels: list[str], line: Line | None = None) -> Exception:
@@ -57,8 +56,14 @@ def _pinned_memory(line: Line | None = None) -> Exception:
 
 
 def check_exportable(program: Program) -> None:
-    for _, key in program.staged.rebinds:
-        raise refusal(f"rebinding {key!r} of an argument", "Write it in place with [...] =, or return the new value.")
+    for change in program.staged.changes:
+        if change.make is not list.extend:  # a log is like other output, which C leaves out
+            raise refusal(
+                f"rebinding {change.operands[0]!r} of {change.label}"
+                if change.operands
+                else f"changing {change.label}",
+                "Write it in place with [...] =, or return the new value.",
+            )
     if any(place.buffer.is_pinned for place in program.plan.results):
         raise _pinned_memory()
     for step in program.plan.all_steps:
@@ -77,17 +82,19 @@ def check_exportable(program: Program) -> None:
 def parameters_of(program: Program, leaves: list[Any]) -> list[Parameter]:
     """One for each leaf of the arguments, and then for each leaf of the result."""
     staged, found = program.staged, list[tuple[DType, Shape | None, bool]]()
+    written = {position for group in staged.groups if group.is_written for position in group.positions}
+    labels = [leaf.label for leaf in staged.leaves]
     for position, leaf in enumerate(leaves):
         if type(leaf) is np.ndarray:
-            found.append((leaf.dtype, leaf.shape, position in program.written))
+            found.append((leaf.dtype, leaf.shape, position in written))
             continue
         dtype = np.dtype(type(leaf))
         if dtype.kind == "c" or dtypes.is_half(dtype):
-            raise refusal(f"{dtype} scalar argument {staged.labels[position]}", "Pass it as a 0-d array.")
+            raise refusal(f"{dtype} scalar argument {labels[position]}", "Pass it as a 0-d array.")
         found.append((dtype, None, False))
     found += [(*_type_of(output, staged, leaves), True) for output in staged.outputs]
-    names = parameter_names([*staged.labels, *(f"out{number}" for number in range(len(staged.outputs)))])
-    labels = [*staged.labels, *paths(staged.structure.children[0], "result")]
+    names = parameter_names([*labels, *(f"out{number}" for number in range(len(staged.outputs)))])
+    labels += staged.output_labels
     return [Parameter(name, label, *rest) for name, label, rest in zip(names, labels, found, strict=True)]
 
 

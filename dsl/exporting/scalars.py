@@ -39,9 +39,13 @@ def _raises(function: Any, result: str, operands: Sequence[str]) -> str:
 def translate(prologue: Prologue, arguments: Mapping[int, str]) -> Arithmetic:
     texts, lines, refused = dict(arguments), list[tuple[str, str | None]](), set[int]()
     for number, value in enumerate(prologue.values):
-        if not prologue.sources[number] and type(value) in (int, float, np.float64):
+        if (
+            number not in prologue.arguments
+            and number not in prologue.steps
+            and type(value) in (int, float, np.float64)
+        ):
             texts[number] = literal(np.float64(value))
-    for number, function, operands, _ in prologue.steps:
+    for number, (function, operands, _) in prologue.steps.items():
         value, known = prologue.values[number], [texts[n] for n in operands if n in texts]
         template = _TOTAL.get(function) or _PARTIAL.get(function) or ""
         if function is passed_on and known:
@@ -52,15 +56,15 @@ def translate(prologue: Prologue, arguments: Mapping[int, str]) -> Arithmetic:
             raises = _raises(function, name, known) if function in _PARTIAL and type(value) is float else None
             lines.append((f"const double {name} = {template.format(*known)};", raises))
         elif not (function is type and value in (float, np.float64)):  # a power that would be complex is a NaN here
-            refused |= prologue.sources[number]
-    return Arithmetic(texts, lines, sorted(refused | _needing_other_conversions(prologue)))
+            refused.add(number)
+    return Arithmetic(texts, lines, prologue.arguments_behind(refused | _needing_other_conversions(prologue)))
 
 
 def _needing_other_conversions(prologue: Prologue) -> set[int]:
-    """The arguments behind a parameter that C's casts don't make as NumPy does."""
-    arguments = set[int]()
+    """The values whose parameters C's casts don't make as NumPy does."""
+    numbers = set[int]()
     for number, dtype in prologue.parameters:
         is_truncated = np.dtype(type(prologue.values[number])).kind == "f" and dtype.kind in "iu"
         if dtypes.is_half(dtype) or is_truncated:
-            arguments |= prologue.sources[number]
-    return arguments
+            numbers.add(number)
+    return numbers

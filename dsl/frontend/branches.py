@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusee.control.branching import add_branch, new_arm
-from fusee.frontend import aliases, raising
+from fusee.frontend import aliases, raising, reaching
 from fusee.frontend.conversion import hook
 from fusee.frontend.joins import ANYTHING, EXPRESSION, Conflict, Join, Kind
 from fusee.frontend.reader import current_reader
@@ -71,9 +71,18 @@ def truth(value: Any) -> Truth:
     """A traced one stands for Python's bool."""
     if type(value) is Maybe:
         return both(value.is_there, lambda: truth(value.value))
-    if type(value) is not Tracer or value.size != 1 or known_value(value) is not None:
+    if type(value) is not Tracer:
+        return _is_true(value)
+    if value.size != 1 or known_value(value) is not None:
         return bool(value)
     return weak(converted(value.reshape(()), BOOL))
+
+
+def _is_true(value: Any) -> bool:
+    if part := reaching.elements(value):
+        return bool(part.length())
+    is_sized = hasattr(type(value), "__bool__") or hasattr(type(value), "__len__")
+    return bool(reaching.filled(value)) if is_sized else True
 
 
 @hook
@@ -94,25 +103,31 @@ def either(first: Any, second: Callable[[], Any]) -> Any:
 def _contains(item: Any, container: Any) -> Any:
     if type(container) is Tracer:
         return truth(np.any(container == item))
+    is_keyed = issubclass(type(container), dict)
     if type(item) is not Tracer or item.ndim or known_value(item) is not None:
-        return item in container
+        return item in reaching.with_key(container, item) if is_keyed else item in reaching.used(container)
     if type(container) is range:
         steps, rest = divmod(item - container.start, container.step)
         return truth((rest == 0) & (steps >= 0) & (steps < len(container)))
-    return truth(functools.reduce(np.logical_or, (item == each for each in container), False))
+    return truth(functools.reduce(np.logical_or, (item == each for each in reaching.used(container)), False))
 
 
-_COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
+@hook
+def contains(item: Any, container: Any, wanted: bool = True) -> Truth:
+    return _contains(item, container) if wanted else negation(_contains(item, container))
+
+
+COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     **{name: getattr(operator, name.lower()) for name in ("Lt", "Gt", "Eq")},
-    **{"LtE": operator.le, "GtE": operator.ge, "NotEq": operator.ne, "Is": operator.is_, "IsNot": operator.is_not},
-    **{"In": _contains, "NotIn": lambda item, container: negation(_contains(item, container))},
+    **{"LtE": operator.le, "GtE": operator.ge, "NotEq": operator.ne},
+    **{"In": contains, "NotIn": functools.partial(contains, wanted=False)},
 }
 
 
 @hook
 def chain(left: Any, names: Sequence[str], *others: Callable[[], Any]) -> Any:
     right = others[0]()
-    result = _COMPARISONS[names[0]](left, right)
+    result = COMPARISONS[names[0]](left, right)
     return both(result, lambda: chain(right, names[1:], *others[1:])) if names[1:] else result
 
 

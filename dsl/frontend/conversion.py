@@ -1,10 +1,10 @@
-"""Makes the twin of a function that calls the hooks. It shares the function's globals, closure and defaults."""
+"""Makes the twin of a function that calls the hooks."""
 
 from __future__ import annotations
 
 import ast
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import CellType, CodeType, FunctionType, SimpleNamespace
 from typing import Any, TypeVar
 
@@ -25,19 +25,20 @@ def hook(function: Hook) -> Hook:
     return function
 
 
-def converted(function: FunctionType) -> FunctionType | None:
-    """None if it has no source."""
+def is_rewritten(code: CodeType) -> bool:
+    return nodes.HOOKS in code.co_freevars
+
+
+def twin_of(function: FunctionType, names: dict[str, Any], cells: Mapping[str, CellType]) -> FunctionType:
+    """A copy with those globals and that closure, and no defaults. If it has source, it is rewritten."""
     code = function.__code__
-    if nodes.HOOKS in code.co_freevars:
-        return function
     by_file = _converted.setdefault(code, {})  # code objects from different files can be equal
     if code.co_filename not in by_file:
-        by_file[code.co_filename] = _converted_code(function)
-    if not (new := by_file[code.co_filename]):
-        return None
-    cells = dict(zip(code.co_freevars, function.__closure__ or ())) | {nodes.HOOKS: _HOOKS_CELL}
-    twin = FunctionType(new, function.__globals__, None, function.__defaults__, tuple(map(cells.get, new.co_freevars)))  # type: ignore[arg-type]
-    twin.__kwdefaults__ = function.__kwdefaults__
+        by_file[code.co_filename] = None if is_rewritten(code) else _converted_code(function)
+    new = by_file[code.co_filename] or code
+    closure = tuple(_HOOKS_CELL if name == nodes.HOOKS else cells[name] for name in new.co_freevars)
+    twin = FunctionType(new, names, function.__name__, None, closure)
+    twin.__qualname__, twin.__module__, twin.__doc__ = function.__qualname__, function.__module__, function.__doc__
     return twin
 
 

@@ -2,54 +2,244 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import ctypes
 import functools
+import itertools
 import random
 import sys
+import threading
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from fusee import modes
-from fusee.frontend import calls
+from fusee.frontend import stores
 from fusee.frontend.joins import Kind, Sort, kind_of
 from fusee.frontend.messages import Template
 from fusee.frontend.reader import current_reader, made, side_effect
+from fusee.frontend.state.mirrors import Mirrors
+from fusee.frontend.state.reads import Role, Source
+from fusee.frontend.untracing import known
 from fusee.ir import build, ops
-from fusee.ir.dtypes import F64
+from fusee.ir.dtypes import F64, I64
+from fusee.ir.errors import UnsupportedError
 from fusee.ir.graph import Type
 from fusee.tracing import context
 from fusee.tracing.context import Trace
-from fusee.tracing.operands import contains_traced, converted
-from fusee.tracing.scalars import Scalar, specialised
+from fusee.tracing.operands import contains_traced, converted, lift
+from fusee.tracing.scalars import Scalar, example, specialised
 from fusee.tracing.tracer import Tracer, node_of, weak
 
-_UNIT = ("random", "rand", "random_sample", "ranf", "sample")
+_UNIT = ("random", "rand", "random_sample")
+_PICKING = ("choice", "choices", "sample")
 
 
-def _resolve(function: Any) -> Callable[..., Any] | None:
-    if modes.current.get().exports and not current_reader().blocks:
-        return None
-    owner, module = getattr(function, "__self__", None), sys.modules.get("numpy.random")
-    if function is random.Random or (
-        hasattr(module, "rand") and (function is np.random.default_rng or function is np.random.RandomState)
-    ):
-        return functools.partial(_new_generator, function)
-    if hasattr(module, "rand") and any(function is getattr(module, name) for name in ("seed", "ranf", "sample")):
-        owner = np.random.rand.__self__
-    kinds = (np.random.Generator, np.random.RandomState) if hasattr(module, "rand") else ()
-    is_draw = (
-        type(owner) in (random.Random, *kinds) and "state" not in function.__name__ and function.__name__ != "spawn"
+class Stream:
+    """A generator, as the program finds it when it runs."""
+
+    def __init__(self, mirrors: Mirrors, source: Source, seeded_in: Trace | None = None) -> None:
+        """One that a trace has given a constant seed draws at once, until data or a compiled block needs it."""
+        self.mirrors, self.source, self.seeded_in = mirrors, source, seeded_in
+        self.generator: Callable[[], Any] = functools.partial(next, itertools.repeat(source.value))
+        self._addresses: dict[bool, Any] = {}
+        if not source.is_fixed:
+            slot = threading.local()  # each call leaves its own generator there
+            mirrors.reads.script.line(f"{mirrors.reads.script.constant(slot)}.generator = {source.name}")
+            self.generator = functools.partial(getattr, slot, "generator")
+
+    def draw(self, name: str, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`owner` is what the user's code has for the generator."""
+        found, real = current_reader(), self.source.value
+        if found.blocks and context.current().orders:
+            raise side_effect("draws a random number, which a derivative would draw again")
+        if self.seeded_in:
+            if not found.blocks_since(owner) and not contains_traced([*args, *kwargs.values()]):
+                return getattr(real, name)(*args, **kwargs)
+            step(self.seeded_in, "seed", functools.partial(restore, real, copy.deepcopy(real)), (), {}, [])
+            self.seeded_in = None
+        if name == "shuffle" and args:
+            return self._shuffle(*args, **kwargs)
+        if isinstance(real, random.Random):
+            return self._pick(name, *args, **kwargs) if name in _PICKING else self._in_python(name, args, kwargs)
+        quick = self._in_c(name, args, kwargs)
+        return self._in_python(name, args, kwargs) if quick is None else quick
+
+    def _shuffle(self, items: Any, *args: Any, **kwargs: Any) -> None:
+        if type(items) is Tracer and not isinstance(self.source.value, random.Random):
+            items[...] = self._in_python("permutation", (items, *args), kwargs)
+            return
+        if type(items) is not list and not (type(items) is Tracer and items.ndim == 1):
+            raise UnsupportedError(f"a {type(items).__name__} can't be shuffled here. Shuffle a copy made by np.array.")
+        order = self._positions("shuffle", len(items), functools.partial(_shuffled, len(items)))
+        if type(items) is list:
+            stores.before_changing(current_reader(), items, "shuffles a list")
+        items[:] = _picked(items, order) if type(items) is list else items[order]
+
+    def _pick(self, name: str, items: Any, *args: Any, **kwargs: Any) -> Any:
+        """Python's `random` picks among any objects, so the program draws their positions."""
+        positions = range(len(items))
+        count = known(kwargs.get("k", args[0] if name == "sample" and args else 1), must_know=True)
+
+        def draw(generator: Any, *rest: Any, **options: Any) -> Any:
+            return np.array(getattr(generator, name)(positions, *rest, **options), I64).reshape(-1)
+
+        picked = _picked(items, self._positions(name, int(count), draw, *args, **kwargs))
+        return picked[0] if name == "choice" else made(picked)
+
+    def _positions(self, name: str, count: int, draw: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tracer:
+        run = functools.partial(_drawn, self.generator, draw)
+        return step(context.current(), name, run, args, kwargs, [kind_of(np.empty(count, I64))])[0]
+
+    def _in_c(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The commonest draws of one number are NumPy's C functions, and arithmetic that gives the same bits."""
+        real, trace = self.source.value, context.current()
+        if trace.device != "cpu" or modes.current.get().exports:
+            return None
+        if kwargs or len(args) not in (0, 2) or any(map(np.ndim, args)) or (args and name not in ("uniform", "normal")):
+            return None
+        is_normal = isinstance(real, np.random.Generator) and name in ("normal", "standard_normal")
+        if not (is_normal or name in (*_UNIT, "uniform")) or not (function := _c_function(real, is_normal)):
+            return None
+        in_python = functools.partial(_one_number, self.generator, "standard_normal" if is_normal else "random")
+        op = ops.Draw(name, (), (Type((), F64),), in_python, function)
+        drawn = build.call(trace.graph, op, node_of(converted(self._c_state(is_normal), I64)))[0]
+        number = Kind((), F64, Sort.PYTHON_NUMBER).stand_in(drawn)
+        if not args:
+            return number
+        first, second = (weak(converted(x, F64)) for x in args)
+        return first + (second - first if name == "uniform" else second) * number
+
+    def _c_state(self, is_normal: bool) -> Any:
+        if is_normal not in self._addresses:
+            reads = self.mirrors.reads
+            if not is_normal:
+                reads.guard_type(reads.call(_bit_generator, self.source))
+            address = reads.call(_c_state, self.source, is_normal)
+            self._addresses[is_normal] = self.mirrors.imported(address._replace(role=Role.ARGUMENT))
+        return self._addresses[is_normal]
+
+    def _in_python(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        run = functools.partial(_drawn, self.generator, lambda generator, *a, **k: getattr(generator, name)(*a, **k))
+        if name == "seed":
+            return step(context.current(), name, run, args, kwargs, []) or None
+        if (out := kwargs.pop("out", None)) is not None:
+            out[...] = self._in_python(name, args, {"size": out.shape} | kwargs)
+            return out
+        kind = _Trial(self.source.value, name, args, kwargs).kind()
+        return step(context.current(), name, run, args, kwargs, [kind])[0]
+
+
+def _drawn(generator: Callable[[], Any], draw: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return draw(generator(), *args, **kwargs)
+
+
+def _one_number(generator: Callable[[], Any], name: str, _: Any) -> tuple[float]:
+    return (getattr(generator(), name)(),)
+
+
+def _shuffled(count: int, generator: Any) -> Any:
+    generator.shuffle(order := list(range(count)))
+    return order
+
+
+def _picked(items: Any, positions: Tracer) -> list[Any]:
+    if type(items) is range:
+        return [weak(items.start + items.step * position) for position in positions]
+    pick = lift(items).__getitem__ if type(items) in (Tracer, np.ndarray) else stores.picker(list(items))
+    if positions.size and not pick:
+        raise UnsupportedError(
+            "a compiled program can only pick at random among numbers of one type. "
+            "Draw a position, and branch on it or index an array with it."
+        )
+    return [pick(position) for position in positions if pick]
+
+
+def _bit_generator(generator: Any) -> Any:
+    return generator._bit_generator
+
+
+@functools.cache
+def _c_normal() -> int | None:
+    library = ctypes.CDLL(sys.modules[np.random.Generator.__module__].__file__)
+    return ctypes.cast(getattr(library, "random_standard_normal", 0), ctypes.c_void_p).value
+
+
+def _c_function(generator: Any, is_normal: bool) -> int | None:
+    return (
+        _c_normal() if is_normal else ctypes.cast(_bit_generator(generator).ctypes.next_double, ctypes.c_void_p).value
     )
-    return functools.partial(_draw, owner, function.__name__) if is_draw else None
 
 
-calls.RESOLVERS.append(_resolve)
+def _c_state(generator: Any, is_normal: bool) -> int:
+    interface = _bit_generator(generator).ctypes
+    return int(interface.bit_generator.value if is_normal else interface.state_address)
 
 
-def _restore(generator: Any, source: Any) -> None:
+class _Trial:
+    """A draw from a spare generator, which shows the shape and the type of the real one's."""
+
+    def __init__(self, generator: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        is_pythons = isinstance(generator, random.Random)
+        self.method = getattr(random.Random(0) if is_pythons else copy.deepcopy(generator), name)
+        self.name, self.args, self.kwargs = name, args, kwargs
+
+    def kind(self) -> Kind:
+        ints = [x for x in _flat([*self.args, *self.kwargs.values()]) if type(x) is Scalar and isinstance(x, Integral)]
+        try:
+            sample = self._sample(None)
+        except (ValueError, TypeError):
+            known(ints)
+            raise
+        if not isinstance(sample, (int, float, np.number, np.bool_, np.ndarray)):
+            raise UnsupportedError(f"{self.name} gives no number or array here, so it can't be compiled.")
+        for x in ints:
+            if not self._has_shape(np.shape(sample), x):
+                specialised(x)
+        return kind_of(sample)
+
+    def _has_shape(self, shape: tuple[int, ...], raised: Scalar) -> bool:
+        with contextlib.suppress(ValueError):
+            return np.shape(self._sample(raised)) == shape
+        return False
+
+    def _sample(self, raised: Scalar | None) -> Any:
+        """With one int a little larger."""
+        examples = [self._example(n, x, raised) for n, x in enumerate([*self.args, *self.kwargs.values()])]
+        count = len(self.args)
+        return self.method(*examples[:count], **dict(zip(self.kwargs, examples[count:])))
+
+    def _example(self, position: int, x: Any, raised: Scalar | None) -> Any:
+        """For data, a value that most distributions take."""
+        if type(x) in (tuple, list):
+            return (
+                type(x)(self._example(position, each, raised) for each in x)
+                if _is_whole(x)
+                else self._example(position, lift(x), None)
+            )
+        if type(x) is Scalar and isinstance(x, Integral):
+            return example(x) + (x is raised)
+        if type(x) not in (Tracer, Scalar):
+            return x
+        shape, dtype, sort = kind_of(x)
+        fraction = 1 / np.prod(shape) if shape else (position + 1) / 4
+        value = np.full(shape, position + 1 if dtype.kind in "iu" else fraction, dtype)[()]
+        return value.item() if sort is Sort.PYTHON_NUMBER else value
+
+
+def _is_whole(items: Sequence[Any]) -> bool:
+    """Whether it may be a shape, or has no data in it."""
+    return not contains_traced(items) or all(isinstance(x, Integral) for x in items)
+
+
+def _flat(items: Sequence[Any]) -> list[Any]:
+    return [x for item in items for x in (_flat(item) if type(item) in (tuple, list) else [item])]
+
+
+def restore(generator: Any, source: Any) -> None:
     if isinstance(generator, random.Random):
         generator.setstate(source.getstate())
     elif hasattr(generator, "set_state"):
@@ -58,94 +248,7 @@ def _restore(generator: Any, source: Any) -> None:
         generator.bit_generator.state = source.bit_generator.state
 
 
-def _new_generator(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """One with a constant seed draws while tracing, until it is used in a compiled block."""
-    seeds = [*args, *kwargs.values()]
-    if seeds and seeds[0] is not None and not contains_traced(seeds):
-        generator = make(*args, **kwargs)
-        if not any(generator is seed for seed in seeds):
-            current_reader().generators[id(made(generator))] = context.current()
-        return generator
-    generator = made(make(0))
-    _step(context.current(), "seed", lambda *a, **k: _restore(generator, make(*a, **k)), args, kwargs, [])
-    return generator
-
-
-def _draw(generator: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-    found = current_reader()
-    if found.blocks and context.current().orders:
-        raise side_effect("draws a random number, which a derivative would draw again")
-    if maker := found.generators.get(id(generator)):
-        if not found.blocks_since(generator) and not contains_traced([*args, *kwargs.values()]):
-            return getattr(generator, name)(*args, **kwargs)
-        del found.generators[id(generator)]
-        _step(maker, "seed", functools.partial(_restore, generator, copy.deepcopy(generator)), (), {}, [])
-    if name == "shuffle" and type(args[0]) is Tracer:
-        args[0][...] = _draw(generator, "permutation", *args, **kwargs)
-        return None
-    if not isinstance(generator, random.Random) and (quick := _in_c(generator, name, args, kwargs)) is not None:
-        return quick
-    return _in_python(generator, name, args, kwargs)
-
-
-def _in_c(generator: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The commonest draws of one number are NumPy's C functions, and arithmetic that gives the same bits."""
-    is_modern = isinstance(generator, np.random.Generator)
-    if kwargs or len(args) not in (0, 2) or any(map(np.ndim, args)) or (args and name not in ("uniform", "normal")):
-        return None
-    interface = (generator.bit_generator if is_modern else generator._bit_generator).ctypes
-    if name in (*_UNIT, "uniform"):
-        method, entry = (
-            generator.random,
-            (ctypes.cast(interface.next_double, ctypes.c_void_p).value, interface.state_address),
-        )
-    elif is_modern and name in ("normal", "standard_normal"):
-        library = ctypes.CDLL(sys.modules[np.random.Generator.__module__].__file__)
-        address = ctypes.cast(getattr(library, "random_standard_normal", 0), ctypes.c_void_p).value
-        method, entry = generator.standard_normal, (address, interface.bit_generator.value)
-    else:
-        return None
-    op = ops.Draw(name, (), (Type((), F64),), lambda: (method(),), entry if all(entry) else None)  # type: ignore[arg-type]
-    number = Kind((), F64, Sort.PYTHON_NUMBER).stand_in(build.call(context.current().graph, op)[0])
-    if not args:
-        return number
-    first, second = (weak(converted(x, F64)) for x in args)
-    return first + (second - first if name == "uniform" else second) * number
-
-
-def _example(position: int, x: Any) -> Any:
-    """A value that most distributions take."""
-    if type(x) not in (Tracer, Scalar):
-        return x
-    shape, dtype, _ = kind_of(x)
-    return np.full(
-        shape, position + 1 if dtype.kind in "iu" else 1 / np.prod(shape) if shape else (position + 1) / 4, dtype
-    )[()]
-
-
-def _in_python(generator: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    def fixed(x: Any) -> Any:  # an int may be a size
-        if type(x) is tuple:
-            return tuple(map(fixed, x))
-        return specialised(x) if type(x) is Scalar and name != "seed" and kind_of(x).dtype.kind in "iu" else x
-
-    args, kwargs = [*map(fixed, args)], {key: fixed(x) for key, x in kwargs.items()}
-    examples = [_example(n, x) for n, x in enumerate([*args, *kwargs.values()])]
-    examples = [x.item() if isinstance(x, np.generic) and isinstance(generator, random.Random) else x for x in examples]
-    sample = getattr(copy.deepcopy(generator), name)(
-        *copy.deepcopy(examples[: len(args)]), **dict(zip(kwargs, examples[len(args) :]))
-    )
-    if name != "seed" and ("out" in kwargs or not isinstance(sample, (int, float, np.number, np.ndarray))):
-        if current_reader().blocks:
-            raise side_effect(f"calls {name}, which gives no number or array")
-        return getattr(generator, name)(*args, **kwargs)
-    results = _step(
-        context.current(), name, getattr(generator, name), args, kwargs, [] if sample is None else [kind_of(sample)]
-    )
-    return results[0] if results else None
-
-
-def _step(
+def step(
     trace: Trace,
     name: str,
     function: Callable[..., Any],

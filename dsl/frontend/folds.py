@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fusee.frontend import branches, calls, iterables
+from fusee.frontend import branches, calls, iterables, proxies
 from fusee.frontend.carries import Variables
 from fusee.frontend.conversion import hook
 from fusee.frontend.joins import common_kind, kind_of
@@ -22,7 +22,7 @@ from fusee.functions.ragged import Ragged
 from fusee.ir import ops
 from fusee.ir.graph import Type
 from fusee.ir.layout import contiguous
-from fusee.tracing import context, proxies
+from fusee.tracing import context
 from fusee.tracing.cells import Cell
 from fusee.tracing.operands import contains_traced, converted, lift
 from fusee.tracing.scalars import is_number
@@ -178,7 +178,7 @@ def folding(function: Any, loop: Callable[[Fold, Any], Any], plain: Callable[[],
         real = proxies.real_of(function)
         is_stack = has_rows and getattr(real, "__module__", "") == "numpy"
         fold = reader() and (_Rows(real, *args, **kwargs) if is_stack else _fold_for(real, *args, **kwargs))
-        return fold.result(loop(fold, fold.start)) if fold else calls.callee(function)(plain(), *args, **kwargs)
+        return fold.result(loop(fold, fold.start)) if fold else calls.call(function, plain(), *args, **kwargs)()
 
     return call
 

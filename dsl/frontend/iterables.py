@@ -11,12 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from fusee.frontend import calls, stores
+from fusee.frontend import calls, proxies, reaching, stores
 from fusee.frontend.conversion import hook
 from fusee.frontend.reader import made, reader
 from fusee.functions.checks import check
 from fusee.functions.ragged import Ragged
-from fusee.tracing import proxies
 from fusee.tracing.methods import Flat
 from fusee.tracing.operands import lift
 from fusee.tracing.scalars import Scalar, replayed
@@ -165,16 +164,21 @@ _DESCRIPTIONS |= {np.ndindex: _ndindex, np.ndenumerate: _ndenumerate, itertools.
 
 
 @hook
-def describing(function: Any) -> Callable[..., Any]:
+def describing(function: Any, is_lent: bool = False) -> Callable[..., Any]:
+    """With `is_lent`, its items go straight to the loop's variables, so they may be mirrors that aren't open."""
     is_prange = getattr(function, "__name__", "") == "prange" and function.__module__.startswith("numba")
     real = range if is_prange else proxies.real_of(function)
     describe = _DESCRIPTIONS.get(real) if isinstance(real, type) and reader() else None
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        passes_items = is_lent and describe and real in (enumerate, zip, reversed)
+        if describe:
+            args = tuple(map(reaching.filled if passes_items else reaching.used, args))
         if describe and (found := describe(*args, **kwargs)):
             return found
         if getattr(function, "takes_items", False):
             return function(*args)
-        return calls.callee(function)(*(made(list(x)) if type(x) in (Items, Grid) else x for x in args), **kwargs)
+        plain = [made(list(x)) if type(x) in (Items, Grid) else x for x in args]
+        return (calls.callee(function)(*plain, **kwargs)) if passes_items else calls.call(function, *plain, **kwargs)()
 
     return call

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fusee.frontend.reaching import used
 from fusee.frontend.reader import current_reader
 from fusee.frontend.slots import UNSET, Maybe, Missing
 from fusee.frontend.syntax.nodes import RESULT
@@ -117,7 +118,7 @@ def parts_of(value: Any) -> Parts:
         (value.is_there, value.otherwise, value.value) if type(value) is Maybe else (True, ANYTHING, value)
     )
     flattener, leaves = trees.Flattener(), [is_there]
-    structure = _with_all_numbers(flattener.flatten(inner), iter(flattener.leaves), leaves)
+    structure = _with_all_numbers(flattener.flatten(used(inner)), iter(flattener.leaves), leaves)
     return Parts(structure, leaves, otherwise, flattener.containers)
 
 

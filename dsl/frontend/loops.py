@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from fusee.control.looping import Count, trips_between
-from fusee.frontend import branches, policy
+from fusee.frontend import branches, policy, reaching
 from fusee.frontend.carries import CompiledLoop, FirstTripDiffers, Lessons, Variables
 from fusee.frontend.conversion import hook
 from fusee.frontend.iterables import Grid, Items, items_of, plus
@@ -202,7 +202,7 @@ def _running(body: Any, groups: Sequence[Sequence[str]], stops: bool) -> Iterato
 def for_loop(iterable: Any, body: Any, *facts: Any) -> None:
     """The facts are the names of its `Variables`, and whether it has a `break` or a `return`."""
     with _running(body, facts[:-1], facts[-1]) as loop:
-        loop.over(iterable, body)
+        loop.over(reaching.filled(iterable), body)
 
 
 @hook

@@ -7,17 +7,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from fusee import modes
 from fusee.frontend.conversion import hook
 from fusee.frontend.reader import current_reader, reader
 from fusee.ir import ops
+from fusee.ir.graph import Type
 from fusee.tracing import context
-from fusee.tracing.advice import Purpose
+from fusee.tracing.advice import Purpose, unknown_value
 from fusee.tracing.operands import contains_traced, lift
 from fusee.tracing.scalars import Scalar
-from fusee.tracing.tracer import Tracer, concrete, from_node, is_python_number, is_scalar, node_of
+from fusee.tracing.tracer import Tracer, concrete, from_node, is_python_number, is_scalar, known_value, node_of
 
 _TOKEN = re.compile(r"Traced<[^<>#]*#(\d+)>")
 _SPECIFIER = re.compile(r"%[-+ #0]*\d*(?:\.\d+)?[a-zA-Z%]")
@@ -65,7 +66,50 @@ def shown(x: Any, is_in_message: bool) -> Any:
         return type(x)(shown(each, is_in_message) for each in x)
     if is_in_message or found.is_in_message:
         return _Shown(x) if type(x) in (Tracer, Scalar) else x
-    return x if type(x) is not Tracer else concrete(x, Purpose.KEY) if found.can_unroll else _Shown(x)
+    if type(x) is not Tracer:
+        return x
+    return concrete(x, Purpose.KEY) if found.can_unroll or known_value(x) is not None else _Shown(x)
+
+
+class Unfinished(str):
+    """Text with tokens in it. It can be added to, printed, raised, returned and stored, but not looked at."""
+
+    _stands_for_class = str
+
+    def __add__(self, other: str) -> str:
+        return Unfinished(str.__add__(self, other))
+
+    def __radd__(self, other: str) -> str:
+        return Unfinished(str.__add__(other, self))
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        if not reader():
+            raise context.escaped(None)
+        token = _TOKEN.search(self)
+        assert token
+        array = current_reader().shown[int(token[1])].array
+        raise unknown_value(Type(array.shape, array.dtype), Purpose.TEXT)
+
+
+for _name in [*"eq ne lt le gt ge hash len iter getitem contains float int".split()]:
+    setattr(Unfinished, f"__{_name}__", Unfinished._refuse)
+for _name in (name for name in vars(str) if not name.startswith("_")):
+    setattr(Unfinished, _name, Unfinished._refuse)
+
+
+def has_tokens(value: Any) -> bool:
+    return type(value) in (str, Unfinished) and bool(_TOKEN.search(value))
+
+
+@hook
+def text(value: str) -> str:
+    return Unfinished(value) if reader() and has_tokens(value) else value
+
+
+def as_plain_text(call: tuple[Any, dict[str, Any]]) -> tuple[Any, dict[str, Any]]:
+    """For output that happens only while tracing, such as a warning."""
+    args, kwargs = call
+    return [str.__str__(x) if type(x) is Unfinished else x for x in args], kwargs
 
 
 @hook
@@ -83,11 +127,11 @@ def percent(template: str, operands: Any, is_in_message: bool) -> str:
             else match[0] % (x if match[0] == "%%" else (x,))
         )
 
-    return _SPECIFIER.sub(filled, template)
+    return text(_SPECIFIER.sub(filled, template))
 
 
-def without_values(text: str) -> str:
-    return _TOKEN.sub("...", text)
+def without_values(message: str) -> str:
+    return _TOKEN.sub("...", str.__str__(message))
 
 
 class Template:
@@ -107,9 +151,10 @@ class Template:
             array, restore = thing if kind is Value else Value.of(thing)
             self.arrays.append(array)
             return lambda arrays: restore(next(arrays))
-        if kind is str and len(pieces := _TOKEN.split(thing)) > 1:
-            text = self._filler([current_reader().shown[int(x)] if n % 2 else x for n, x in enumerate(pieces)])
-            return lambda arrays: "".join(text(arrays))
+        if has_tokens(thing):
+            shown, pieces = current_reader().shown, _TOKEN.split(thing)
+            fill = self._filler([shown[int(x)] if n % 2 else x for n, x in enumerate(pieces)])
+            return lambda arrays: "".join(fill(arrays))
         if kind in (tuple, list, dict):
             parts = list(map(self._filler, thing.items() if kind is dict else thing))
             return lambda arrays: kind([part(arrays) for part in parts])

@@ -10,14 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from fusee.frontend import branches, calls, library
-from fusee.frontend.conversion import converted as twin_of
+from fusee.frontend import branches, calls, library, proxies
 from fusee.functions.checks import check
 from fusee.functions.python_numbers import check_fits
 from fusee.functions.ragged import Ragged
 from fusee.ir.dtypes import C128, F64, I64
-from fusee.tracing import proxies
 from fusee.tracing.operands import converted, elementwise, lift
+from fusee.tracing.scalars import Scalar, replayed
 from fusee.tracing.tracer import Tracer, is_python_number, known_value, weak
 
 
@@ -36,6 +35,8 @@ def _replaces(*functions: Any) -> Callable[[Callable[..., Any]], None]:
             def call(*args: Any, _function: Any = function, **kwargs: Any) -> Any:
                 if _is_unknown([*args, *kwargs.values()]):
                     return traced(*args, **kwargs)
+                if _function is pow and Scalar in map(type, args) and len(args) == 3:
+                    return replayed(pow, *args)
                 return proxies.proxy_of(_function)(*args, **kwargs)
 
             calls.REPLACEMENTS[function] = call
@@ -92,7 +93,7 @@ def _round(number: Any, ndigits: Any = None) -> Any:
 
 
 def _library(name: str) -> Callable[..., Any]:
-    return lambda *args, **kwargs: twin_of(getattr(library, name))(*args, **kwargs)  # type: ignore[misc]
+    return lambda *args, **kwargs: calls.callee(getattr(library, name))(*args, **kwargs)
 
 
 _replaces(int, math.trunc)(_whole)
@@ -104,7 +105,6 @@ _replaces(complex)(_complex)
 _replaces(bool)(branches.truth)
 _replaces(round)(_round)
 _replaces(divmod)(lambda a, b: (a // b, a % b))
-_replaces(len)(lambda x: x.shape[0] if type(x) is Ragged else len(x))
 _replaces(pow)(
     lambda base, exp, mod=None: base**exp if mod is None else _library("power_modulo")(*map(_index, (base, exp, mod)))
 )

@@ -14,7 +14,15 @@ from fusee.frontend.messages import Template, without_values
 from fusee.frontend.reader import reader
 from fusee.ir import build, dtypes, ops
 from fusee.ir.dtypes import BOOL, F64, I64
-from fusee.ir.errors import FuseeError, ShapeError, TracedValueError, UnsupportedError, blank
+from fusee.ir.errors import (
+    DeviceError,
+    EscapedTracerError,
+    FuseeError,
+    ShapeError,
+    TracedValueError,
+    UnsupportedError,
+    blank,
+)
 from fusee.ir.graph import Node, Type
 from fusee.ir.source import failing_line
 from fusee.tracing import context
@@ -24,6 +32,9 @@ from fusee.tracing.tracer import Tracer, node_of
 MOST_SHOWN = 16  # elements of an array in a message
 # Python raises these whatever the data. Any other may come from its having been given a stand-in.
 _CERTAIN = (IndexError, ZeroDivisionError, NameError, ShapeError)
+
+
+REFUSALS = (TracedValueError, UnsupportedError, EscapedTracerError, DeviceError)
 
 
 class CheckInTry(UnsupportedError):
@@ -108,13 +119,33 @@ def _from_words(value: Type, words: Iterator[int]) -> Any:
 def caught() -> None:
     """Starts each handler. In a compiled block, an exception may only be there because the block is traced."""
     error, found = sys.exception(), reader()
-    is_refusal = isinstance(error, (TracedValueError, UnsupportedError))
     if error and not isinstance(error, (Exception, KeyboardInterrupt, SystemExit, GeneratorExit)) and found:
         raise error
-    if isinstance(error, CheckInTry) or (found and found.blocks and is_refusal):
-        raise error  # type: ignore[misc]
+    if found and isinstance(error, REFUSALS):
+        raise error
     if found and found.can_unroll and error is not found.last_raised:
         raise UnsupportedError(f"a trip catches {type(error).__name__}") from error
+
+
+@hook
+class inside_with:
+    """With `outside_with`, it keeps a context manager from swallowing a refusal."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if (found := reader()) and isinstance(error, REFUSALS):
+            found.refusal = error
+
+
+@hook
+class outside_with(inside_with):
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if (found := reader()) and (refusal := found.refusal):
+            found.refusal = None
+            if not error:
+                raise refusal
 
 
 @hook
@@ -141,8 +172,3 @@ def _failures(nodes: Sequence[Node]) -> Iterator[tuple[Node, type[Exception]]]:
             yield node, np.linalg.LinAlgError
         for region in node.op.regions:
             yield from _failures(region.nodes)
-
-
-def may_have_raised() -> bool:
-    """Whether the program so far has a `raise` of the user's."""
-    return any(isinstance(node.op, ops.Raise) for node, _ in _failures(context.current().graph.nodes))

@@ -23,6 +23,7 @@ class Block:
     began: int  # how many objects had been made
     can_unroll: bool
     before: dict[Slot, Any] = field(default_factory=dict)  # what it has rebound
+    is_explicit: bool = False  # it is a function that was given to `cond`, `fori_loop` or their kin
 
 
 class Reader:
@@ -31,16 +32,19 @@ class Reader:
         self.loops = 0  # of Python's that are running, compiled or not
         self.is_in_message = False
         self.last_raised: Any = None  # by a `raise` of the user's
-        self.own_packages: set[str] = set()  # installed ones whose functions are read too
+        self.refusal: BaseException | None = None  # on its way out of a `with`
         self.decisions: dict[Line, str] = {}  # for each loop
         self.lessons: dict[object, Any] = {}  # by the site of a loop
         self.shown: list[Any] = []  # the traced values that strings refer to
         self.uncertain: dict[int, tuple[Any, str]] = {}  # by identity: objects that may be copies of each other
-        self.generators: dict[int, Any] = {}  # by identity: the random ones that the function made
         self._made: dict[int, tuple[int, list[Block], Any]] = {}
 
     def note_made(self, thing: Any) -> None:
         self._made.setdefault(id(thing), (len(self._made), self.blocks[-1:], thing))
+
+    def note_mirror(self, thing: Any) -> None:
+        """It stands for something that is older than every block."""
+        self._made.setdefault(id(thing), (-1, [], thing))
 
     @property
     def made_so_far(self) -> int:
@@ -51,7 +55,7 @@ class Reader:
         return type(slot) is not Variable or self.age_of(slot.owner) is not None
 
     def age_of(self, thing: Any) -> int | None:
-        """How many objects had been made before it. None if it may have been there before the call."""
+        """How many objects had been made before it. None if nothing is known of it."""
         return self._made.get(id(thing), (None,))[0]
 
     def is_current(self, thing: Any) -> bool:
@@ -76,6 +80,17 @@ class Reader:
             self.blocks.pop()
             for slot, value in block.before.items():
                 slot.set(value)
+
+    @contextlib.contextmanager
+    def explicit_block(self) -> Iterator[None]:
+        with self.block([]) as block:
+            block.is_explicit = True
+            yield
+            for slot in (slot for slot, value in block.before.items() if slot.get() is not value):
+                raise UnsupportedError(
+                    f"a function given to cond, scan or a loop rebinds {slot.label}, which is from outside it. "
+                    "Return the new value, or write the loop or the branch in plain Python."
+                )
 
     def before_rebinding(self, slot: Slot) -> None:
         owner = slot.owner

@@ -18,6 +18,7 @@ from fusee.functions import (  # noqa: F401
     indexing,
     joining,
     masks,
+    math_module,
     nans,
     norms,
     padding,

@@ -7,15 +7,19 @@ from typing import Any
 import numpy as np
 
 from fusee.functions.locating import Located
+from fusee.ir.dtypes import DType
 from fusee.ir.errors import ShapeError
 from fusee.ir.layout import Layout, Shape, inverse
 from fusee.tracing import context, dispatch
 from fusee.tracing.cells import Pick
-from fusee.tracing.operands import converted
+from fusee.tracing.operands import converted, lift
 from fusee.tracing.scalars import Scalar, is_same_number
 from fusee.tracing.tracer import (
     Tracer,
     cell_of,
+    check_holds,
+    is_scalar,
+    is_weak,
     is_writeable,
     layout_of,
     node_of,
@@ -37,6 +41,16 @@ def fitted(value: Any, target: Tracer, shape: Shape) -> Tracer:
             "Reshape the value, or index the target to match."
         )
     return viewed(x, Layout(layout.shape[extra:], layout.strides[extra:], layout.offset).broadcast(shape))
+
+
+def check_stored(value: Any, dtype: DType) -> None:
+    """NumPy stores one of its own scalars in a signed array by way of a Python int."""
+    if dtype.kind != "i" or is_weak(value):
+        return
+    if type(value) is Scalar or (type(value) is Tracer and is_scalar(value)):
+        check_holds(dtype, lift(value))
+    elif isinstance(value, np.generic):
+        np.zeros(1, dtype)[0] = value
 
 
 def assign(target: Tracer, value: Any) -> None:

@@ -151,12 +151,18 @@ def _untraced_array(value: NDArray, copy: bool | None) -> Any:
     return copied(constant(value)) if 0 in value.strides else constant(value)
 
 
-@implements(np.asarray, np.asanyarray, creates=True)
+@implements(np.asarray, creates=True)
 def asarray(
     a: Any, dtype: Any = None, order: Any = None, *, device: Any = None, copy: bool | None = None, like: Any = None
 ) -> Any:
     result = array(a, dtype, copy=copy, order=order or "K")
     return placed(result, device) if type(result) is Tracer else result
+
+
+@implements(np.asanyarray, creates=True)
+def asanyarray(a: Any, *args: Any, **kwargs: Any) -> Any:
+    is_subclass = issubclass(type(a), np.ndarray) and type(a) not in (np.ndarray, np.memmap)
+    return (np.asanyarray if is_subclass else asarray)(a, *args, **kwargs)
 
 
 implements(np.ascontiguousarray, creates=True)(lambda a, dtype=None: array(a, dtype, copy=None, order="C", ndmin=1))

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fusee.functions import masks, ragged_indexing
-from fusee.functions.assigning import assign, scatter
+from fusee.functions.assigning import assign, check_stored, scatter
 from fusee.functions.locating import TracedMask
 from fusee.functions.ragged import Ragged
 from fusee.functions.ragged_indexing import Place
@@ -69,6 +69,7 @@ def _write(place: Place, value: Any, combine: str | None) -> None:
     elif place.found.indices:
         scatter(place.found, value, combine)
     else:
+        check_stored(value, place.found.view.dtype)
         assign(place.found.view, value)
 
 

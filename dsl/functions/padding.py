@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fusee.functions.assigning import check_stored
 from fusee.functions.grids import linspace
 from fusee.functions.shapes import axis_of, broadcast_to, concatenate, copy, flip, integers, makes, narrow, ndim, shape
 from fusee.ir.errors import ShapeError
@@ -63,7 +64,10 @@ def _edges(x: Tracer, axis: int) -> list[Tracer]:
 
 def _borders(x: Tracer, axis: int, widths: Shape, mode: str, values: Sequence[Any]) -> list[Tracer]:
     if mode in ("constant", "empty"):
-        parts = [converted(lift(value), x.dtype) for value in values]
+        numbers = [lift(value)[...][()] for value in values]
+        for number in numbers:
+            check_stored(number, x.dtype)
+        parts = [converted(number, x.dtype) for number in numbers]
     elif x.shape[axis] == 0:
         raise ValueError(f"can't extend empty axis {axis} using modes other than 'constant' or 'empty'")
     elif mode in _STATISTICS:

@@ -17,7 +17,7 @@ from fusee.ir.dtypes import BOOL
 from fusee.tracing.dispatch import implements, into
 from fusee.tracing.operands import converted, lift
 from fusee.tracing.promotion import operand, promoted
-from fusee.tracing.tracer import Tracer, is_scalar, is_weak
+from fusee.tracing.tracer import Tracer, is_scalar, is_weak, weak
 
 
 @implements(np.isclose)
@@ -31,19 +31,19 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: Any =
 
 @implements(np.allclose)
 def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: Any = False) -> Any:
-    return np.all(isclose(a, b, rtol, atol, equal_nan))
+    return weak(np.all(isclose(a, b, rtol, atol, equal_nan)))
 
 
 @implements(np.array_equal)
 def array_equal(a1: Any, a2: Any, equal_nan: Any = False) -> Any:
     x, y = lift(a1), lift(a2)
-    return x.shape == y.shape and np.all((x == y) | (np.isnan(x) & np.isnan(y)) if equal_nan else x == y)
+    return x.shape == y.shape and weak(np.all((x == y) | (np.isnan(x) & np.isnan(y)) if equal_nan else x == y))
 
 
 @implements(np.array_equiv)
 def array_equiv(a1: Any, a2: Any) -> Any:
     x, y = lift(a1), lift(a2)
-    return all(m == n or 1 in (m, n) for m, n in zip(x.shape[::-1], y.shape[::-1])) and np.all(x == y)
+    return all(m == n or 1 in (m, n) for m, n in zip(x.shape[::-1], y.shape[::-1])) and weak(np.all(x == y))
 
 
 def _is_infinity(infinity: float) -> Callable[..., Any]:

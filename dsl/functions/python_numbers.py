@@ -1,4 +1,4 @@
-"""The checks that make arithmetic on traced Python numbers raise where Python would, or would pass 64 bits."""
+"""The checks that make traced numbers raise where Python would, or where an int would pass 64 bits."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from fusee.functions.checks import check
-from fusee.ir import integers
-from fusee.ir.dtypes import F64
+from fusee.ir import dtypes, integers
+from fusee.ir.dtypes import F64, DType
 from fusee.tracing import dispatch
 from fusee.tracing.operands import converted, lift
-from fusee.tracing.proofs import form_of, integer
-from fusee.tracing.tracer import Tracer, check_operands
+from fusee.tracing.proofs import form_of, integer, proves_at_most
+from fusee.tracing.tracer import Tracer, check_holds, check_operands
 
 # A checked result stays this far inside 64 bits, so adding a small number needs no check: 2**40 additions are too few.
 LARGEST, SMALL = float(2**63 - 2**56), 2**16
@@ -59,5 +59,36 @@ def _check_operands(name: str, a: Any, b: Any) -> None:
             raise ZeroDivisionError("division by zero")
         if type(b) is Tracer and not (_is_int(b) and 0 not in range(_range_of(b)[0], _range_of(b)[1] + 1)):
             check(np.not_equal(b, 0), "division by zero", ZeroDivisionError)
-    elif name in _GROWING and _is_int(a) and _is_int(b) and _may_overflow(name, a, b):
-        check_fits(_GROWING[name](converted(a, F64), converted(b, F64)))
+    if name in ("lshift", "rshift") and _is_int(a) and _is_int(b) and _range_of(b)[0] < 0:
+        check(lift(b >= 0), "negative shift count", ValueError)
+    if name in _GROWING and _is_int(a) and _is_int(b):
+        if _may_overflow(name, a, b):
+            check_fits(_GROWING[name](converted(a, F64), converted(b, F64)))
+    elif name == "pow" and not (np.iscomplexobj(a) or np.iscomplexobj(b)):
+        _check_power(converted(a, F64), converted(b, F64), np.power(a, b))
+
+
+def _check_power(base: Tracer, exponent: Tracer, result: Tracer) -> None:
+    is_finite = np.isfinite(base) & np.isfinite(exponent)
+    check((base != 0) | ~(exponent < 0) | ~is_finite, "zero to a negative power", ZeroDivisionError)
+    message = "a negative Python number to a fractional power is complex. Write complex(x) ** y."
+    check(~(base < 0) | (np.floor(exponent) == exponent) | ~is_finite, message, ValueError)
+    check(~np.isinf(result) | ~is_finite, "the result of ** is out of range", OverflowError)
+
+
+@dispatch.implements(check_holds)
+def _check_holds(dtype: DType, number: Tracer) -> None:
+    (lowest, highest), x = dtypes.limits(dtype), number[...]
+    if dtypes.kind(x.dtype) == "f":
+        check(~np.isnan(x), "cannot convert float NaN to integer", ValueError)
+        whole = np.trunc(converted(x, F64))
+        fits = (whole >= float(lowest)) & (whole < float(highest + 1))
+    elif np.can_cast(x.dtype, dtype) or x.dtype.kind == "c" or _is_proved_within(x, lowest, highest):
+        return
+    else:
+        fits = (x >= lowest) & (x <= highest)
+    check(fits, f"Python integer out of bounds for {dtype}", OverflowError)
+
+
+def _is_proved_within(x: Tracer, lowest: int, highest: int) -> bool:
+    return x.dtype.kind == "i" and proves_at_most(lowest, integer(x)) and proves_at_most(integer(x), highest)

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from fusee.functions import indexing, reductions
+from fusee.functions import float_errors, indexing, reductions
 from fusee.functions.checks import check
-from fusee.ir import dtypes, ops
+from fusee.ir import dtypes
 from fusee.ir.dtypes import BOOL, F64, I64, U64, DType
 from fusee.ir.errors import ShapeError
 from fusee.ir.scalar import FUNCTIONS
-from fusee.tracing import context, dispatch
+from fusee.tracing import dispatch
 from fusee.tracing.dispatch import implements
 from fusee.tracing.methods import OWN_FUNCTIONS
 from fusee.tracing.operands import broadcast_shape, converted, copied, elementwise, lift
@@ -26,8 +26,10 @@ from fusee.tracing.tracer import (
     Tracer,
     as_read_only,
     as_scalar,
+    bits_of,
     from_node,
     is_scalar,
+    is_weak,
     is_writeable,
     node_of,
     order_of,
@@ -66,8 +68,10 @@ def call(
     loop = _loop_types(ufunc, types, None if dtype is None else np.dtype(dtype), casting)
     if name == "power":
         operands[1] = _exponent(operands[1], loop[1])
-    results = _compute(name, [converted(x, wanted) for x, wanted in zip(operands, loop)])
-    results = list(results) if ufunc.nout > 1 else [results]
+    arrays = [converted(x, wanted) for x, wanted in zip(operands, loop)]
+    results = list(_compute(name, arrays)) if ufunc.nout > 1 else [_compute(name, arrays)]
+    if not all(map(is_weak, operands)):
+        float_errors.check_call(name, arrays, results[0], where)
     for number, target in enumerate(outs):
         if target is not None:
             _store(target, results[number], where)
@@ -301,9 +305,7 @@ def reinterpret(x: Tracer, dtype: DType) -> Tracer:
         return dispatch.on_constants(
             np.ndarray.view, "a view with a complex dtype or another item size", (x, dtype), {}
         )
-    node = node_of(x)
-    # NumPy gives a view and this is a copy, so a write to it must not seem to work.
-    return as_read_only(from_node(context.current().graph.add(ops.Cast(dtype, bits=True), node), scalar=is_scalar(x)))
+    return bits_of(x[...], dtype)[()] if is_scalar(x) else bits_of(x, dtype)
 
 
 @implements(np.round, np.around)
@@ -325,18 +327,7 @@ def erf(x: Any) -> Any:
     )[()]
 
 
-@implements(erf, math.erf)
+@implements(erf)
 def _traced_erf(x: Any) -> Tracer:
     x = lift(x)
     return elementwise("erf", converted(x, np.result_type(x.dtype, np.float32) if dtypes.kind(x.dtype) == "f" else F64))
-
-
-for _name in "sqrt exp exp2 expm1 log2 log10 log1p sin cos tan sinh cosh tanh fabs fmod cbrt copysign hypot".split():
-    implements(getattr(math, _name))(getattr(np, _name))
-for _name in "isnan isinf isfinite degrees radians nextafter pow asin acos atan atan2 asinh acosh atanh".split():
-    implements(getattr(math, _name))(getattr(np, _name))
-for _name in ("erfc", "gamma", "lgamma"):
-    implements(getattr(math, _name))(functools.partial(elementwise, _name))
-for _rounding in (np.floor, np.ceil, np.trunc):
-    implements(getattr(math, _rounding.__name__))(lambda x, rounded=_rounding: rounded(x).astype(I64))
-implements(math.log)(lambda x, *base: np.log(x) / np.log(base[0]) if base else np.log(x))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from fusee.ir import dtypes
 from fusee.ir.dtypes import DType
-from fusee.ir.errors import DeviceError, UnsupportedError
+from fusee.ir.errors import UnsupportedError
 from fusee.ir.layout import Layout, NDArray, Shape, contiguous
 from fusee.runtime import pools, storage
 from fusee.values.array_base import ArrayBase, is_regular, is_sparse
@@ -32,17 +32,6 @@ def is_read_only(leaf: Any) -> bool:
 
 def device_of(leaf: Any) -> str:
     return leaf.device if isinstance(leaf, ArrayBase) else "cpu"
-
-
-def call_device(leaves: Sequence[Any], requested: str | None) -> str:
-    gpus = sorted({device_of(leaf) for leaf in leaves} - {"cpu"})
-    device = requested or (gpus[0] if gpus else "cpu")
-    if strays := [gpu for gpu in gpus if gpu != device]:
-        raise DeviceError(
-            f"mixed devices: the call runs on {device}, but an argument is on {strays[0]}. "
-            f"Move it with fusee.device_put(x, {device!r})."
-        )
-    return device
 
 
 def _byte_bounds(x: Any) -> tuple[int, int]:
@@ -97,7 +86,8 @@ class Group:
     members: list[Member]
     shape: Shape
     dtype: DType
-    is_packed: bool  # the program sees a plain copy
+    copy: Callable[[Any], Any] | None = None  # makes what the program sees in the array's place
+    is_resident: bool = False  # that copy is on the GPU
     is_written: bool = False
 
     @property
@@ -115,32 +105,50 @@ class Group:
         return np.lib.stride_tricks.as_strided(lowest, self.shape, strides)
 
 
-def packed(x: Any) -> Any:
-    return np.copy(x) if isinstance(x, ArrayBase) else np.array(x, dtypes.supported(x.dtype))
+def packed(x: Any) -> NDArray:
+    return np.array(x, dtypes.supported(x.dtype))
 
 
-def groups_of(leaves: Sequence[Any], shared: Overlaps, uploads: bool) -> list[Group]:
-    sets = [found for found in shared if _really_share([leaves[position] for position, _ in found])]
-    together = {position for found in sets for position, _ in found}
-    interleaved = {position for found in shared for position, _ in found} - together
-    groups = [_shared_group(leaves, found) for found in sets]
-    for position, leaf in enumerate(leaves):
-        if is_array(leaf) and position not in together:
-            groups.append(_lone_group(leaf, position, uploads, position in interleaved))
-    return sorted(groups, key=lambda group: group.first.position)
+def _spaced(x: Any) -> NDArray:
+    """A copy with a gap wherever the array has one, so that `reshape` makes a view of it only if NumPy's would."""
+    dtype, strides, own_span, span = dtypes.supported(x.dtype), [0] * x.ndim, x.itemsize, 1
+    for axis in sorted((axis for axis in range(x.ndim) if x.shape[axis] > 1), key=lambda axis: abs(x.strides[axis])):
+        step = span + (x.strides[axis] != own_span)
+        strides[axis], own_span, span = step * dtype.itemsize, x.strides[axis] * x.shape[axis], step * x.shape[axis]
+    copy = np.lib.stride_tricks.as_strided(np.zeros(span, dtype), x.shape, strides)
+    copy[...] = x
+    return copy
 
 
 def _is_addressable(x: Any) -> bool:
     return isinstance(x, ArrayBase) or is_regular(x)
 
 
-def _lone_group(x: Any, position: int, uploads: bool, is_interleaved: bool) -> Group:
+def lone_group(x: Any, position: int, uploads: bool, is_written_copy: bool) -> Group:
     dtype = dtypes.supported(x.dtype)
     layout, span = storage.layout_of(x.shape, x.strides, dtype.itemsize)
-    has_gaps_to_upload = uploads and device_of(x) == "cpu" and (is_sparse(layout) or is_interleaved)
-    if is_packed := has_gaps_to_upload or not _is_addressable(x):
-        layout, span = storage.layout_of(x.shape, packed(x).strides, dtype.itemsize)
-    return Group([Member(position, layout)], _natural_shape(layout, span), dtype, is_packed)
+    if is_written_copy:
+        return copied_group(x, position, _spaced)
+    if not _is_addressable(x) or (uploads and is_sparse(layout)):
+        return copied_group(x, position, packed)
+    return Group([Member(position, layout)], _natural_shape(layout, span), dtype)
+
+
+def copied_group(x: Any, position: int, copy: Callable[[Any], NDArray]) -> Group:
+    like = copy(x)
+    layout, span = storage.layout_of(x.shape, like.strides, like.itemsize)
+    return Group([Member(position, layout)], _natural_shape(layout, span), like.dtype, copy)
+
+
+def shared_groups(leaves: Sequence[Any], found: Overlaps, uploads: bool) -> list[Group]:
+    """Arrays that only interleave stay apart. Writing one back from a GPU must not touch its gaps."""
+    groups = []
+    for overlap in found:
+        if _really_share([leaves[position] for position, _ in overlap]):
+            groups.append(_shared_group(leaves, overlap))
+        elif uploads:
+            groups += [copied_group(leaves[p], p, _spaced) for p, _ in overlap if device_of(leaves[p]) == "cpu"]
+    return groups
 
 
 def _shared_group(leaves: Sequence[Any], found: Overlap) -> Group:
@@ -150,12 +158,12 @@ def _shared_group(leaves: Sequence[Any], found: Overlap) -> Group:
         x, (start, misalignment) = leaves[position], divmod(distance, dtype.itemsize)
         if misalignment or x.dtype != dtype or not _is_addressable(x):
             raise UnsupportedError(
-                "a written argument shares memory with one of another dtype, alignment or byte order. Pass a copy."
+                "a written array shares memory with one of another dtype, alignment or byte order. Use a copy."
             )
         layout, span = storage.layout_of(x.shape, x.strides, dtype.itemsize)
         members.append(Member(position, layout._replace(offset=layout.offset + start)))
         length = max(length, start + span)
-    return Group(members, _natural_shape(members[0].layout, length), dtype, is_packed=False)
+    return Group(members, _natural_shape(members[0].layout, length), dtype)
 
 
 def _really_share(found: Sequence[Any]) -> bool:

@@ -9,16 +9,27 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from fusee import modes
 from fusee.ir import ops
 from fusee.ir.graph import Node
 from fusee.ir.inheritance import origin
 from fusee.ir.layout import Layout, contiguous
 from fusee.programs.arguments import Group
-from fusee.tracing.cells import Cell, PartCell
+from fusee.tracing.cells import Cell, DerivedCell
 from fusee.tracing.context import Trace
 from fusee.tracing.operands import copied, lift
 from fusee.tracing.scalars import Scalar, prologue_number
-from fusee.tracing.tracer import Tracer, cell_of, is_writeable, layout_of, order_of, picks_of, scalar_type
+from fusee.tracing.tracer import (
+    Tracer,
+    cell_of,
+    from_node,
+    is_writeable,
+    layout_of,
+    node_of,
+    order_of,
+    picks_of,
+    scalar_type,
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +45,13 @@ class Replayed:
 
 
 @dataclass(frozen=True)
+class Computed:
+    """One of the graph's outputs, which is one int."""
+
+    number: int
+
+
+@dataclass(frozen=True)
 class Argument:
     """The very leaf that was passed."""
 
@@ -44,7 +62,7 @@ class Argument:
 class _View:
     number: int
     layout: Layout
-    shift: int | None  # the prologue's value that is added to the layout's offset
+    shift: Replayed | Computed | None  # what is added to the layout's offset
     writeable: bool
     scalar: type | None  # what a 0-d value is converted to on the host
 
@@ -76,10 +94,15 @@ class OutputFinder:
     ) -> None:
         self.trace, self.graph, self.groups, self.donated = trace, trace.graph, groups, donated
         unmoved = {cell: n for n, cell in enumerate(cells) if cell.node.device == self.graph.inputs[n].device}
+        unmoved = {cell: number for cell, number in unmoved.items() if not groups[number].is_resident}
         arrays = [(position, x) for position, x in enumerate(stand_ins) if type(x) is Tracer]
         self.positions = {id(x): position for position, x in arrays if cell_of(x) in unmoved}
-        self.in_groups = {cell: number for cell, number in unmoved.items() if not groups[number].is_packed}
+        self.in_groups = {cell: number for cell, number in unmoved.items() if not groups[number].copy}
         self.in_results: dict[Cell, int] = {}
+        self._can_read_offsets = not modes.current.get().exports and self._is_all_on_host()
+
+    def _is_all_on_host(self) -> bool:
+        return self.trace.device == "cpu" and all(node.device in (None, "cpu") for node in self.graph.nodes)
 
     def outputs(self, leaves: Sequence[Any]) -> list[Output]:
         values = [leaf if self._stays_on_host(leaf) else lift(leaf) for leaf in leaves]
@@ -103,26 +126,37 @@ class OutputFinder:
         cell, scalar = cell_of(x), scalar_type(x)
         writeable = is_writeable(x) and not _is_part_of_argument(cell)
         self.trace.adopt(cell.node, cell.trace)
-        is_picked_by_data = any(not isinstance(pick.place, Scalar) for pick in picks_of(x))
-        if is_picked_by_data or (sharers[cell] == 1 and self._wastes_memory(x)):
+        is_shared = cell in self.in_groups or sharers[cell] > 1
+        if _is_picked_by_data(x) and not (is_shared and self._can_read_offsets):
+            x = copied(x, order_of(x))
+        elif not is_shared and self._wastes_memory(x):
             x = copied(x, order_of(x))
         return self._view(x, writeable, scalar)
 
     def _wastes_memory(self, x: Tracer) -> bool:
         """Whether it is a part of a value that needn't otherwise be made whole."""
         cell = cell_of(x)
-        if cell in self.in_groups or (cell.is_pinned and not cell.is_argument):  # a copy wouldn't be pinned
+        if cell.is_pinned and not cell.is_argument:  # a copy wouldn't be pinned
             return False
         return x.size < cell.node.size and not isinstance(cell.node.op, (ops.Matmul, ops.Result))
 
     def _view(self, x: Tracer, writeable: bool, scalar: type | None) -> Output:
-        cell, layout, shift = cell_of(x), layout_of(x), _shift(x)
+        cell, layout, shift = cell_of(x), layout_of(x), self._shift(x)
         if cell not in self.in_groups and cell not in self.in_results:
             self._place(cell)
         if cell in self.in_groups:
             return ViewOfGroup(self.in_groups[cell], layout, shift, writeable, scalar)
         is_whole = layout == contiguous(cell.node.shape) and shift is None and writeable
         return ViewOfResult(self.in_results[cell], layout, shift, writeable, scalar, is_whole)
+
+    def _shift(self, x: Tracer) -> Replayed | Computed | None:
+        picks: Sequence[Any] = picks_of(x)
+        if not _is_picked_by_data(x):
+            offset: Any = sum((pick.place % pick.extent) * pick.stride for pick in picks)
+            return Replayed(prologue_number(offset)) if picks else None
+        offset = sum((from_node(pick.node()) % pick.extent) * pick.stride for pick in picks)
+        self.graph.outputs.append(node_of(offset))
+        return Computed(len(self.graph.outputs) - 1)
 
     def _place(self, cell: Cell) -> None:
         if (number := self._donor(cell.node)) is not None:
@@ -139,17 +173,14 @@ class OutputFinder:
             return None
         number = self.graph.inputs.index(first)
         group = self.groups[number]
-        is_free = number not in self.graph.writes and not group.is_packed
+        is_free = number not in self.graph.writes and not group.copy
         return number if is_free and all(position in self.donated for position in group.positions) else None
 
 
 def _is_part_of_argument(cell: Cell) -> bool:
-    """The real part of an argument is returned as a copy, so a write to it must not pass for one to the argument."""
-    return type(cell) is PartCell and cell.whole.is_argument
+    """Its real part, or its bits, are returned as a copy. A write to that must not pass for one to the argument."""
+    return isinstance(cell, DerivedCell) and cell.holder.is_argument
 
 
-def _shift(x: Tracer) -> int | None:
-    """The prologue's value that holds the offset of what Python scalars pick."""
-    picks: Sequence[Any] = picks_of(x)
-    offset: Any = sum((pick.place % pick.extent) * pick.stride for pick in picks)
-    return prologue_number(offset) if picks else None
+def _is_picked_by_data(x: Tracer) -> bool:
+    return any(not isinstance(pick.place, Scalar) for pick in picks_of(x))

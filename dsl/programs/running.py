@@ -10,66 +10,55 @@ For `x * y` on NumPy arrays, the lines are:
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias, assert_never
+from typing import TypeAlias, assert_never
 
+from fusee.frontend.state.script import Script, tuple_of
 from fusee.ir.errors import located
 from fusee.ir.layout import Layout, NDArray
 from fusee.ir.plan.steps import Place
 from fusee.ir.source import user_line
-from fusee.programs import arguments
 from fusee.programs.arguments import Group
-from fusee.programs.outputs import Argument, Fixed, Output, Replayed, ViewOfGroup, ViewOfResult
+from fusee.programs.outputs import Argument, Computed, Fixed, Output, Replayed, ViewOfGroup, ViewOfResult
 from fusee.programs.reference import Reference
-from fusee.programs.script import Script, tuple_of
 from fusee.programs.staging import Staged
 from fusee.runtime import storage
 from fusee.runtime.checks import Outcome
 from fusee.runtime.executable import CpuExecutable
 from fusee.runtime.gpu_executable import GpuExecutable
-from fusee.values import trees
 from fusee.values.array_base import ArrayBase, wrap_numpy
-from fusee.values.containers import put
-from fusee.values.structures import LEAF, Structure, TupleOf
 
 AnyExecutable: TypeAlias = CpuExecutable | GpuExecutable | Reference
 
 
-class Convention(NamedTuple):
-    """What is known about the arrays of every call that a program serves."""
-
-    array_class: type[ArrayBase]
-    ours: frozenset[int]  # the positions of the leaves of that class
-    donated: frozenset[int]
-
-
 class RunWriter:
-    """Adds the lines to a script that has defined `leaves`, and `admitted` if the program has scalars."""
+    """Adds the lines to a script that has read the leaves and passed the guards."""
 
-    def __init__(
-        self, script: Script, leaves: Sequence[str], staged: Staged, convention: Convention, executable: AnyExecutable
-    ) -> None:
-        self.script, self.leaves, self.staged, self.executable = script, leaves, staged, executable
-        self.array_class, self.ours, self.donated = convention
+    def __init__(self, script: Script, staged: Staged, array_class: type[ArrayBase], executable: AnyExecutable) -> None:
+        self.script, self.staged, self.array_class, self.executable = script, staged, array_class, executable
+        self.leaves = [leaf.name for leaf in staged.leaves]
+        self.ours = {position for position, leaf in enumerate(staged.leaves) if leaf.is_ours}
+        self.donated = {position for position, leaf in enumerate(staged.leaves) if leaf.is_donated}
         self.on_gpu = isinstance(executable, GpuExecutable)
-        self.gives_numpy = not self.on_gpu and not self.ours
-        self.parameters = "admitted[1]" if staged.prologue.parameters else "()"
+        self.gives_numpy = not self.on_gpu and not any(leaf.is_ours and leaf.is_argument for leaf in staged.leaves)
+        self.values, self.parameters = staged.replay
+        self.results: list[str] = []
 
-    def write(self, containers: str) -> None:
+    def write(self) -> None:
         script, groups = self.script, self.staged.groups
         for group in groups:
             self._check_writeable(group)
         firsts = [self.leaves[group.first.position] for group in groups]
-        inputs = [script.define(script.call(arguments.packed, x)) if g.is_packed else x for x, g in zip(firsts, groups)]
-        results = self._execute(inputs)
+        inputs = [script.define(script.call(g.copy, x)) if g.copy else x for x, g in zip(firsts, groups)]
+        self.results = self._execute(inputs)
         for first, copy, group in zip(firsts, inputs, groups):
-            if group.is_packed and group.is_written:
+            if group.copy and group.is_written:
                 script.line(f"{first}[...] = {copy}")
-        outputs = [self._output(output, results) for output in self.staged.outputs]
-        if donated := sorted(self.donated & self.ours):
-            outputs = list(map(script.define, outputs))
-            for position in donated:
-                script.line(f"{self.leaves[position]}._memory.is_donated = True")
-        script.line(f"return {self._result(outputs, containers)}")
+        for number, output in enumerate(self.staged.outputs):
+            script.line(f"out{number} = {self._output(output)}")
+        for position in sorted(self.donated & self.ours):
+            script.line(f"{self.leaves[position]}._memory.is_donated = True")
+        for line in self.staged.ending:
+            script.line(line)
 
     def _check_writeable(self, group: Group) -> None:
         """A read-only view may share memory with a written array."""
@@ -77,10 +66,13 @@ class RunWriter:
             flags = [
                 f"{self.leaves[p]}.{'_writeable' if p in self.ours else 'flags.writeable'}" for p in group.positions
             ]
-            error = self.script.call(
-                _read_only, self.script.constant(" or ".join(self.staged.labels[p] for p in sorted(group.positions)))
-            )
+            labels = " or ".join(self.staged.leaves[position].label for position in sorted(group.positions))
+            error = self.script.call(_read_only, self.script.constant(labels))
             self.script.line(f"if not ({' or '.join(flags)}): raise {error}")
+
+    def _is_ours(self, group: Group) -> bool:
+        """Whether the program is given a fusee.Array for it."""
+        return group.is_resident if group.copy else group.first.position in self.ours
 
     def _execute(self, inputs: Sequence[str]) -> list[str]:
         """Gives the memory of each of the graph's outputs."""
@@ -109,36 +101,39 @@ class RunWriter:
 
     def _on_host(self, inputs: Sequence[str]) -> list[str]:
         return [
-            self.script.define(f"{x}._numpy({group.is_written})") if group.first.position in self.ours else x
+            self.script.define(f"{x}._numpy({group.is_written})") if self._is_ours(group) else x
             for x, group in zip(inputs, self.staged.groups)
         ]
 
     def _span(self, x: str, group: Group) -> tuple[str, str]:
         """Its storage, and the address of its lowest element."""
-        if group.first.position in self.ours:
+        if self._is_ours(group):
             memory = self.script.define(f"{x}._storage")
             return memory, f"{memory}.address + {x}._lowest"
         memory = self.script.define(f"{self.script.call(storage.of_numpy, x)}[0]")
         return memory, f"{memory}.address"
 
-    def _output(self, output: Output, results: Sequence[str]) -> str:
+    def _output(self, output: Output) -> str:
         match output:
             case Fixed():
                 return self.script.constant(output.value)
             case Replayed():
-                return f"admitted[0][{output.number}]"
+                return self.values[output.number]
             case Argument():
                 return self._of_argument(self.leaves[output.position], output.position, None)
             case ViewOfGroup():
                 return self._view_of_group(output)
             case ViewOfResult():
-                return self._view_of_result(output, results[output.number])
+                return self._view_of_result(output)
             case _:
                 assert_never(output)
 
-    def _window(self, layout: Layout, shift: int | None) -> str:
+    def _window(self, layout: Layout, shift: Replayed | Computed | None) -> str:
         fixed = self.script.constant(layout)
-        return fixed if shift is None else self.script.call(_shifted, fixed, f"admitted[0][{shift}]")
+        if shift is None:
+            return fixed
+        offset = self.values[shift.number] if type(shift) is Replayed else f"{self.results[shift.number]}.item()"
+        return self.script.call(_shifted, fixed, offset)
 
     def _view_of_group(self, output: ViewOfGroup) -> str:
         script, group = self.script, self.staged.groups[output.number]
@@ -155,8 +150,8 @@ class RunWriter:
             view = self._from_numpy(view, scalar)
         return self.script.call(_carrying, view, "outcome") if self.on_gpu else view
 
-    def _view_of_result(self, output: ViewOfResult, result: str) -> str:
-        script, layout, is_whole = self.script, output.layout, output.is_whole
+    def _view_of_result(self, output: ViewOfResult) -> str:
+        script, layout, is_whole, result = self.script, output.layout, output.is_whole, self.results[output.number]
         place: Place | None = None if isinstance(self.executable, Reference) else self.executable.results[output.number]
         if place and place.layout.size != place.buffer.size:
             layout, is_whole = _shifted(layout, place.layout.offset), False
@@ -172,14 +167,6 @@ class RunWriter:
         if not self.gives_numpy:
             return self.script.call(wrap_numpy, self.script.constant(self.array_class), array)
         return self.script.call(scalar, f"{array}[()]") if scalar else array
-
-    def _result(self, outputs: Sequence[str], containers: str) -> str:
-        result, *rebound = self.staged.structure.children
-        if not rebound and result == LEAF:
-            return outputs[0]
-        if not rebound and result == Structure(TupleOf(tuple), (LEAF,) * len(outputs)):
-            return tuple_of(outputs)
-        return self.script.call(_rebuilt, self.script.constant(self.staged), tuple_of(outputs), containers)
 
 
 def _read_only(label: str) -> Exception:
@@ -214,11 +201,3 @@ def _carrying(x: ArrayBase, outcome: Outcome | None) -> ArrayBase:
     if outcome is None or x._memory.outcome is outcome:
         return x
     return type(x)(storage.Alias(x._memory, outcome), x._layout, x.dtype, x._writeable)
-
-
-def _rebuilt(staged: Staged, outputs: Sequence[Any], containers: list[Any]) -> Any:
-    """The result's tree. Items and attributes that the function rebound are set in the arguments."""
-    result, *rebound = trees.unflatten(staged.structure, iter(outputs), containers)
-    for (number, key), value in zip(staged.rebinds, rebound):
-        put(containers[number], key, value)
-    return result

@@ -1,68 +1,118 @@
-"""Traces one call into a graph, and notes how to turn the graph's outputs back into Python's results."""
+"""Traces one call into a graph, with the Python that each call runs before the program and after it."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from fusee.frontend import raising
 from fusee.frontend.calls import entered
-from fusee.frontend.joins import conflict
-from fusee.frontend.reader import current_reader, made
-from fusee.frontend.slots import Maybe
-from fusee.frontend.syntax.nodes import RESULT
-from fusee.functions.selections import Selection
-from fusee.ir import ops
+from fusee.frontend.reader import current_reader
+from fusee.frontend.state.classes import Classes
+from fusee.frontend.state.mirrors import Mirrors
+from fusee.frontend.state.parts import Change
+from fusee.frontend.state.reads import Miss, Reads, Role
+from fusee.frontend.state.script import Script
+from fusee.functions import float_errors
+from fusee.ir import dtypes, ops
 from fusee.ir.errors import UnsupportedError, located
-from fusee.ir.graph import Graph, Node, Type
-from fusee.ir.layout import contiguous
+from fusee.ir.graph import Graph, Node
 from fusee.ir.simplify import simplify
 from fusee.ir.source import Line
 from fusee.ir.verifier import verify
-from fusee.programs.arguments import Group, Overlaps, device_of, groups_of, is_array
-from fusee.programs.keys import Key
+from fusee.programs import progress, replay
+from fusee.programs.arguments import Group, is_read_only
+from fusee.programs.attempts import Attempt, History, Moved
+from fusee.programs.binding import Binder, Settings
+from fusee.programs.inputs import Inputs
 from fusee.programs.outputs import Output, OutputFinder
-from fusee.tracing import context, dispatch, proxies
-from fusee.tracing.cells import Cell
+from fusee.programs.rebuilding import Rebuilder
+from fusee.tracing import context
 from fusee.tracing.context import Trace
 from fusee.tracing.prologue import Prologue
-from fusee.tracing.scalars import Scalar
-from fusee.tracing.tracer import argument, origin_line
-from fusee.values import trees
 from fusee.values.array_base import ArrayBase
-from fusee.values.containers import attributes, items_of
-from fusee.values.structures import Structure, statics
-from fusee.values.trees import Flattener
+
+MOST_CORRECTIONS = 8
+
+
+@dataclass
+class Leaf:
+    """An array or a number that each call reads."""
+
+    name: str  # in the script
+    label: str
+    is_ours: bool  # a fusee.Array
+    is_argument: bool
+    is_donated: bool
 
 
 @dataclass
 class Staged:
+    """It holds none of the traced call's arrays or objects."""
+
     graph: Graph
     device: str
-    prologue: Prologue
+    reads: Reads
+    leaves: list[Leaf]
     groups: list[Group]
-    overlaps: Overlaps
-    scalars: list[int]  # the positions of the leaves that are the prologue's arguments
-    labels: list[str]  # of all leaves
-    structure: Structure  # of the result, and then of each rebound item
-    rebinds: list[tuple[int, Any]]  # a container's number, and the key
+    prologue: Prologue
+    scalars: dict[int, int]  # the position of each of the prologue's arguments
+    replay: replay.Replay
     outputs: list[Output]
+    output_labels: list[str]
+    ending: list[str]  # the lines that make the changes and return the result
+    changes: list[Change]  # with no operand but the name of what is rebound
     decisions: dict[Line, str]  # what became of each Python loop
+    error: Exception | None  # that the function ended with. The result is then its arguments and attributes.
 
 
-class Stager:
-    def __init__(
-        self, leaves: Sequence[Any], device: str, uploads_all: bool, shared: Overlaps, scalar_types: Mapping[int, type]
-    ) -> None:
-        """`scalar_types` has the positions of 0-d arrays that the function must see as scalars of those types."""
-        self.leaves, self.uploads_all, self.shared, self.scalar_types = leaves, uploads_all, shared, scalar_types
-        self.trace = Trace(device)
-        self.groups = groups_of(leaves, shared, device != "cpu")
-        self.cells: list[Cell] = []
-        self.stand_ins: list[Any] = list(leaves)
-        self.scalars = [position for position, leaf in enumerate(leaves) if not is_array(leaf)]
+def stage(bind: Binder, settings: Settings, history: History, array_class: type[ArrayBase]) -> Staged:
+    """If the function can't be traced with its state live, Python is given more and more of that state."""
+    attempt, failures = _first_attempt(settings), list[Staged | Exception]()
+    for _ in range(MOST_CORRECTIONS):
+        stager = _Stager(attempt, settings, history, array_class)
+        try:
+            with progress.shown(stager.news):
+                outcome: Attempt | Staged | Exception = stager.stage(bind)
+        except Moved as moved:
+            outcome = Attempt(moved.args[0], attempt.is_device_given, False, attempt.known)
+        except Exception as error:
+            outcome = error
+        if isinstance(outcome, Attempt):
+            attempt = outcome
+            continue
+        if isinstance(outcome, Staged) and (not outcome.error or stager.is_error_raised_by_user):
+            return outcome
+        failures.append(outcome)
+        if not (further := [known for known in stager.inputs.could_know if known > attempt.known]):
+            break
+        attempt = Attempt(attempt.device, attempt.is_device_given, attempt.can_move, min(further))
+    first = (
+        failures[0] if failures else UnsupportedError("the function reads other arrays each time that it is traced.")
+    )
+    if isinstance(first, Exception):
+        raise first
+    return first
+
+
+def _first_attempt(settings: Settings) -> Attempt:
+    by_backend = "cuda:0" if settings.backend == "triton" else "cpu"
+    is_given = bool(settings.device or settings.backend)
+    is_any_gpu = settings.backend == "triton" and not settings.device
+    return Attempt(settings.device or by_backend, is_given, can_move=is_any_gpu or not is_given)
+
+
+class _Stager:
+    def __init__(self, attempt: Attempt, settings: Settings, history: History, array_class: type[ArrayBase]) -> None:
+        self.trace, self.reads, self.fast_math = (
+            Trace(attempt.device),
+            Reads(settings.freezes_state),
+            settings.fast_math,
+        )
+        self.inputs = self.trace.outside = Inputs(self.trace, self.reads, attempt, history, array_class)
+        self.is_error_raised_by_user = False
         self._reported = 0
 
     def news(self) -> str:
@@ -74,92 +124,87 @@ class Stager:
         is_growing = self._reported - before > 100
         return f"unrolled {length.operations:,} operations" if is_growing else ""
 
-    def stage(self, function: Callable[..., Any], key: Key, donated: Collection[int], fast_math: bool) -> Staged:
-        labels, structure = key.labels(function), key.structure
-        with context.locating_errors(), self.trace.active(), proxies.installed(function, *statics(structure)):
-            self._make_inputs(labels)
-            initial = [cell.node for cell in self.cells]
-            containers: list[Any] = []
-            args, kwargs = trees.unflatten(structure, iter(self.stand_ins), containers)
-            before = [items_of(container) for container in containers]
-            with _unchanged_registered_nodes((args, kwargs)):
-                for container in containers:
-                    made(container)
-                result = _called(function, args, kwargs)
-            decisions = current_reader().decisions
-            rebound = _rebound(containers, before)
-            flattener = Flattener(containers=containers)
-            result_structure = flattener.flatten((result, *rebound.values()))
-            _refuse_selections(result_structure)
-            self._record_writes(initial)
-            outputs = OutputFinder(self.trace, self.groups, self.cells, self.stand_ins, donated).outputs(
-                flattener.leaves
-            )
-        graph = simplify(self.trace.graph.remove_dead_nodes(), fast_math)
-        _refuse_undefined(graph)
-        verify(graph)
+    def stage(self, bind: Binder) -> Staged | Attempt:
+        trace, mirrors = self.trace, Mirrors(self.reads, self.inputs)
+        trace.shared |= {Mirrors: mirrors, Classes: mirrors.classes}
+        try:
+            with context.locating_errors(), trace.active():
+                staged = self._trace(bind, mirrors)
+            return staged if isinstance(staged, Attempt) else self._simplified(staged)
+        finally:  # the trace is in cycles, which would keep the caller's data for a while
+            mirrors.close()
+            self.inputs.close()
+            trace.shared.clear()
+
+    def _trace(self, bind: Binder, mirrors: Mirrors) -> Staged | Attempt:
+        trace, inputs = self.trace, self.inputs
+        result, error = self._called(bind, mirrors)
+        changes, rebuilder = mirrors.changes(), Rebuilder(mirrors)
+        rebuilder.finish(result, changes)
+        inputs.record_writes()
+        donated = {p for p, source in enumerate(inputs.sources) if source.is_donated and not is_read_only(source.value)}
+        outputs = OutputFinder(trace, inputs.groups, inputs.cells, inputs.stand_ins, donated).outputs(rebuilder.leaves)
+        if corrected := inputs.corrected():
+            return corrected
+        inputs.guard_overlaps()
+        _guard_errstate(self.reads.script)
+        numbers = {number: inputs.sources[position] for number, position in inputs.scalars.items()}
+        replayed = replay.write(self.reads.script, trace.prologue, numbers)
+        self.reads.finish()
+        leaves = [
+            Leaf(x.name, x.label, type(x.value) is inputs.array_class, x.role is Role.ARGUMENT, position in donated)
+            for position, x in enumerate(inputs.sources)
+        ]
         return Staged(
-            graph, self.trace.device, self.trace.prologue, self.groups, self.shared, self.scalars, labels,
-            result_structure, list(rebound), outputs, decisions,
+            trace.graph, trace.device, self.reads, leaves, inputs.groups, trace.prologue, inputs.scalars, replayed,
+            outputs, rebuilder.labels, rebuilder.lines, list(map(_described, changes)),
+            current_reader().decisions, error,
         )  # fmt: skip
 
-    def _make_inputs(self, labels: Sequence[str]) -> None:
-        trace = self.trace
-        for position in self.scalars:
-            self.stand_ins[position] = Scalar(trace, trace.prologue.argument(self.leaves[position]))
-        for group in self.groups:
-            first = self.leaves[group.first.position]
-            is_numpy, device = not isinstance(first, ArrayBase), device_of(first)
-            is_pinned = not is_numpy and first.is_pinned
-            aligned = device != "cpu" and first._span.address % 16 == 0
-            node = trace.input(Type(group.shape, group.dtype), device, labels[group.first.position], aligned)
-            if device != trace.device and (is_numpy or is_pinned or self.uploads_all):
-                node = trace.graph.add(ops.Transfer(trace.device), node)
-            self.cells.append(Cell(trace, node, is_argument=True, is_pinned=is_pinned))
-            for position, layout in group.members:
-                self.stand_ins[position] = argument(self.cells[-1], layout, self.scalar_types.get(position))
-
-    def _record_writes(self, initial: Sequence[Node]) -> None:
-        graph = self.trace.graph
-        for number, (group, cell) in enumerate(zip(self.groups, self.cells)):
-            if cell.node is not initial[number]:
-                group.is_written, final, target = True, cell.node, graph.inputs[number]
-                if final.device != target.device:
-                    graph.line = final.line
-                    final = graph.add(
-                        ops.Update(contiguous(target.shape)), target, graph.add(ops.Transfer("cpu"), final)
-                    )
-                graph.writes[number] = final
-
-
-@contextlib.contextmanager
-def _unchanged_registered_nodes(arguments: Any) -> Iterator[None]:
-    """A registered class is rebuilt by its own function, so nothing tells how to write its attributes back."""
-    flattener = Flattener()
-    flattener.flatten(arguments)
-    before = [dict(attributes(node)) for node in flattener.registered]
-    yield
-    for node, old in zip(flattener.registered, before):
-        for name in (name for name, value in old.items() if getattr(node, name, None) is not value):
-            raise UnsupportedError(
-                f"the function rebinds {name!r} of a {type(node).__name__}, which is a registered pytree node. "
-                "Write it in place with [...] =, return the new value, or leave the class unregistered."
-            )
-
-
-def _called(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    try:
-        result = entered(function)(*args, **kwargs)
-    except Exception as error:
-        if not raising.may_have_raised():
+    def _called(self, bind: Binder, mirrors: Mirrors) -> tuple[Any, Exception | None]:
+        """What the function did before it raised must still be done."""
+        function, args, kwargs = bind(mirrors, self.inputs)
+        try:
+            with context.locating_errors():
+                return entered(function, opens=False)(*args, **kwargs), None
+        except raising.REFUSALS:
             raise
-        raising.record(error)  # since it comes second
-        return None
-    if type(result) is Maybe:
-        refusal = conflict(RESULT, "None", "a value")
-        refusal.line = origin_line(result.is_there)
-        raise refusal
-    return result
+        except Exception as error:
+            self.is_error_raised_by_user = error is current_reader().last_raised
+            if isinstance(error, (RecursionError, MemoryError)):
+                raise
+            return (error.args, vars(error)) if self.is_error_raised_by_user else None, error
+
+    def _simplified(self, staged: Staged) -> Staged:
+        graph = _with_known_values(staged.graph.remove_dead_nodes(), self.trace.known)
+        staged.graph = simplify(graph, self.fast_math)
+        _refuse_undefined(staged.graph)
+        verify(staged.graph)
+        return staged
+
+
+def _guard_errstate(script: Script) -> None:
+    now, before = script.call(float_errors.current_settings), float_errors.current_settings()
+    differs = f"{script.call(float_errors.raising, now)} != {script.constant(float_errors.raising(before))}"
+    miss = script.constant(Miss("the errors that np.errstate raises keep changing."))
+    script.line(f"if {now} is not {script.constant(before)} and {differs}: return {miss}")
+
+
+def _described(change: Change) -> Change:
+    return change._replace(operands=tuple(x for x in change.operands[1:2] if type(x) is str))
+
+
+def _with_known_values(graph: Graph, known: dict[Node, Any]) -> Graph:
+    """Where Python was given a value, the program uses that one. Its own might round otherwise, and disagree."""
+    new = Graph()
+
+    def visit(node: Node, operands: list[Node]) -> Node:
+        is_moved = node.op.inherits or node.op.only_renames or isinstance(node.op, (ops.Result, ops.Transfer, ops.Copy))
+        if node in known and operands and not is_moved and dtypes.is_inexact(node.dtype):
+            return new.add(ops.Constant(np.array(known[node], node.dtype, order="C")))
+        return new.reuse(node, operands)
+
+    return graph.rebuild(new, visit).remove_dead_nodes()
 
 
 def _refuse_undefined(graph: Graph) -> None:
@@ -168,27 +213,3 @@ def _refuse_undefined(graph: Graph) -> None:
             raise located(UnsupportedError, node.op.reason, node.line)
         for region in node.op.regions:
             _refuse_undefined(region)
-
-
-def _refuse_selections(results: Structure) -> None:
-    for value in statics(results):
-        if type(value) is Selection:
-            error = dispatch.data_dependent()
-            error.line = origin_line(value.mask)
-            raise error
-
-
-def _rebound(containers: Sequence[Any], before: Sequence[dict[Any, Any]]) -> dict[tuple[int, Any], Any]:
-    """The items and attributes that the function gave new values."""
-    rebound: dict[tuple[int, Any], Any] = {}
-    for number, (container, old) in enumerate(zip(containers, before)):
-        new = items_of(container)
-        if list(new) != list(old):
-            added, removed = [key for key in new if key not in old], [key for key in old if key not in new]
-            change = f"adds {added[0]!r} to" if added else f"removes {removed[0]!r} from" if removed else "reorders"
-            raise UnsupportedError(
-                f"the function {change} an argument's {type(container).__name__}, but it may only rebind the items and "
-                "attributes that are there. Create them before the call, or return the new values."
-            )
-        rebound |= {(number, key): value for key, value in new.items() if value is not old[key]}
-    return rebound

@@ -18,6 +18,7 @@ class Purpose(enum.Enum):
     COMPLEX = "as a complex number"
     INDEX = "as a size or as an index into something untraced"
     KEY = "as a key"
+    TEXT = "to look at the text that it is formatted in"
 
 
 def unknown_value(value: Type, purpose: Purpose) -> TracedValueError:
@@ -35,19 +36,9 @@ def unknown_value(value: Type, purpose: Purpose) -> TracedValueError:
 
 
 def _way_out(purpose: Purpose) -> str:
-    match purpose:
-        case Purpose.BRANCH:
-            return (
-                "For each element of an array, use np.where. A test of one value compiles in a function whose source "
-                "can be read, but not in a generator, a property, an operator's method or a `match`."
-            )
-        case Purpose.INT | Purpose.FLOAT | Purpose.COMPLEX:
-            return (
-                "Keep it as an array: astype changes its type. If it is being stored in a global array, or one "
-                "computed from globals alone, wrap that in fusee.asarray. "
-                "Import numpy and math at the top of the module."
-            )
-    return (
-        "A global array, or one computed from globals alone, is untraced: wrap it in fusee.asarray before writing "
-        "it or calling its methods. Wrap a list in np.array, and import numpy at the top of the module."
-    )
+    if purpose is Purpose.BRANCH:
+        return (
+            "For each element of an array, use np.where. A test of one value compiles in a function whose source "
+            "can be read, but not in a generator or a `match`."
+        )
+    return "Keep it in arrays (astype changes a type, and np.array makes one of a list), or do this part outside jit."

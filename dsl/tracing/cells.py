@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusee.ir import build, ops
-from fusee.ir.dtypes import I64
+from fusee.ir.dtypes import I64, DType
 from fusee.ir.errors import UnsupportedError
 from fusee.ir.graph import Node
 from fusee.ir.layout import Layout, contiguous
@@ -113,34 +113,69 @@ def _all_indices(picks: Sequence[Pick], indices: Sequence[Node]) -> list[Node]:
     return [*picked, *indices]
 
 
-class PartCell(Cell):
-    """The real or the imaginary parts of a complex cell. Reads and writes go through to that one."""
+class DerivedCell(Cell):
+    """Another cell's memory, read in another way. Reads and writes go through to that one."""
 
-    __slots__ = ("whole", "part", "_seen")
+    __slots__ = ("whole", "_seen")
 
-    def __init__(self, whole: Cell, part: str) -> None:
-        self.whole, self.part = whole, part
+    def __init__(self, whole: Cell) -> None:
+        self.whole = whole
         self.is_argument, self.is_pinned, self.is_mutable = False, False, True
         self._seen: tuple[Node | None, Node] = None, whole.node
 
     @property
     def holder(self) -> Cell:
-        return self.whole
+        return self.whole.holder
 
     @property
     def trace(self) -> Trace:  # type: ignore[override]
         return self.whole.trace
 
-    def _of(self, part: str) -> Node:
-        return self.trace.graph.add(build.elementwise(part), self.whole.node)
-
     @property
     def node(self) -> Node:
         if self._seen[0] is not self.whole.node:
-            self._seen = self.whole.node, self._of(self.part)
+            self._seen = self.whole.node, self._derived()
         return self._seen[1]
 
     @node.setter
     def node(self, value: Node) -> None:
-        parts = (value, self._of("imag")) if self.part == "real" else (self._of("real"), value)
-        self.whole.write(self.trace.graph.add(build.elementwise("complex"), *parts), contiguous(value.shape))
+        self.whole.write(self._whole_with(value), contiguous(value.shape))
+
+    def _derived(self) -> Node:
+        raise NotImplementedError
+
+    def _whole_with(self, value: Node) -> Node:
+        raise NotImplementedError
+
+
+class PartCell(DerivedCell):
+    """The real or the imaginary parts of a complex cell."""
+
+    __slots__ = ("part",)
+
+    def __init__(self, whole: Cell, part: str) -> None:
+        super().__init__(whole)
+        self.part = part
+
+    def _derived(self, part: str | None = None) -> Node:
+        return self.trace.graph.add(build.elementwise(part or self.part), self.whole.node)
+
+    def _whole_with(self, value: Node) -> Node:
+        parts = (value, self._derived("imag")) if self.part == "real" else (self._derived("real"), value)
+        return self.trace.graph.add(build.elementwise("complex"), *parts)
+
+
+class BitsCell(DerivedCell):
+    """The same bits, as another dtype of the same size."""
+
+    __slots__ = ("dtype",)
+
+    def __init__(self, whole: Cell, dtype: DType) -> None:
+        super().__init__(whole)
+        self.dtype = dtype
+
+    def _derived(self) -> Node:
+        return self.trace.graph.add(ops.Cast(self.dtype, bits=True), self.whole.node)
+
+    def _whole_with(self, value: Node) -> Node:
+        return self.trace.graph.add(ops.Cast(self.whole.node.dtype, bits=True), value)

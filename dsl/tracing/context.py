@@ -8,7 +8,7 @@ import sys
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -61,6 +61,16 @@ class Loan:
     final: Node  # what it holds at the end
 
 
+class Outside(Protocol):
+    """What a trace may ask about its inputs. The program will serve only calls that give the same answers."""
+
+    def can_tell(self, node: Node, at_any_cost: bool) -> bool: ...
+
+    def contents(self, node: Node) -> NDArray: ...
+
+    def is_writeable(self, cell: Any) -> bool: ...
+
+
 class Trace:
     """The trace of one jitted call or, with a `parent`, of a region inside it."""
 
@@ -74,7 +84,8 @@ class Trace:
         self.captures: dict[Node, Node] = {}  # from the parent's nodes to this graph's inputs
         self.prologue: Prologue = parent.prologue if parent else Prologue(self.length)
         self.constants: dict[Any, ops.Constant] = parent.constants if parent else {}
-        self._values: dict[Node, Any] = parent._values if parent else {}
+        self.outside: Outside | None = parent.outside if parent else None
+        self.known: dict[Node, Any] = parent.known if parent else {}  # the values that Python has been given
         self._unknown: tuple[set[Node], set[Node]] = parent._unknown if parent else (set(), set())
         self._origins: dict[Node, Node] = parent._origins if parent else {}
         self.peeked: set[Node] = parent.peeked if parent else set()  # inputs whose origin's value has been used
@@ -157,11 +168,11 @@ class Trace:
         return self.captures[outer]
 
     def value_of(self, node: Node, at_any_cost: bool = False) -> NDArray | None:
-        """What `node` holds, if that follows from constants and Python arguments. It specialises on those.
+        """What `node` holds, if that follows from constants, Python's numbers and tables. It specialises on those.
 
         Unless `at_any_cost`, it neither runs a long loop nor specialises one.
         """
-        values, unknown, pending, order = self._values, self._unknown[at_any_cost], [(node, False)], {}
+        values, unknown, pending, order = self.known, self._unknown[at_any_cost], [(node, False)], {}
         while pending:  # first find whether it can be known at all
             top, is_for_loop = pending.pop()
             if top in order or top in values:
@@ -181,6 +192,8 @@ class Trace:
             elif top in self._origins:
                 values[top] = given[0]
                 self.peeked.add(top)
+            elif isinstance(top.op, ops.Input) and self.outside:
+                values[top] = self.outside.contents(top)
             else:
                 values[top] = interpret(graph, given, _Specialised(self.prologue))[0] if graph else evaluate(top, given)
         return values[node]
@@ -197,9 +210,9 @@ class Trace:
                 if _cost(graph) <= (sys.float_info.max if at_any_cost else MOST_EVALUATED)
                 else None
             )
-        is_given = isinstance(node.op, ops.Input) or (
-            isinstance(node.op, ops.Parameter) and is_for_loop and not at_any_cost
-        )
+        if isinstance(node.op, ops.Input):
+            return _Recipe([]) if self.outside and self.outside.can_tell(node, at_any_cost) else None
+        is_given = isinstance(node.op, ops.Parameter) and is_for_loop and not at_any_cost
         return None if is_given or node.op.regions or node.op.has_effects else _Recipe(node.inputs)
 
 
@@ -246,8 +259,7 @@ def escaped(line: Line | None) -> EscapedTracerError:
     made = f" It was made {line.describe()}\n" if line else " "
     error = EscapedTracerError(
         f"a traced array was used outside the trace that it belongs to.{made}"
-        "Return it from the function, or assign it to an attribute of an argument, "
-        "instead of saving it in a global, a closure or another thread."
+        "Return it, instead of saving it from inside a transformation, in a library's object or in another thread."
     )
     error.line = user_line()
     return error

@@ -84,9 +84,8 @@ def into(out: Any, result: Any) -> Any:
 def writable(target: Any) -> Any:
     if not isinstance(target, Traced):
         raise UnsupportedError(
-            f"a traced value can't be written into an untraced {type(target).__name__}. Pass the array as an argument, "
-            "make it inside the function with fusee.zeros or, if it is computed from globals alone, wrap it in "
-            "fusee.asarray."
+            f"a traced value can't be written into an untraced {type(target).__name__}, such as one that a library "
+            "has made. Write into np.array of it."
         )
     return target
 

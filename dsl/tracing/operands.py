@@ -13,12 +13,14 @@ from fusee.ir.errors import ShapeError, UnsupportedError
 from fusee.ir.layout import Layout, NDArray, Shape, memory_order
 from fusee.tracing import context, dispatch
 from fusee.tracing.methods import Flat
-from fusee.tracing.scalars import Scalar, example, parameter_node
+from fusee.tracing.scalars import Scalar, answer, example, parameter_node
 from fusee.tracing.tracer import (
     Tracer,
     as_scalar,
+    check_holds,
     from_node,
     is_scalar,
+    is_weak,
     layout_of,
     node_at,
     node_of,
@@ -52,7 +54,7 @@ def lift(value: Any) -> Tracer:
     if kind is Tracer:
         return value
     if kind is Scalar:
-        result = converted(value, dtypes.supported(np.result_type(example(value))))
+        result = converted(value, dtypes.supported(_default_dtype(value)))
     elif isinstance(value, (list, tuple)) and contains_traced(value):
         return dispatch.IMPLEMENTATIONS[np.array](value)
     elif kind is Flat:
@@ -64,6 +66,12 @@ def lift(value: Any) -> Tracer:
         is_cupys = hasattr(value, "__cupy_get_ndarray__") or kind.__module__ == "cupy"
         result = constant(np.asarray(value.get() if is_cupys else value))
     return as_scalar(result, isinstance(value, (int, float, complex, np.generic)))
+
+
+def _default_dtype(x: Scalar) -> DType:
+    """That of a Python int depends on its size. One that outgrows int64 fails to become a parameter."""
+    dtype = np.result_type(example(x))
+    return answer(np.result_type, x) if x.__class__ is int and dtype != dtypes.I64 else dtype
 
 
 def check_plain(value: Any) -> None:
@@ -93,6 +101,8 @@ def converted(value: Any, dtype: DType) -> Tracer:
     x = lift(value)
     if x.dtype == dtype:
         return x
+    if is_weak(x) and dtype.kind in "iu":
+        check_holds(dtype, x)
     layout = layout_of(x)
     if 0 in layout.strides and x.size > 1:  # convert each distinct element once
         distinct = layout._replace(shape=tuple(n if stride else 1 for n, stride in zip(x.shape, layout.strides)))

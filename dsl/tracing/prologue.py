@@ -1,14 +1,14 @@
-"""Python arithmetic on a call's scalar arguments, recorded so that each call can replay it.
+"""Python arithmetic on a call's numbers, recorded so that each call can replay it.
 
 The replay yields the launch parameters, and tells whether the compiled program still applies. A guard
-holds the answer that the trace asked for, such as `dt > 0`, rather than the argument itself.
+holds the answer that the trace asked for, such as `dt > 0`, rather than the number itself.
 """
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,12 +17,6 @@ from fusee.tracing.length import Length
 
 _DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
 _RAISED = (ArithmeticError, ValueError, TypeError)
-_FREE = object()  # in place of the answer of a step that isn't a guard
-
-
-def _same(a: Any, b: Any) -> bool:
-    """Tells 1 from 1.0 and 0.0 from -0.0, and finds a NaN equal to itself."""
-    return type(a) is type(b) and (a == b != 0 or repr(a) == repr(b))
 
 
 def _identity(value: Any) -> Any:
@@ -44,45 +38,49 @@ def to_word(value: Any, dtype: DType) -> int:
     return int.from_bytes(np.array(value, dtype).tobytes(), "little", signed=True)
 
 
+class Step(NamedTuple):
+    function: Callable[..., Any]
+    operands: tuple[int, ...]
+    is_guard: bool
+
+
 class Prologue:
-    """Values are numbered: the arguments come first."""
+    """Values are numbered. Each is an argument, a constant or the result of a step."""
 
     def __init__(self, length: Length) -> None:
         self._length = length
         self.values: list[Any] = []  # as they are in the call being traced
-        self.sources: list[frozenset[int]] = []  # the arguments that each value depends on
-        self.arguments = 0
-        self.parameters: dict[tuple[int, DType], int] = {}
-        self.steps: list[tuple[int, Callable[..., Any], tuple[int, ...], Any]] = []
+        self.arguments: set[int] = set()
+        self.steps: dict[int, Step] = {}
+        self.parameters: list[tuple[int, DType]] = []
         self._known: dict[Any, int] = {}
 
     def argument(self, value: Any) -> int:
-        self.arguments += 1
-        return self._append(value, frozenset([len(self.values)]))
+        self.arguments.add(number := self._append(value))
+        return number
 
     def constant(self, value: Any) -> int:
         key = (type(value), repr(value))
         if key not in self._known:
-            self._known[key] = self._append(value, frozenset())
+            self._known[key] = self._append(value)
         return self._known[key]
 
-    def _append(self, value: Any, sources: frozenset[int]) -> int:
+    def _append(self, value: Any) -> int:
         self.values.append(value)
-        self.sources.append(sources)
         return len(self.values) - 1
 
     def apply(self, function: Callable[..., Any], *operands: int, guarded: bool = False) -> int:
-        key = (function, operands, guarded)
-        if key not in self._known:
+        step = Step(function, operands, guarded)
+        if step not in self._known:
             self._length.count_light_step()
             try:
                 value = function(*(self.values[operand] for operand in operands))
             except _RAISED as error:  # the trace may go on, and then serves only calls that raise it too
                 self.ask(_raises, self.constant(function), self.constant(type(error)), *operands)
                 raise
-            self._known[key] = self._append(value, frozenset().union(*(self.sources[n] for n in operands)))
-            self.steps.append((self._known[key], function, operands, value if guarded else _FREE))
-        return self._known[key]
+            self._known[step] = self._append(value)
+            self.steps[self._known[step]] = step
+        return self._known[step]
 
     def ask(self, question: Callable[..., Any], *operands: int) -> Any:
         """The answer for this call. The program will serve only calls that give the same one."""
@@ -92,32 +90,31 @@ class Prologue:
         return self.ask(_identity, number)
 
     def parameter(self, number: int, dtype: DType) -> int:
-        to_word(self.values[number], dtype)
-        return self.parameters.setdefault((number, dtype), len(self.parameters))
+        if (number, dtype) not in self._known:
+            self._refuse_unfit(number, dtype)
+            self._known[number, dtype] = len(self.parameters)
+            self.parameters.append((number, dtype))
+        return self._known[number, dtype]
+
+    def _refuse_unfit(self, number: int, dtype: DType) -> None:
+        try:
+            to_word(self.values[number], dtype)
+        except _RAISED:
+            self.apply(to_word, number, self.constant(dtype))  # which raises it under a guard
 
     def source_of(self, parameter: int) -> int:
-        return list(self.parameters)[parameter][0]
+        return self.parameters[parameter][0]
 
     def specialise_parameter(self, parameter: int) -> Any:
-        number, dtype = list(self.parameters)[parameter]
+        number, dtype = self.parameters[parameter]
         return np.array(self.specialise(number), dtype)
 
-    def replay(self, arguments: Sequence[Any]) -> tuple[list[Any], list[int]] | None:
-        """All the values and the launch parameters, or None if a guard fails or Python raises."""
-        values = self.values.copy()
-        values[: self.arguments] = arguments
-        try:
-            for number, function, operands, answer in self.steps:
-                values[number] = value = function(*[values[operand] for operand in operands])
-                if answer is not _FREE and not _same(value, answer):
-                    return None
-            return values, [to_word(values[number], dtype) for number, dtype in self.parameters]
-        except _RAISED:  # tracing again raises it, from the user's line
-            return None
+    def arguments_behind(self, numbers: Iterable[int]) -> list[int]:
+        reached = set(numbers)
+        for number, step in reversed(self.steps.items()):
+            reached.update(step.operands if number in reached else ())
+        return sorted(reached & self.arguments)
 
     def specialised_arguments(self) -> list[int]:
         """The arguments that Python has seen a whole value from, rather than the answer to a question."""
-        return sorted({source for n, function, *_ in self.steps if function is _identity for source in self.sources[n]})
-
-    def guarded_arguments(self) -> set[int]:
-        return {source for number, _, _, answer in self.steps if answer is not _FREE for source in self.sources[number]}
+        return self.arguments_behind(number for number, step in self.steps.items() if step.function is _identity)

@@ -36,5 +36,5 @@ def promoted(*values: Any, wrap: bool = False) -> list[Tracer]:
     operands = list(map(operand, values))
     dtype = common_type(*operands)
     if wrap and dtype.kind in "iu":
-        operands = [lift(x) if promotion_type(x) is int else x for x in operands]
+        operands = [lift(x)[...] if promotion_type(x) is int else x for x in operands]
     return [converted(x, dtype) for x in operands]

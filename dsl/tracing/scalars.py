@@ -1,4 +1,4 @@
-"""The stand-in for an int, a float or a NumPy scalar that was passed as an argument."""
+"""The stand-in for an int, a float or a NumPy scalar that comes from outside the function."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from fusee.tracing import context, dispatch
 from fusee.tracing.context import Trace
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
+_OWN_NUMBERS = ("fractions", "decimal", "datetime")  # modules whose arithmetic takes only real numbers
 
 
 class Scalar:
@@ -175,7 +176,7 @@ def _binary(function: Callable[[Any, Any], Any], flipped: bool = False) -> Calla
     def method(self: Scalar, other: Any) -> Any:
         if is_number(other):
             return replayed(function, other, self) if flipped else replayed(function, self, other)
-        if isinstance(other, (list, tuple, str, bytes)) or type(other).__module__ in ("fractions", "decimal"):
+        if isinstance(other, (list, tuple, str, bytes)) or type(other).__module__ in _OWN_NUMBERS:
             return function(other, specialised(self)) if flipped else function(specialised(self), other)
         return NotImplemented
 

@@ -10,20 +10,20 @@ import enum
 import operator
 import sys
 from collections.abc import Sequence
-from types import SimpleNamespace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from fusee.ir import build, dtypes
-from fusee.ir.dtypes import I64
+from fusee.ir.dtypes import I64, DType
 from fusee.ir.errors import UnsupportedError
 from fusee.ir.graph import Node, Type
 from fusee.ir.layout import Layout, NDArray, Shape, contiguous, inverse, memory_order
-from fusee.ir.source import Line, package_of
+from fusee.ir.source import Line, is_library, package_of
 from fusee.tracing import context, dispatch
 from fusee.tracing.advice import Purpose, unknown_value
-from fusee.tracing.cells import Cell, PartCell, Pick, with_picked_axes
+from fusee.tracing.cells import BitsCell, Cell, PartCell, Pick, with_picked_axes
 from fusee.tracing.methods import ArrayMethods
 from fusee.tracing.scalars import Scalar
 
@@ -46,13 +46,15 @@ class Tracer(ArrayMethods, dispatch.Traced):
         self._cell, self._layout, self._picks, self._writeable = cell, layout, picks, writeable
         self.dtype = cell.node.dtype
         self._stands_for = _ARRAY
-        self._is_argument = False  # it is one of those that the function was called with
+        self._is_argument = False  # it stands for the very array that came from outside
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """To `isinstance` in the user's code, one that stands for a scalar is that scalar."""
-        kind = scalar_type(self)
-        return Tracer if kind is None or package_of(sys._getframe(1)) in ("fusee", "numpy", "functools") else kind
+        """What `isinstance` sees. An installed package must not take an array for NumPy's, and hand it to C."""
+        caller = sys._getframe(1)
+        if package_of(caller) in ("fusee", "numpy", "functools"):
+            return Tracer
+        return scalar_type(self) or (Tracer if is_library(caller.f_globals.get("__name__")) else np.ndarray)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if any(getattr(x, "_takes_over", False) for x in inputs if type(x) not in (Tracer, Scalar)):
@@ -135,7 +137,7 @@ class Tracer(ArrayMethods, dispatch.Traced):
     @property
     def flags(self) -> Any:
         c, f = self._is_contiguous(), self._is_contiguous(range(self.ndim)[::-1])
-        return _Flags(c_contiguous=c, contiguous=c, f_contiguous=f, fortran=f, writeable=self._writeable)
+        return _Flags(self, c, c, f, f)
 
     @property
     def strides(self) -> Shape:
@@ -146,11 +148,25 @@ class Tracer(ArrayMethods, dispatch.Traced):
 
     def _reshape_in_place(self, layout: Layout) -> None:
         if self._is_argument:
-            raise UnsupportedError("an argument's shape can't be set under jit. Write x = x.reshape(...).")
+            raise UnsupportedError(
+                "the shape of an array from outside can't be set under jit. Write x = x.reshape(...)."
+            )
         self._layout = layout
 
 
-class _Flags(SimpleNamespace):
+@dataclass(frozen=True)
+class _Flags:
+    _array: Tracer
+    c_contiguous: bool
+    contiguous: bool
+    f_contiguous: bool
+    fortran: bool
+
+    @property
+    def writeable(self) -> bool:
+        cell = self._array._cell.holder
+        return self._array._writeable and (not cell.trace.outside or cell.trace.outside.is_writeable(cell))
+
     def __getitem__(self, name: str) -> Any:
         return getattr(self, name.lower())
 
@@ -208,6 +224,13 @@ def part_of(x: Tracer, part: str) -> Tracer:
     return Tracer(PartCell(x._cell, part), x._layout, x._picks, x._writeable)
 
 
+def bits_of(x: Tracer, dtype: DType) -> Tracer:
+    """A view with another dtype of the same size."""
+    x._cell.require_trace()
+    x._cell.node_in(context.current())
+    return Tracer(BitsCell(x._cell, dtype), x._layout, x._picks, x._writeable)
+
+
 def forked(x: Tracer) -> Tracer | None:
     """A second cell with the same node, if `x` is all of its own. The planner may then update it in place."""
     if x._picks or x.size != x._cell.node.size or x._layout.may_repeat:
@@ -250,7 +273,7 @@ def refuse_scalar_target(x: Tracer) -> None:
 
 
 def known_value(x: Tracer, at_any_cost: bool = False) -> NDArray | None:
-    """Its value, read-only, if that doesn't depend on an array argument."""
+    """Its value, read-only, if that doesn't depend on data."""
     node = node_of(x)
     value = context.current().value_of(node, at_any_cost)
     if value is not None:
@@ -264,7 +287,7 @@ def concrete(x: Tracer, purpose: Purpose) -> Any:
     value = known_value(x, at_any_cost=True)
     if value is None:
         raise unknown_value(Type(x.shape, x.dtype), purpose)
-    if is_weak(x):
+    if is_python_number(x):
         return value.item()
     return value[()] if is_scalar(x) else value
 
@@ -326,7 +349,7 @@ def is_python_number(x: Tracer) -> bool:
 def scalar_type(x: Tracer) -> type | None:
     if not is_scalar(x):
         return None
-    return type(x.dtype.type(0).item()) if is_weak(x) else x.dtype.type
+    return type(x.dtype.type(0).item()) if is_python_number(x) else x.dtype.type
 
 
 def order_of(*arrays: Tracer) -> Shape | None:
@@ -352,7 +375,7 @@ def _rebinding(name: str) -> Any:
 
 def _keeping_weakness(name: str) -> Any:
     """Python's operators give Python scalars for Python scalars, while ufuncs don't."""
-    method, is_logical = getattr(ArrayMethods, name), name.endswith(("and__", "or__", "invert__"))
+    method, is_logical = getattr(ArrayMethods, name), name.endswith(("and__", "or__"))
 
     def operate(self: Tracer, *others: Any) -> Any:
         if self._stands_for is _ARRAY:
@@ -360,7 +383,8 @@ def _keeping_weakness(name: str) -> Any:
         operands = [self, *others]
         if not all(is_weak(x) or _is_python_bool(x) for x in operands):
             return method(*operands)
-        if not (is_logical and all(map(_is_python_bool, operands))):
+        is_own_not = name == "__invert__" and package_of(sys._getframe(1)) == "fusee"  # Python's ~True is -2
+        if not ((is_logical or is_own_not) and all(map(_is_python_bool, operands))):
             operands = [_as_int(x) if _is_python_bool(x) else x for x in operands]
         if others and name[2:-2] not in _COMPARISONS:
             is_flipped = name[3:-2] in _ARITHMETIC
@@ -374,6 +398,11 @@ def _keeping_weakness(name: str) -> Any:
 def check_operands(operation: str, a: Any, b: Any) -> None:
     """For Python numbers, which raise where NumPy's don't."""
     dispatch.IMPLEMENTATIONS[check_operands](operation, a, b)
+
+
+def check_holds(dtype: DType, number: Tracer) -> None:
+    """For a number that NumPy would only convert to an integer type that has room for it."""
+    dispatch.IMPLEMENTATIONS[check_holds](dtype, number)
 
 
 def _is_python_bool(x: Any) -> bool:

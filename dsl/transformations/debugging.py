@@ -9,6 +9,7 @@ import numpy as np
 from fusee import modes
 from fusee.arrays import eager
 from fusee.calling.jitted import jit
+from fusee.frontend.messages import without_values
 from fusee.functions.checks import check
 from fusee.ir import ops
 from fusee.ir.dtypes import BOOL
@@ -29,7 +30,7 @@ def device_assert(condition: Any, message: str = "device_assert failed") -> None
     if not isinstance(message, str):
         raise TypeError(f"the message must be a str, not {type(message).__name__}")
     if context.active_trace():
-        check(converted(lift(condition), BOOL), message, DeviceAssertionError)
+        check(converted(lift(condition), BOOL), without_values(message), DeviceAssertionError)
     elif (x := eager.as_array(condition)).device == "cpu":
         ops.Assert(message, line=user_line()).evaluate(np.asarray(x, BOOL))
     else:

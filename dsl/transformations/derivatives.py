@@ -11,12 +11,13 @@ import numpy as np
 
 from fusee import modes
 from fusee.calling import pickling
-from fusee.calling.jitted import jit
+from fusee.calling.jitted import Jitted
 from fusee.control.regions import closed, leaves_of, stand_in
 from fusee.frontend.calls import entered
 from fusee.ir import build, derivatives, dtypes, ops
 from fusee.ir.control import Checkpoint, CustomVjp
 from fusee.ir.graph import Node, Type
+from fusee.programs.binding import Settings
 from fusee.tracing import context
 from fusee.tracing.operands import converted, lift
 from fusee.tracing.tracer import from_node, is_weak, node_of
@@ -116,7 +117,9 @@ def _eager_pullback(fun: Function, primals: Any, result: Any, has_aux: bool) -> 
         plain = [np.array(x, np.result_type(y), order="C") for x, y in zip(leaves, like)]
         return trees.unflatten(structure, iter(plain))
 
-    pull = jit(lambda args, cotangent: vjp(fun, *args, has_aux=has_aux)[1](cotangent))
+    pull = Jitted(
+        functools.partial(_pulled_back, fun, has_aux), Settings(None, None, (), (), (), False, freezes_state=True)
+    )
     lowered = pull.lower(primals, uniform(result))
 
     def pullback(cotangent: Any) -> Any:
@@ -124,6 +127,10 @@ def _eager_pullback(fun: Function, primals: Any, result: Any, has_aux: bool) -> 
             return lowered.compile()(primals, cotangent if context.active_trace() else uniform(cotangent))
 
     return pullback
+
+
+def _pulled_back(fun: Function, has_aux: bool, args: Any, cotangent: Any) -> Any:
+    return vjp(fun, *args, has_aux=has_aux)[1](cotangent)
 
 
 def _of_argnums(fun: Function, argnums: Any, rule: Callable[[Function, list[Any]], Any]) -> Function:

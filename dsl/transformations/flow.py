@@ -12,6 +12,7 @@ import numpy as np
 from fusee.control.branching import add_branch, new_arm
 from fusee.control.looping import LoopTracer, predicate_of, trips_between
 from fusee.control.regions import leaves_of
+from fusee.frontend import raising
 from fusee.ir import build
 from fusee.ir.dtypes import DType
 from fusee.ir.graph import Node
@@ -47,13 +48,23 @@ def _common_type(path: str, a: _ArmResult, b: _ArmResult) -> DType:
 def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any) -> Any:
     """`true_fun(*operands)` if `pred`, else `false_fun(*operands)`. Only that one runs, on copies of the operands."""
     predicate = predicate_of(pred, "cond's predicate")
-    regions, results, structure = [], [], None
-    for function in (true_fun, false_fun):
-        regions.append(region := new_arm())
+    regions, results, structure, errors = [new_arm(), new_arm()], list[list[_ArmResult]](), None, []
+    for function, region in zip((true_fun, false_fun), regions):
         with region.active():
-            leaves, structure = leaves_of(function(*copies(operands)), structure, "the result of cond's false_fun")
+            try:
+                result = function(*copies(operands))
+            except Exception as error:
+                raising.record(error)
+                errors.append((region, error))
+                continue
+            leaves, structure = leaves_of(result, structure, "the result of cond's false_fun")
             results.append([_ArmResult(node_of(lift(x)), is_weak(x), is_scalar(lift(x))) for x in leaves])
-    assert structure
+    if not structure:
+        add_branch(predicate, regions[0], regions[1], [[], []])
+        raise errors[0][1]
+    for region, _ in errors:  # it gives nothing, so zeros do
+        zeros = [x._replace(node=build.full(region.graph, x.node.shape, 0, x.node.dtype)) for x in results[0]]
+        results.insert(regions.index(region), zeros)
     outputs: list[list[Node]] = [[], []]
     for path, sides in zip(paths(structure, "result"), zip(*results)):
         dtype = _common_type(path, *sides)
@@ -67,6 +78,15 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
     return trees.unflatten(structure, iter(values))
 
 
+def _next_carry(body: Callable[[Any], Any], carry: Any) -> Any:
+    """What a trip raises is raised only if there is one."""
+    try:
+        return body(carry)
+    except Exception as error:
+        raising.record(error)
+        return carry
+
+
 def _plain_while(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any) -> Any:
     carry = copies(init_val)
     while cond_fun(carry):
@@ -77,7 +97,7 @@ def _plain_while(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any],
 @staged(_plain_while)
 def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any) -> Any:
     """Repeats `carry = body_fun(carry)` while `cond_fun(carry)`. The body may update its carry in place."""
-    loop = LoopTracer(lambda _, carry, __: (body_fun(carry), None), proceed=cond_fun)
+    loop = LoopTracer(lambda _, carry, __: (_next_carry(body_fun, carry), None), proceed=cond_fun)
     return loop.run(init_val)[0]
 
 
@@ -96,7 +116,7 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_
     lower, upper = (weak(x) if type(x) is Tracer else x if type(x) is Scalar else int(x) for x in (lower, upper))
 
     def step(number: Tracer, carry: Any, _: list[Tracer]) -> tuple[Any, None]:
-        return body_fun(weak(np.add(number, lower)), carry), None
+        return _next_carry(functools.partial(body_fun, weak(np.add(number, lower))), carry), None
 
     return LoopTracer(step, trips=trips_between(lower, upper)).run(init_val)[0]
 

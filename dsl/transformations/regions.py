@@ -12,8 +12,9 @@ from fusee import modes
 from fusee.calling.jitted import jit
 from fusee.control.regions import closed, leaves_of, stand_in
 from fusee.frontend.calls import entered
+from fusee.frontend.reader import current_reader
 from fusee.ir.graph import Graph, Node, Type
-from fusee.tracing import context, proxies
+from fusee.tracing import context
 from fusee.tracing.context import Trace
 from fusee.tracing.operands import lift
 from fusee.tracing.tracer import Tracer, is_scalar, is_weak, node_of
@@ -29,15 +30,24 @@ def staged(plain: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable
         def run(*args: Any, **kwargs: Any) -> Any:
             mode = modes.current.get()
             if mode.trace:
-                with proxies.installed(*filter(callable, args)):
-                    read = {name: entered(x) if callable(x) else x for name, x in kwargs.items()}
-                    return traced(*(entered(x) if callable(x) else x for x in args), **read)
+                read = {name: _body(x) for name, x in kwargs.items()}
+                return traced(*map(_body, args), **read)
             # A fresh jit each time, since the functions may close over values that have changed.
             return plain(*args, **kwargs) if mode.jit_disabled else jit(run)(*args, **kwargs)
 
         return run
 
     return decorate
+
+
+def _body(function: Any) -> Any:
+    """It is traced once, however often it runs, so it must leave Python's objects as they were."""
+
+    def run(*args: Any) -> Any:
+        with current_reader().explicit_block():
+            return entered(function)(*args)
+
+    return run if callable(function) else function
 
 
 def copies(tree: Any) -> Any:
@@ -85,7 +95,7 @@ def trace_region(
     """Traces `function` of a list of leaves. `orders` more reverse derivatives will be taken of it."""
     region = context.current().region()
     region.orders += orders
-    with region.active(), proxies.installed(function):
+    with region.active():
         inputs = [region.input(Type(x.shape, x.dtype), getattr(x, "device", None)) for x in types]
         leaves, structure = leaves_of(function(list(map(stand_in, inputs, kinds))))
         return Traced(region, [node_of(lift(x)) for x in leaves], list(map(kind_of, leaves)), structure)

@@ -1,12 +1,14 @@
-"""Which of Python's objects are containers, leaves or static, and how a container's items are read and set."""
+"""Which of Python's objects are containers, leaves or static, and how an object's attributes are read and set."""
 
 from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
 import dataclasses
 import enum
 import functools
+import inspect
 from collections.abc import Callable
 from types import MethodType, SimpleNamespace
 from typing import Any
@@ -62,7 +64,9 @@ def _classify(value: Any) -> type[TreeNode]:
             return _kinds[base] if _is_only_items(value) else Static
     if issubclass(cls, np.generic):
         return Leaf if np.dtype(cls).kind in "iufc" or cls.__name__ in ("bool", "bfloat16") else Static
-    if issubclass(cls, np.ndarray) or hasattr(cls, "__dlpack__") or hasattr(value, "__cuda_array_interface__"):
+    if issubclass(cls, np.ndarray) or hasattr(cls, "__dlpack__"):
+        return Leaf
+    if inspect.getattr_static(value, "__cuda_array_interface__", None) is not None:
         return Leaf
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
         return TupleOf
@@ -71,7 +75,7 @@ def _classify(value: Any) -> type[TreeNode]:
 
 def _is_only_items(value: Any) -> bool:
     """Whether an object of a container's subclass could be rebuilt from its items."""
-    own = getattr(value, "__dict__", None)
+    own = _own_dict(value)
     has_attributes = bool(slots(type(value))) or (bool(own) and own is not value)  # type: ignore[arg-type]
     return not has_attributes and not isinstance(value, collections.defaultdict)
 
@@ -108,29 +112,34 @@ def refuse_array_like(value: Any) -> None:
 
 @functools.cache
 def slots(cls: type) -> tuple[str, ...]:
-    members = (item for base in cls.__mro__ for item in vars(base).items())
+    members = (item for base in cls.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
     return tuple(
         name for name, member in members if type(member).__name__ == "member_descriptor" and name != "__dict__"
     )
 
 
+def _own_dict(value: Any) -> dict[str, Any]:
+    return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
+
+
 def attributes(value: Any) -> dict[str, Any]:
-    own, names = getattr(value, "__dict__", {}), slots(type(value))  # type: ignore[arg-type]
-    return own | {name: getattr(value, name) for name in names if hasattr(value, name)} if names else own
+    """Like the next two, it runs none of the class's code."""
+    in_slots = {}
+    for name in slots(type(value)):  # type: ignore[arg-type]
+        with contextlib.suppress(AttributeError):
+            in_slots[name] = object.__getattribute__(value, name)
+    return _own_dict(value) | in_slots if in_slots else _own_dict(value)
 
 
-def items_of(container: Any) -> dict[Any, Any]:
-    """What a mutable container holds, by key, position or attribute name."""
-    kind = kind_of(container)
-    if kind in (ListOf, DequeOf):
-        return dict(enumerate(container))
-    return dict(container if kind is DictOf else attributes(container))
-
-
-def put(container: Any, key: Any, value: Any) -> None:
-    if isinstance(container, (list, dict, collections.deque)):
-        container[key] = value
-    elif key in slots(type(container)):  # type: ignore[arg-type]
-        object.__setattr__(container, key, value)
+def put_attribute(owner: Any, name: str, value: Any) -> None:
+    if name in slots(type(owner)):  # type: ignore[arg-type]
+        object.__setattr__(owner, name, value)
     else:
-        container.__dict__[key] = value
+        _own_dict(owner)[name] = value
+
+
+def remove_attribute(owner: Any, name: str) -> None:
+    if name in slots(type(owner)):  # type: ignore[arg-type]
+        object.__delattr__(owner, name)
+    else:
+        del _own_dict(owner)[name]

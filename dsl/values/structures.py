@@ -11,8 +11,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from fusee.tracing.proxies import real_of
-
 
 class Leaf(NamedTuple):
     """An array or a number."""
@@ -24,8 +22,7 @@ class Static:
     __slots__ = ("value", "key")
 
     def __init__(self, value: Any) -> None:
-        self.value = value = real_of(value)
-        self.key = _static_key(value)
+        self.value, self.key = value, _static_key(value)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is Static and self.key == other.key
@@ -120,23 +117,24 @@ def _static_key(value: Any) -> object:
     return type(value), value
 
 
-def _steps(structure: Structure) -> list[str]:
+def steps(node: TreeNode, count: int) -> list[str]:
     """How Python reaches each child."""
-    match node := structure.node:
+    match node:
         case ObjectOf():
             return [f".{name}" for name in node.keys]
         case TupleOf() if hasattr(node.cls, "_fields"):
             return [f".{name}" for name in node.cls._fields]
         case DictOf():
             return [f"[{key!r}]" for key in node.keys]
-    return [f"[{position}]" for position in range(len(structure.children))]
+    return [f"[{position}]" for position in range(count)]
 
 
 def paths(structure: Structure, prefix: str) -> list[str]:
     """Where each leaf is, as Python would spell it."""
     if structure == LEAF:
         return [prefix]
-    return [path for step, child in zip(_steps(structure), structure.children) for path in paths(child, prefix + step)]
+    node, children = structure
+    return [path for step, child in zip(steps(node, len(children)), children) for path in paths(child, prefix + step)]
 
 
 def leaf_count(structure: Structure) -> int:
@@ -144,14 +142,9 @@ def leaf_count(structure: Structure) -> int:
 
 
 def statics(structure: Structure) -> Iterator[Any]:
-    """The static values, the classes and the functions in a structure."""
-    match node := structure.node:
-        case Static():
-            yield node.value
-        case ObjectOf():
-            yield node.cls
-        case MethodOf() | ClosureOf():
-            yield node.function
+    """The static values in a structure."""
+    if isinstance(structure.node, Static):
+        yield structure.node.value
     for child in structure.children:
         yield from statics(child)
 
@@ -162,7 +155,9 @@ def difference(a: Structure, b: Structure, prefix: str) -> str | None:
         return None
     if a.node != b.node or len(a.children) != len(b.children):
         return prefix
-    places = (difference(x, y, prefix + step) for step, x, y in zip(_steps(a), a.children, b.children))
+    places = (
+        difference(x, y, prefix + step) for step, x, y in zip(steps(a.node, len(a.children)), a.children, b.children)
+    )
     return next(filter(None, places))
 
 

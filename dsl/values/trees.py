@@ -1,8 +1,7 @@
 """Pytrees: nested containers and plain objects, taken apart into leaves and a structure, and put together again.
 
 Unlike optree's own traversal this one keeps identity, since an object that is reached twice, or
-from itself, must be one object in the trace, and must be found again to write its attributes back.
-optree supplies the registry.
+from itself, must stay one object. optree supplies the registry.
 """
 
 from __future__ import annotations
@@ -10,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from types import CellType, FunctionType, MethodType
 from typing import Any, assert_never, cast
@@ -17,8 +17,7 @@ from typing import Any, assert_never, cast
 import numpy as np
 
 from fusee.ir.errors import UnsupportedError
-from fusee.tracing.proxies import for_tracing
-from fusee.values.containers import NAMESPACE, attributes, kind_of, put
+from fusee.values.containers import NAMESPACE, attributes, kind_of, put_attribute
 from fusee.values.structures import (
     LEAF,
     Again,
@@ -43,42 +42,43 @@ from fusee.values.structures import (
 )
 
 MOST_DEPTH = 200
-_ARGUMENT_DEPTH = 2  # a call wraps each argument twice
+_WRAPPINGS = 2  # that a call puts around each argument
 _PLAIN_TUPLE = TupleOf(tuple)
 _MUTABLE = frozenset([ListOf, DequeOf, DictOf, ObjectOf])
+
+
+def check_depth(depth: int) -> None:
+    if depth >= MOST_DEPTH + _WRAPPINGS:
+        raise UnsupportedError(f"containers nest more than {MOST_DEPTH} deep. Flatten them.")
 
 
 class Flattener:
     """Collects `leaves`, and with `identity`, the mutable `containers` in the order that they are first met."""
 
-    __slots__ = ("leaves", "containers", "registered", "_numbers", "_identity")
+    __slots__ = ("leaves", "containers", "_numbers", "_identity")
 
-    def __init__(self, identity: bool = True, containers: Sequence[Any] = ()) -> None:
+    def __init__(self, identity: bool = True) -> None:
         self.leaves: list[Any] = []
-        self.containers = list(containers)
-        self.registered: list[Any] = []
-        self._numbers = {id(container): number for number, container in enumerate(containers)}
+        self.containers: list[Any] = []
+        self._numbers: dict[int, int] = {}
         self._identity = identity
 
     def flatten(self, value: Any, depth: int = 0) -> Structure:
         kind = kind_of(value)
         if kind is Leaf:
-            if type(value) is np.ndarray and is_text(value) and (depth > _ARGUMENT_DEPTH or not value.flags.writeable):
+            if type(value) is np.ndarray and is_text(value):
                 return Structure(Static(_frozen(value)))
             self.leaves.append(value)
             return LEAF
         if kind is Static:
             return self._static(value)
-        if depth >= MOST_DEPTH + _ARGUMENT_DEPTH:
-            raise UnsupportedError(f"containers nest more than {MOST_DEPTH} deep. Flatten them.")
+        check_depth(depth)
         if self._identity and kind in _MUTABLE:
             if id(value) in self._numbers:
                 return Structure(Again(self._numbers[id(value)]))
             self._numbers[id(value)] = len(self.containers)
             self.containers.append(value)
-        if kind is Registered:
-            self.registered.append(value)
-        node, children = _opened(kind, value)
+        node, children = opened(kind, value)
         return Structure(node, tuple([self.flatten(child, depth + 1) for child in children]))
 
     def _static(self, value: Any) -> Structure:
@@ -101,7 +101,7 @@ def _frozen(array: Any) -> Any:
     return copy
 
 
-def _opened(kind: type[TreeNode], value: Any) -> tuple[TreeNode, Iterable[Any]]:
+def opened(kind: type[TreeNode], value: Any) -> tuple[TreeNode, Iterable[Any]]:
     """A container's node and its children."""
     cls = type(value)
     if kind is TupleOf:
@@ -151,7 +151,7 @@ def unflatten(structure: Structure, leaves: Iterator[Any], containers: list[Any]
         return next(leaves)
     met = [] if containers is None else containers
     if isinstance(node, Mutable):  # it must exist before its children, which may refer to it
-        met.append(container := _empty(node))
+        met.append(container := empty(node))
         _fill(node, container, [unflatten(child, leaves, met) for child in children])
         return container
     values = [unflatten(child, leaves, met) for child in children]
@@ -159,7 +159,7 @@ def unflatten(structure: Structure, leaves: Iterator[Any], containers: list[Any]
         case TupleOf():
             return tuple.__new__(node.cls, values)
         case Static():
-            return for_tracing(node.value)
+            return node.value
         case Again():
             return met[node.number]
         case Leaf():
@@ -169,14 +169,14 @@ def unflatten(structure: Structure, leaves: Iterator[Any], containers: list[Any]
         case MethodOf():
             return MethodType(node.function, *values)
         case ClosureOf():
-            return _reclosed(node.function, dict(zip(node.cells, values)))
+            return reclosed(node.function, dict(zip(node.cells, values)))
         case Registered():
             return node.spec.unflatten(values)
         case _:
             assert_never(node)
 
 
-def _empty(node: Mutable) -> Any:
+def empty(node: Mutable) -> Any:
     cls: Any = node.cls
     container = cls.__new__(cls)
     match node:
@@ -193,11 +193,12 @@ def _fill(node: Mutable, container: Any, values: Sequence[Any]) -> None:
     if isinstance(node, (ListOf, DequeOf)):
         container += values
         return
+    put = operator.setitem if isinstance(node, DictOf) else put_attribute
     for key, value in zip(node.keys, values):
         put(container, key, value)
 
 
-def _reclosed(function: FunctionType, contents: dict[int, Any]) -> FunctionType:
+def reclosed(function: FunctionType, contents: dict[int, Any]) -> FunctionType:
     cells = [CellType(contents[n]) if n in contents else cell for n, cell in enumerate(function.__closure__ or ())]
     copy = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, tuple(cells))
     copy.__kwdefaults__ = function.__kwdefaults__

@@ -98,7 +98,7 @@ class Print(Library):
 class Draw(Print):
     """Gives what `show` draws from a random generator."""
 
-    entry: tuple[int, int] | None = None  # a C function that does the same, and its argument
+    entry: int | None = None  # a C function that does the same, given the operand as a pointer
 
     def call(self, namespace: Any, *inputs: Any) -> tuple[Any, ...]:
         results: Any = self.show(*(x if namespace is np else x.get() for x in inputs))

@@ -28,9 +28,9 @@ int fz_linked_entry(fz_link *link, const int64_t *given) {
     return 0;
 }
 
-/* link: a function that draws a number, and its generator. given: where to put it. */
+/* link: a function that draws a number. given: where its generator's address is, and where to put the number. */
 int fz_linked_draw(fz_link *link, const int64_t *given) {
-    *(double *)given[0] = ((double (*)(void *))link[1])((void *)link[2]);
+    *(double *)given[1] = ((double (*)(void *))link[1])(*(void **)given[0]);
     return 0;
 }
 

@@ -2,6 +2,7 @@
 
 import array
 import collections
+import copy
 import ctypes
 import dataclasses
 import functools
@@ -82,7 +83,7 @@ def test_repeated_calls_still_notice_every_change():
             got, want = (g(*variant(s)[0], **variant(s)[1]) for g, s in ((compiled, ours), (f, plain)))
             assert_same(got[0], want[0]), assert_same(ours.u, plain.u)
             assert got[1] == want[1]
-    assert compiled.cache_info() == (35, 7)
+    assert compiled.cache_info() == (36, 6)  # the order of the keys was never read
 
 
 def test_a_cpu_call_with_numpy_returns_numpy():
@@ -148,11 +149,6 @@ def test_attributes_are_read_on_each_call_and_written_back(jit):
         plain.step(), ours.compiled()
     assert_same(ours.state.u, plain.state.u)
     assert type(ours.state.time) is float and ours.state.time == 6.5
-
-
-def test_changing_an_arguments_structure_raises():
-    with pytest.raises(fusee.UnsupportedError, match="adds 1 to an argument's list"):
-        fusee.jit(lambda history: history.append(history[0] + 1))([sample(2)])
 
 
 def test_views_of_arguments_are_returned_as_views():
@@ -299,8 +295,17 @@ class InstalledTable:
 
     __module__, __hash__ = "numpy.frames", None
 
+    def __init__(self):
+        self.values = [1.0, 1.0]
+
     def __array__(self, *args, **kwargs):
-        return np.ones(2)
+        return np.array(self.values)
+
+    def __getitem__(self, key):
+        return self.values[key]
+
+    def __setitem__(self, key, value):
+        self.values[key] = value
 
 
 MUTABLE_DATA = [InstalledTable(), array.array("d", [1, 2]), memoryview(bytearray(2)), (ctypes.c_double * 2)()]
@@ -308,16 +313,18 @@ USES = {
     "converted": lambda x, held: x * np.asarray(held["data"]),
     "operand": lambda x, held: held["data"] * x,
     "indexed": lambda x, held: x * held["data"][0],
-    "method": lambda x, held: x * held["data"].tolist(),
+    "method": lambda x, held: x * held["data"].__getitem__(0),
     "under_grad": lambda x, held: fusee.grad(lambda x, held: (x + held["data"]).sum())(x, held),
 }
 
 
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("data", MUTABLE_DATA, ids=lambda data: type(data).__name__)
-def test_mutable_data_that_would_go_stale_cannot_be_used(data, use):
-    with pytest.raises(fusee.UnsupportedError, match=f"{type(data).__name__} can't be used.*np.asarray"):
-        fusee.jit(USES[use])(np.ones(2), {"data": data})
+def test_mutable_data_never_goes_stale(data, use):
+    compiled, data = fusee.jit(USES[use]), data if type(data) is memoryview else copy.deepcopy(data)
+    for value in (3, 5):
+        data[0] = value
+        assert_same(compiled(np.ones(2), {"data": data}), USES[use](np.ones(2), {"data": data}))
 
 
 @pytest.mark.parametrize("data", MUTABLE_DATA, ids=lambda data: type(data).__name__)

@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+import queue
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ def branch(x):
     return x if x.sum() > 0 else x[0]
 
 
-TABLE = np.arange(5.0)
+TABLE = [0.0, 1.0, 2.0]
 CASES = [
     (lambda x: x + x[:, :2], (fusee.ShapeError, ValueError), r"\(2,3\) \(2,2\).*reshape"),
     (lambda x: x @ x, (fusee.ShapeError, ValueError), "transpose"),
@@ -26,15 +27,12 @@ CASES = [
     (lambda x: np.concatenate([x, x.T]), (fusee.ShapeError, ValueError), "must match"),
     (branch, (fusee.UnsupportedError, TypeError), "on one path and .* on another"),
     (lambda x: x > 0 and x, (fusee.TracedValueError,), "np.where"),
-    (lambda x: TABLE.take(x.argmax()), (fusee.TracedValueError,), "fusee.asarray"),
-    (lambda x: TABLE.__setitem__(0, x[0, 0]), (fusee.TracedValueError,), "fusee.asarray"),
-    (lambda x: np.add(x[0, 0], 1, out=TABLE), (fusee.UnsupportedError,), "Pass the array as an argument"),
+    (lambda x: dict(enumerate(TABLE))[x.argmax()], (fusee.TracedValueError,), "as a key"),
     (lambda x: np.array2string(x), (fusee.UnsupportedError,), "array2string is not supported.*outside"),
     (lambda x: np.nonzero(x), (fusee.UnsupportedError,), "depends on the data.*np.where"),
     (lambda x: len(x[x > 0]), (fusee.UnsupportedError,), "depends on the data"),
     (lambda x: x.astype(object), (fusee.UnsupportedError, TypeError), "dtype object.*astype"),
     (lambda x: list(x[x.argmax() :]), (fusee.UnsupportedError,), "length of a slice.*np.where"),
-    (lambda x: TABLE[:2].dot(x), (fusee.TracedValueError,), "fusee.asarray before .* calling its methods"),
     (lambda x: scipy.linalg.expm(x), (fusee.TracedValueError,), "needed by scipy's"),
     (lambda x: setattr(x, "shape", 6), (fusee.UnsupportedError,), "x.reshape"),
     (lambda x: x.sum(2), (np.exceptions.AxisError,), "axis 2"),
@@ -87,10 +85,11 @@ def test_the_users_own_errors_pass_unchanged():
     "use", [lambda t: t + 1, np.asarray, fusee.jit(lambda t: t), lambda t: fusee.jit(lambda x: x + t)(1.0)]
 )
 def test_escaped_tracer(use):
-    leaked = []
-    fusee.jit(lambda x: leaked.append(x * 2))(sample(2))
-    with pytest.raises(fusee.EscapedTracerError, match=r"(?s)made at .*leaked.append.*Return it.*test_errors.py"):
-        use(leaked[0])
+    leaked = queue.Queue()
+    with pytest.raises(fusee.UnsupportedError, match="leaves a traced value in leaked"):
+        fusee.jit(lambda x: leaked.put(x * 2))(sample(2))
+    with pytest.raises(fusee.EscapedTracerError, match=r"(?s)made at .*leaked.put.*Return it.*test_errors.py"):
+        use(leaked.get())
 
 
 @pytest.mark.parametrize("value", [np.array(["a"]), np.zeros(2, np.longdouble), np.ma.array([1.0]), np.array([None])])

@@ -217,11 +217,6 @@ def test_labels_can_be_returned():
     assert fusee.jit(lambda stepper: stepper.names)(Stepper()).tolist() == ["left", "right"]
 
 
-def test_a_deque_that_grows_is_refused():
-    with pytest.raises(fusee.UnsupportedError, match="adds 1 to an argument's deque"):
-        fusee.jit(lambda history: history.append(history[0]))(collections.deque([sample(2)]))
-
-
 def test_rebinding_an_attribute_of_a_registered_node_is_refused():
     class Node:
         def __init__(self, value):

@@ -1,6 +1,7 @@
 """Loops and branches that write to outer arrays: their answers, and how they are run."""
 
 import importlib.util
+import logging
 import re
 import signal
 import subprocess
@@ -379,15 +380,13 @@ def test_a_profile_sees_a_nest_and_the_kernels_in_it():
     assert re.search(r"nest0", str(profile)) and re.search(r"\b40\b", str(profile))
 
 
-def test_nesting_traces_each_body_a_bounded_number_of_times(lower):
-    calls = []
-
+def test_nesting_traces_each_body_a_bounded_number_of_times(lower, caplog):
     def nested(depth, x, total):
-        calls.append(depth)
+        logging.warning("%d", depth)
         return total + x[0] if not depth else fori_loop(0, 3, lambda i, t: nested(depth - 1, x, t), 0) + total
 
     lower(lambda x: nested(12, x, 0), ramp(3))
-    assert calls.count(0) <= 2 * 12
+    assert 0 < caplog.messages.count("0") <= 2 * 12
 
 
 # Found by review

@@ -379,9 +379,10 @@ def test_a_count_that_a_compiled_loop_makes_can_be_a_size():
 
 
 def test_a_trial_repeats_no_side_effect():
-    seen, counter = [], itertools.count()
+    seen = []
 
     def f(x):
+        counter = itertools.count()
         for i in range(20):
             x = x + next(counter)
             seen.append(i)

@@ -368,11 +368,9 @@ def test_numpy_draws_happen_on_each_call(function, extra):
     assert not np.array_equal(compiled(np.ones(3), *extra), compiled(np.ones(3), *extra))
 
 
-def test_a_draw_in_code_with_no_source_warns_once_at_its_line():
+def test_code_with_no_source_draws_on_each_call():
     compiled = fusee.jit(eval("lambda x: x + SHARED.random(3)"), backend="numpy")
-    with pytest.warns(UserWarning, match="frozen.*fusee.random") as caught:
-        first, second = compiled(np.ones(3)), compiled(np.ones(3))
-    assert np.array_equal(first, second) and [warning.filename for warning in caught] == ["<string>"]
+    assert not np.array_equal(compiled(np.ones(3)), compiled(np.ones(3)))
 
 
 def test_generators_that_are_unused_or_made_inside_do_not_warn():

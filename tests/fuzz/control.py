@@ -1,5 +1,6 @@
 """Writes random plain Python: branches, loops, jumps, helpers, comprehensions, and rebinding arrays and attributes.
 
+It also reads and writes globals, which change between calls.
 All values are small ints. Results are converted to int64, since a number's type may be promoted where paths meet.
 """
 
@@ -49,18 +50,36 @@ class _Writer:
             f"data({shape}, np.int64, seed + {self.pick(range(40))}, 'whole')"
             for shape in [(side,), (side,), (side, side)]
         ]
+        self.line("global g")
         self.line(f"s, t, u = {self.pick(['0', 'a[0]'])}, {self.pick(['1', 'n', 'b[1]'])}, {self.pick(['2', 'n'])}")
         self.line(f"v, w = {self.pick(['a.copy(), b + 1', 'a, b', 'a * 0, b'])}")
-        self.line("box, pair = Box(t), [0, u]")
+        self.line(f"box, pair = {self.pick(['Box(t)', 'outer'])}, {self.pick(['[0, u]', 'state[0]'])}")
         for _ in range(self.pick([0, 0, 1, 2])):
             self.helper()
         self.result = "(*map(np.int64, (s, t, u, box.x, *pair, {})), v + 0, w + 0)"
         self.statements(self.random.randint(1, 4))
         self.line(f"return {self.result.format(self.number())}")
-        head = ["def arguments(seed):", f"    return {', '.join(arrays)}, {self.pick([0, 1, 2, 3])} + seed", ""]
+        head = ["def arguments(seed):", *(f"    {line}" for line in self.changes(arrays))]
+        head += [
+            f"    return {self.pick([arrays[0]] * 3 + ['e'])}, {', '.join(arrays[1:])}, {self.pick(range(4))} + seed",
+            "",
+        ]
         box = ["class Box:", "    def __init__(self, x):", "        self.x = x", "    def bump(self, by):"]
         box += ["        if by > 3:", "            self.x = (self.x + by) % 17", "        return self.x"]
-        return "\n".join([*head, "def f(a, b, c, n):", *self.lines, *box, ""])
+        state = ["e, outer, state = None, Box(0), {0: [0, 0]}", "def observed():"]
+        state += ["    return *map(np.int64, (g, outer.x, *state[0])), e + 0"]
+        return "\n".join([*head, "def f(a, b, c, n):", *self.lines, *box, *state, ""])
+
+    def changes(self, arrays):
+        """They set all the state before each call, in place or not."""
+        return [
+            "global g, e, outer",
+            f"g, new = {self.pick(['3', '3 + seed'])}, {arrays[1]}[::-1].copy()",
+            f"if e is None or {self.chance(0.5)}: e = new",
+            "e[...] = new",
+            self.pick(["outer.x = seed", "outer = Box(2 - seed)"]),
+            self.pick(["state[0] = [seed, 1]", "state[0][:] = 2, seed"]),
+        ]
 
     @contextlib.contextmanager
     def block(self, header, indices=(), values=(), is_loop=False):
@@ -77,6 +96,7 @@ class _Writer:
         name, self.result = self.fresh("helper"), "{} % 19"
         with self.block(f"def {name}(v, w, t):"):
             self.line("nonlocal s" if self.chance(0.3) else "s = 1")
+            self.line("global g")
             self.line("u = t")
             self.statements(self.pick([1, 2]))
             self.line(f"return {self.result.format(self.number())}")
@@ -88,11 +108,11 @@ class _Writer:
         return self.pick(["0", "-1", f"{self.pick(VARIABLES)} % {self.side}", f"n % {self.side}"] * 4 + ["a[0]"])
 
     def element(self):
-        return f"c[{self.index()}, {self.index()}]" if self.chance(0.2) else f"{self.pick('abvvww')}[{self.index()}]"
+        return f"c[{self.index()}, {self.index()}]" if self.chance(0.2) else f"{self.pick('abevvww')}[{self.index()}]"
 
     def number(self, depth=2):
         if not depth or self.chance(0.35):
-            simple = [self.element()] * 4 + [*VARIABLES, *self.values, *self.indices, "n", "3", "box.x", "pair[1]"]
+            simple = [self.element()] * 4 + [*VARIABLES, *self.values, *self.indices, "n", "g", "3", "box.x", "pair[1]"]
             return self.pick(simple + ["late"] * self.chance(0.03))
         forms = ["({x} + {y})"] * 4 + [
             "({x} - {y})",
@@ -149,7 +169,7 @@ class _Writer:
             make()
 
     def assignment(self):
-        target = self.pick(VARIABLES * 3 + ["box.x", "pair[0]", "pair[1]", "late"])
+        target = self.pick(VARIABLES * 3 + ["g", "box.x", "pair[0]", "pair[1]", "late"])
         forms = [f"{target} = {self.number()} % 23"] * 3 + [f"{target} += {self.number(1)} % 3"] * (target != "late")
         self.line(self.pick([*forms, f"t, u = u, {self.number(1)} % 11"]))
 

@@ -12,7 +12,7 @@ import zlib
 from typing import NamedTuple
 
 import numpy as np
-from fuzz.exactness import Ambiguous, data, difference, expected, load
+from fuzz.exactness import Ambiguous, data, difference, expected, load, state_of
 from threads import eager_threads
 
 import fusee
@@ -40,7 +40,7 @@ def _compare(compiled, args, want, backend, is_nest):
             if not isinstance(want, Exception):
                 compiled.lower(*args).compile()
             return None
-        got = [*compiled(*args), *args]
+        got = [*compiled(*args), *args, *state_of(compiled.__wrapped__)]
         got = [np.asarray(x) for x in got]  # a GPU call raises when its results are read
         fusee.synchronize()
     except Exception as error:

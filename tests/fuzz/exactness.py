@@ -163,7 +163,7 @@ def _detached(value):
 
 
 def _assign(target, key, value):
-    if isinstance(target, list):
+    if isinstance(target, (list, dict)):
         return operator.setitem(target, key, value)
     _converts(value, target.dtype)
     return operator.setitem(target, _detached(key), _detached(value))
@@ -291,11 +291,15 @@ def load(source, **names):
     return namespace["f"], namespace["arguments"]
 
 
+def state_of(f):
+    return f.__globals__.get("observed", tuple)()
+
+
 def run_plainly(f, args):
-    """The results and then the arguments, or the exception."""
+    """The results, the arguments and the state, or the exception."""
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"), fusee.disable_jit():
         try:
-            return [*f(*args), *args]
+            return [*f(*args), *args, *state_of(f)]
         except Exception as error:
             return error
 

@@ -137,13 +137,13 @@ def test_a_fork_while_another_thread_compiles(start):
     program = """
 from fusee.programs import program
 from fusee.runtime import support
-from fusee.tracing import proxies
+from fusee.frontend.state import classes
 
 parent, inside, leave, plan = os.getpid(), threading.Event(), threading.Event(), program.make_plan
 
 def slow_plan(*args):
     if os.getpid() == parent:
-        with proxies._lock, support._lock:
+        with classes._lock, support._lock:
             inside.set()
             leave.wait()
     return plan(*args)
@@ -312,7 +312,7 @@ def test_100_000_calls_leak_nothing(jit, backend):
 @pytest.mark.parametrize("backend", ["c", pytest.param("triton", marks=pytest.mark.gpu)])
 def test_a_dropped_function_frees_its_programs_and_constants(jit):
     table = sample(100_000)
-    f = jit(lambda x, table=table: (x * table).sum())
+    f = jit(lambda x, table=table: (x * table * np.array(range(100_000))).sum())
     for _ in range(3):
         f(table)
     ((program,),) = f._programs.values()
@@ -367,12 +367,12 @@ def test_limits_on_rank_and_nesting():
         (lambda x: x.reshape((1,) * 65), x, ValueError, "64"),
         (lambda x: x.reshape((1,) * 64)[None], x, IndexError, "(?s)64.*test_faults.py"),
         (nested, x, fusee.UnsupportedError, "more than 64 deep"),
-        (len, deep, fusee.UnsupportedError, "more than 200 deep"),
+        (fusee.grad(np.sum), deep, fusee.UnsupportedError, "more than 200 deep"),
     ]:
         with pytest.raises(error, match=message):
             fusee.jit(function)(argument)
     assert fusee.jit(lambda x: (x.reshape((1,) * 64) + 1).sum())(x) == 2
-    deepest = functools.reduce(lambda inner, _: [inner], range(200), x)
-    assert fusee.jit(len)(deepest) == 1
+    wrapped = fusee.jit(lambda x, depth: functools.reduce(lambda inner, _: [inner], range(depth), x))
+    assert len(wrapped(x, 200)) == 1
     with pytest.raises(fusee.UnsupportedError, match="more than 200 deep"):
-        fusee.jit(len)([deepest])
+        wrapped(x, 201)

@@ -1,4 +1,7 @@
-"""Rewrites expressions, so that calls, tests and accesses to Python's own containers go through hooks."""
+"""Rewrites expressions, so that calls, tests and accesses to Python's own containers go through hooks.
+
+`visit` is for a value that may be used in any way. `lent` is for one that a hook, or a variable, takes as it is.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,7 @@ from fusee.frontend.syntax import nodes
 from fusee.frontend.syntax.nodes import constant, deferred, hook, name
 
 _FOLDS = ("sum", "fsum", "prod", "min", "max", "any", "all", "array", "asarray")
+_SEE_FRAME = ("super", "globals", "locals", "vars", "dir", "eval")
 _FOLD, _TOTAL, _ROW = "·fold", "·total", "·row"
 
 
@@ -40,15 +44,58 @@ class Expressions(ast.NodeTransformer):
     def visit_Constant(self, node: ast.Constant) -> ast.AST:
         return node
 
-    def visit_Name(self, node: ast.Name) -> ast.AST:
-        is_read = isinstance(node.ctx, ast.Load) and node.id in self.variables
-        return hook("read", node, constant(node.id), at=node) if is_read else node
+    def _used(self, node: ast.expr) -> ast.AST:
+        if not isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
+            return self.target(node, is_read=isinstance(node.ctx, ast.Del))  # type: ignore[attr-defined]
+        new = self.lent(node)
+        return new if _is_ours(node) else hook("used", new, at=node)
+
+    visit_Name = visit_Attribute = visit_Subscript = visit_Call = visit_BoolOp = _used
+
+    def lent(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Name() if node.id in self.variables:
+                return hook("read", node, constant(node.id), at=node)
+            case ast.Name():
+                return node
+            case ast.Attribute():
+                node.value = hook("holder", self.lent(node.value), constant(node.attr), at=node.value)
+            case ast.Subscript():
+                node.value = hook("indexed", self.lent(node.value), at=node.value)
+                node.slice = self.visit(node.slice)
+            case ast.Tuple():
+                node.elts = [*map(self.lent, node.elts)]
+            case ast.Call():
+                return self._call(node)
+            case ast.BoolOp():
+                return (
+                    self._short_circuit(node, False) if self._can_defer(*node.values[1:]) else self.generic_visit(node)
+                )
+            case _:
+                return self.visit(node)
+        return node
+
+    def target(self, node: ast.expr, is_read: bool) -> ast.AST:
+        if isinstance(node, ast.Attribute):
+            node.value = hook("target", self.lent(node.value), constant(node.attr), constant(is_read), at=node.value)
+        elif isinstance(node, ast.Subscript):
+            node.value, node.slice = hook("target", self.lent(node.value), at=node.value), self.visit(node.slice)
+        return node
 
     def passed_on(self, node: ast.expr) -> Any:
         """For a value that is only assigned, or compared with None."""
         if isinstance(node, ast.Name) and node.id in self.variables:
             return hook("read_or_none", node, constant(node.id), at=node)
-        return self.visit(node)
+        return self.lent(node)
+
+    def taken_apart(self, node: ast.expr, target: ast.expr) -> Any:
+        """For a value whose items are assigned to `target`."""
+        return hook("filled", self.lent(node), at=node) if isinstance(target, ast.Name) else self.visit(node)
+
+    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+        node.iter, node.target = self.taken_apart(node.iter, node.target), self.visit(node.target)
+        node.ifs = [*map(self.visit, node.ifs)]
+        return node
 
     def test(self, node: ast.expr) -> ast.expr:
         """For a value of which only the truth matters."""
@@ -64,9 +111,6 @@ class Expressions(ast.NodeTransformer):
             which, self.test(first) if is_test else self.passed_on(first), self._deferred(rest, is_test), at=node
         )
 
-    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
-        return self._short_circuit(node, False) if self._can_defer(*node.values[1:]) else self.generic_visit(node)
-
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         is_not = isinstance(node.op, ast.Not)
         return hook("negation", self.test(node.operand), at=node) if is_not else self.generic_visit(node)
@@ -80,7 +124,15 @@ class Expressions(ast.NodeTransformer):
         match node:
             case ast.Compare(ops=[ast.Is() | ast.IsNot() as op], comparators=[ast.Constant(value=None)]):
                 return hook("is_none", self.passed_on(node.left), constant(isinstance(op, ast.Is)), at=node)
-            case ast.Compare(ops=[ast.In() | ast.NotIn()] | [_, _, *_]) if _can_wait(*node.comparators):
+            case ast.Compare(ops=[ast.Is() | ast.IsNot() as op], comparators=[right]):
+                return hook(
+                    "identical", self.lent(node.left), self.lent(right), constant(isinstance(op, ast.Is)), at=node
+                )
+            case ast.Compare(ops=[ast.In() | ast.NotIn() as op], comparators=[right]):
+                return hook(
+                    "contains", self.visit(node.left), self.lent(right), constant(isinstance(op, ast.In)), at=node
+                )
+            case ast.Compare(ops=[_, _, *_]) if _can_wait(*node.comparators) and self._can_defer(*node.comparators):
                 names = constant(tuple(type(op).__name__ for op in node.ops))
                 return hook(
                     "chain", self.visit(node.left), names, *(deferred(self.visit(x)) for x in node.comparators), at=node
@@ -95,9 +147,12 @@ class Expressions(ast.NodeTransformer):
             return hook("percent", node.left, node.right, constant(self.is_in_message), at=node)
         return hook("made", node, at=node) if makes_list else node
 
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.AST:
+        return hook("text", self.generic_visit(node), at=node)  # type: ignore[arg-type]
+
     def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.AST:
         node.value = hook("shown", self.visit(node.value), constant(self.is_in_message), at=node.value)
-        node.format_spec = node.format_spec and self.visit(node.format_spec)
+        node.format_spec = node.format_spec and self.generic_visit(node.format_spec)  # type: ignore[assignment]
         return node
 
     def _display(self, node: ast.expr) -> ast.AST:
@@ -133,48 +188,47 @@ class Expressions(ast.NodeTransformer):
         self.definitions.append(ast.fix_missing_locations(ast.copy_location(function, at)))
         return ast.copy_location(name(function.name), at)
 
-    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        node.value = self.visit(node.value)
-        if not isinstance(node.ctx, ast.Load):
-            node.value = hook("target", node.value, at=node.value)
-        return node
-
-    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
-        node.value = hook(
-            "indexed" if isinstance(node.ctx, ast.Load) else "target", self.visit(node.value), at=node.value
-        )
-        node.slice = self.visit(node.slice)
-        return node
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
+    def _call(self, node: ast.Call) -> ast.AST:
         match node:
             case ast.Call(func=ast.Attribute(value=ast.Name(id=nodes.HOOKS))):
                 return node
-            case ast.Call(func=ast.Name(id="super"), args=[]) if self.receiver:
-                node.args = [name("__class__"), name(self.receiver)]
+            case ast.Call(func=ast.Name(id="super"), args=[]):
+                node.args = [name("__class__"), name(self.receiver)] if self.receiver else []
                 return node
             case ast.Call(func=ast.Name(id="print")) if not self.is_in_message:
                 self.is_in_message = True
-                self.visit_Call(node)
+                new = self._call(node)
                 self.is_in_message = False
-                return node
+                return new
             case ast.Call(args=[source, *_]) if self.definitions is not None and _folded(node):
                 loop = self._defined(_as_loop(copy.deepcopy(source), _called_name(node) in ("any", "all")), source)  # type: ignore[arg-type]
                 function, plain = self.visit(node.func), deferred(self.visit(source))
                 node.args, node.keywords = [*map(self.visit, node.args[1:])], [*map(self.visit, node.keywords)]
                 node.func = hook("folding", function, loop, plain, constant(_has_rows(source)), at=node.func)  # type: ignore[arg-type]
                 return node
-        self.generic_visit(node)
-        node.func = hook("callee", node.func, *[constant(True)] * self.is_in_message, at=node.func)
+        which = "call_in_message" if self.is_in_message else "call"
+        prepared = hook(which, self.lent(node.func), *map(self.lent, node.args), at=node)
+        prepared.keywords = [*map(self._keyword, node.keywords)]
+        return ast.copy_location(ast.Call(prepared, [], []), node)
+
+    def _keyword(self, node: ast.keyword) -> ast.keyword:
+        node.value = self.lent(node.value) if node.arg else self.visit(node.value)
         return node
 
-    def iterable(self, node: ast.expr) -> Any:
+    def iterable(self, node: ast.expr, is_lent: bool = True) -> Any:
         """For what a `for` goes over. A call such as `zip(x, range(n))` may then describe its items, and make none."""
-        if not isinstance(node, ast.Call) or _folded(node) or getattr(node.func, "id", "") == "super":
-            return self.visit(node)
-        node.func = hook("describing", self.visit(node.func), at=node.func)
-        node.args, node.keywords = [*map(self.iterable, node.args)], [*map(self.visit, node.keywords)]
+        if not isinstance(node, ast.Call) or _folded(node) or getattr(node.func, "id", "") in _SEE_FRAME:
+            return self.lent(node)
+        passes_items = is_lent and _called_name(node) in ("enumerate", "zip", "reversed")
+        node.func = hook("describing", self.lent(node.func), constant(is_lent), at=node.func)
+        node.args = [self.iterable(each, passes_items) for each in node.args]
+        node.keywords = [*map(self.visit, node.keywords)]
         return node
+
+
+def _is_ours(node: ast.expr) -> bool:
+    """Whether it is one of the names that rewriting has added."""
+    return isinstance(node, ast.Name) and node.id in (nodes.EXIT, _FOLD, _ROW)
 
 
 def _folded(call: ast.Call) -> bool:

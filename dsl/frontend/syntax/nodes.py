@@ -30,7 +30,7 @@ def assign(identifier: str, value: ast.expr) -> ast.Assign:
 
 def hook(which: str, *arguments: ast.expr, at: ast.AST | None = None) -> ast.Call:
     call = ast.Call(ast.Attribute(name(HOOKS), which, ast.Load()), list(arguments), [])
-    if at:  # only the start: a traceback gives a method call the line of its name's end
+    if at and hasattr(at, "lineno"):  # only the start: a traceback gives a method call the line of its name's end
         ast.copy_location(call, at)
         ast.copy_location(call.func, at).end_lineno = call.lineno
         call.func.end_col_offset = call.col_offset

@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from fusee.frontend.syntax import nodes
-from fusee.frontend.syntax.expressions import Expressions
+from fusee.frontend.syntax.guards import Guards
 from fusee.frontend.syntax.jumps import Jumps
 from fusee.frontend.syntax.liveness import Liveness
 from fusee.frontend.syntax.nodes import EXIT, RESULT, constant, deferred, hook, name, placed
@@ -38,20 +38,23 @@ def rewritten(function: ast.FunctionDef, outer: Collection[str] = ()) -> ast.Fun
 
 def _expressions_only(function: ast.FunctionDef, outer: Collection[str]) -> ast.FunctionDef:
     """For a function whose statements can't move into others."""
-    rewriter = _Plain(outer, None)
-    rewriter.definitions = None
-    function.body = [rewriter.visit(statement) for statement in function.body]
+    function.body = _InPlace(outer, None)._block(function.body)
     return function
 
 
-class _Plain(Expressions):
-    def _as_it_is(self, node: ast.AST) -> ast.AST:
-        return node
+class _InPlace(Guards):
+    def __init__(self, variables: Collection[str], receiver: str | None) -> None:
+        super().__init__(variables, receiver)
+        self.definitions = None
 
-    visit_Match = visit_ClassDef = visit_IfExp = visit_BoolOp = visit_Compare = _as_it_is
+    def _can_defer(self, *parts: ast.expr) -> bool:
+        return False
+
+    def _method(self, node: ast.FunctionDef) -> ast.FunctionDef:
+        return rewritten(node, self.variables)
 
 
-class _Statements(Expressions):
+class _Statements(Guards):
     def __init__(self, function: ast.FunctionDef, outer: Collection[str]) -> None:
         own = list(nodes.in_scope(function.body))
         self.globals, self.nonlocals = nodes.declared(own, ast.Global), nodes.declared(own, ast.Nonlocal)
@@ -99,7 +102,8 @@ class _Statements(Expressions):
         names = nodes.bound_names([statement])
         calls = [hook("rebinding_global", constant(each)) for each in sorted(names & self.globals)]
         calls += [hook("rebinding", _cells_of(names & self.nonlocals))] if names & self.nonlocals else []
-        return list(map(ast.Expr, calls))
+        deleted = names & self.globals if isinstance(statement, ast.Delete) else ()
+        return list(map(ast.Expr, [*map(name, deleted), *calls]))
 
     def _function(self, kind: str, body: Sequence[ast.stmt], *parameters: str, names: Collection[str]) -> ast.stmt:
         head = self._declarations(self.globals & {*names}, {*names} - self.globals)
@@ -160,48 +164,36 @@ class _Statements(Expressions):
         return node
 
     def visit_Try(self, node: ast.Try) -> ast.AST:
-        caught = [self.visit(each.type) if each.type else name("BaseException") for each in node.handlers]
-        node.body, node.orelse, node.finalbody = map(self._block, (node.body, node.orelse, node.finalbody))
-        for handler, kind in zip(node.handlers, caught):
-            handler.type, handler.body = (
-                kind,
-                [*placed([ast.Expr(hook("caught"))], handler), *self._block(handler.body)],
-            )
-        if caught:
+        super().visit_Try(node)
+        if caught := [each.type or name("BaseException") for each in node.handlers]:
             watch = ast.withitem(hook("watching", deferred(ast.Tuple(caught, ast.Load()))))
             node.body = placed([ast.With([watch], node.body)], node)
         return node
 
-    visit_TryStar = visit_Try  # type: ignore[assignment]
-
-    def visit_With(self, node: ast.With) -> ast.AST:
-        node.items, node.body = [*map(self.visit, node.items)], self._block(node.body)
-        return node
-
-    def visit_Match(self, node: ast.Match) -> ast.AST:
-        node.subject = self.visit(node.subject)
-        for case in node.cases:
-            case.guard, case.body = case.guard and self.visit(case.guard), self._block(case.body)
-        return node
+    visit_TryStar = visit_Try
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
-        is_named = all(isinstance(target, ast.Name) for target in node.targets)
-        node.value = self.passed_on(node.value) if is_named else self.visit(node.value)
+        if all(isinstance(target, ast.Name) for target in node.targets):
+            node.value = self.passed_on(node.value)
+        elif all(_is_flat(target) for target in node.targets):
+            node.value = hook("filled", self.lent(node.value), at=node.value)
+        else:
+            node.value = self.visit(node.value)
         node.targets = [*map(self.visit, node.targets)]
         return node
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
         return self.visit(ast.Assign([node.target], node.value)) if node.value else ast.Pass()
 
-    def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST | list[ast.stmt]:
         if not isinstance(node.target, ast.Name):
-            return self.generic_visit(node)
+            return super().visit_AugAssign(node)
         old = self.visit(ast.copy_location(name(node.target.id), node.target))
         new = hook("updated", old, constant(type(node.op).__name__), self.visit(node.value), at=node)
         return ast.Assign([node.target], new)
 
     def visit_Return(self, node: ast.Return) -> ast.AST:
-        node.value = node.value and self.passed_on(node.value)
+        node.value = node.value and hook("leaving", self.passed_on(node.value), at=node.value)
         return node
 
     def visit_Delete(self, node: ast.Delete) -> list[ast.stmt]:
@@ -222,14 +214,12 @@ class _Statements(Expressions):
         node.args.kw_defaults = [each and self.visit(each) for each in node.args.kw_defaults]
         return rewritten(node, self.variables)
 
-    def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
-        node.body = [
-            rewritten(each, self.variables) if isinstance(each, ast.FunctionDef) else each for each in node.body
-        ]
-        return node
+    def _method(self, node: ast.FunctionDef) -> ast.FunctionDef:
+        return rewritten(node, self.variables)
 
-    def visit_AsyncFunctionDef(self, node: ast.AST) -> ast.AST:
-        return node
+
+def _is_flat(target: ast.expr) -> bool:
+    return isinstance(target, (ast.Tuple, ast.List)) and all(isinstance(each, ast.Name) for each in target.elts)
 
 
 def _cells_of(names: Collection[str]) -> ast.expr:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -37,6 +38,17 @@ class Script:
         if names:
             self.line(f"{tuple_of(names)} = {sequence}")
         return names
+
+    def catch(self, result: Any) -> None:
+        """If a line so far raises, it returns `result`."""
+        self.lines[1:] = ["    try:", *(f"    {line}" for line in self.lines[1:])]
+        self.line(f"except Exception: return {self.constant(result)}")
+
+    def continued(self) -> Script:
+        """A copy, to which lines can be added."""
+        new = copy.copy(self)
+        new.lines, new._values = list(self.lines), dict(self._values)
+        return new
 
     def function(self) -> Callable[..., Any]:
         exec("\n".join(self.lines), self._values)

@@ -1,0 +1,43 @@
+"""What a trace assumes before it begins. If that proves wrong, the function is traced again."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fusee.programs.arguments import Group, Overlaps
+
+
+class Known(enum.IntEnum):
+    """How much of the state Python computes with while it traces. Each call then compares that much."""
+
+    LITTLE = enum.auto()  # ints and small tables of them, until they are seen to change
+    INTEGERS = enum.auto()  # also all arrays of ints and bools, which may be masks or sizes
+    ALL = enum.auto()  # the function gets the real numbers, and copies of the arrays
+
+
+class Attempt(NamedTuple):
+    device: str
+    is_device_given: bool
+    can_move: bool  # to the GPU of the first array that is on one
+    known: Known = Known.LITTLE
+    overlaps: Overlaps = ()
+    shared: Sequence[Group] = ()  # of the arrays that overlap
+    written_copies: frozenset[int] = frozenset()  # the positions of written arrays that the program sees a copy of
+
+
+class Moved(BaseException):
+    """The function has read an array on this GPU, so the call runs there."""
+
+
+class History:
+    """The first value that a function's traces saw in each place, as a hash."""
+
+    def __init__(self) -> None:
+        self._first: dict[object, int | None] = {}
+
+    def is_steady(self, place: object, value: object) -> bool:
+        if self._first.setdefault(place, hash(value)) != hash(value):
+            self._first[place] = None
+        return self._first[place] is not None

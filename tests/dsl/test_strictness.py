@@ -1,0 +1,131 @@
+"""Where Python or NumPy raises, so does a compiled program. Where they give a view, so does it."""
+
+import math
+
+import numpy as np
+import pytest
+from oracle import check_calls, ramp
+
+import fusee
+
+SPECIAL = [0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 800.0, 1e308, math.inf, -math.inf, math.nan]
+UNARY = "sqrt log log2 log10 log1p exp expm1 sin tan asin acosh atanh sinh gamma lgamma floor atan".split()
+
+
+def check_each(jit, function, calls):
+    check_calls(lambda: (function, calls()), jit, rtol=1e-12)
+
+
+@pytest.mark.parametrize("name", UNARY)
+def test_math_raises_outside_its_domain_and_range(name, jit):
+    function = getattr(math, name)
+    values = [x for x in SPECIAL if name != "floor" or x != 1e308]
+    values = [x for x in values if name not in ("sin", "tan") or x != 1e308]
+    check_each(jit, lambda x: function(x[0]), lambda: [(np.array([x]),) for x in values])
+
+
+@pytest.mark.parametrize("function", [math.pow, math.fmod, math.log], ids=lambda f: f.__name__)
+def test_math_of_two_numbers_raises(function, jit):
+    values = [0.0, 1.0, -2.5, 3.0, 800.0, math.inf, math.nan]
+    check_each(jit, lambda x: function(x[0], x[1]), lambda: [(np.array([x, y]),) for x in values for y in values])
+
+
+def test_python_operators_raise(jit):
+    pairs = [(2.0, 3.0), (0.0, -1.0), (1e200, 2.0), (-2.0, 3.0), (0.0, -math.inf), (math.inf, 2.0)]
+    check_each(jit, lambda x: float(x[0]) ** float(x[1]), lambda: [(np.array(pair),) for pair in pairs])
+    check_each(jit, lambda x: int(x[0]) >> int(x[1]), lambda: [(np.array([8, n]),) for n in (1, -1, 70)])
+    with pytest.raises(ValueError, match="complex"):
+        float(jit(lambda x: float(x[0]) ** 0.5)(np.array([-4.0])))
+
+
+def stored(out, x):
+    out[0] = x[0]
+
+
+def stored_as_python(out, x):
+    out[:] = x.item(0)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int64])
+@pytest.mark.parametrize("store", [stored, stored_as_python])
+def test_a_number_is_stored_only_where_it_has_room(store, dtype, jit):
+    values = [5, 127, 128, -128, -129, 300] + [2.5, -0.5, 127.9, 1e30, math.inf, math.nan] * (dtype != np.uint8)
+    check_each(jit, store, lambda: [(np.zeros(2, dtype), np.array([x])) for x in values])
+
+
+def test_a_counter_does_not_wrap_in_a_small_dtype(jit):
+    def total(x, n):
+        for i in range(n):
+            x = (x + i) % 7
+        return x
+
+    check_each(jit, total, lambda: [(np.zeros(2, np.int8), n) for n in (100, 120, 200, 110)])
+    check_each(jit, lambda x, a: np.pad(x, 1, constant_values=a), lambda: [(ramp(2, dtype="i1"), a) for a in (3, 300)])
+
+
+def test_a_proved_store_has_no_check(lower):
+    def numbered(out):
+        for i in range(len(out)):
+            out[i] = i
+
+    assert "assert" not in lower(numbered, np.zeros(1000, np.int32)).ir
+
+
+def test_comparisons_of_whole_arrays_give_pythons_bool():
+    answers = fusee.jit(lambda x: (np.allclose(x, 1), np.array_equal(x, x), np.array_equiv(x, 2)))(np.ones(3))
+    assert [(type(answer), answer) for answer in answers] == [(bool, True), (bool, True), (bool, False)]
+
+
+def test_a_view_with_another_dtype_shares_memory(jit):
+    def f(x, n):
+        bits, copy = x.view(np.int64), x.copy()
+        x[0] = -2.0
+        for i in range(1, n):
+            bits[i] &= 2**63 - 1
+        copy.view(np.uint64)[1] = 0
+        return bits + 0, copy, x[0].view(np.int64)
+
+    check_each(jit, f, lambda: [(-ramp(40), n) for n in (30, 7)])
+
+
+@pytest.mark.parametrize("backend", ["numpy", "c"])
+def test_a_view_that_data_picks_is_returned_as_a_view(backend):
+    def f(x, k):
+        y = x * 2
+        return x[x[:, 0].argmax(), 1:], y[k[0]], y
+
+    check_each(fusee.jit(backend=backend), f, lambda: [(ramp(3, 4), np.array([k])) for k in (1, -1, 5)])
+
+
+RISKY = {
+    "divide": lambda a, b: a / b,
+    "log": lambda a, b: np.log(a),
+    "power": lambda a, b: a**b,
+    "masked": lambda a, b: np.divide(a, b, out=a * 0 + 0, where=b != 0),
+    "ints": lambda a, b: (a > 1).astype(int) // (b > 1).astype(int),
+    "guarded inside": lambda a, b: np.isclose(a, b),
+}
+
+
+@pytest.mark.parametrize("name", RISKY)
+def test_errstate_raises(name, jit):
+    def outcome(function, kind, a, b):
+        try:
+            with np.errstate(all="ignore", **{kind: "raise"}):
+                return np.asarray(function(np.array([a]), np.array([b]))).shape
+        except FloatingPointError:
+            return None
+
+    compiled = jit(RISKY[name])
+    for kind in ("divide", "over", "under", "invalid"):
+        for a, b in [(2.0, 3.0), (1.0, 0.0), (0.0, 0.0), (0.0, -1.0), (1e300, 1e-300), (1e-300, 1e300), (-1.0, 0.5)]:
+            assert outcome(compiled, kind, a, b) == outcome(RISKY[name], kind, a, b), (kind, a, b)
+
+
+def test_errstate_inside_the_function(jit):
+    def f(x):
+        with np.errstate(divide="raise"):
+            x /= x[0]
+        return 1 / x
+
+    check_each(jit, f, lambda: [(np.array(x),) for x in ([2.0, 0.0], [0.0, 1.0])])
