@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,14 @@ from fusee.runtime.machines import Loaded, PythonKernel
 from fusee.runtime.slots import PAUSED, Slot, failure_of
 from fusee.runtime.support import ffi
 from fusee.runtime.table import Mark, PythonStep, Stopwatch, Table
+
+UNEXPECTED = -2
+
+
+class Header(NamedTuple):
+    shape: Shape
+    strides: Shape
+    dtype: DType
 
 
 class Executable:
@@ -56,9 +64,9 @@ class Executable:
 
 
 class CpuExecutable(Executable):
-    """A plan that never leaves the CPU. A call is `if slots := start(shape, words): finish(slots)`.
+    """A plan that stays on the CPU. A call is `if slots := start(shape(), words): finish(slots)`.
 
-    `words` are the `id` of each argument, that of an array from each of the allocators, and the parameters.
+    `words` are bytes: the `id` of each argument, that of an array from each allocator, and the parameters.
     An argument's buffer lies at its `offset` from its data. The allocators make the results, and then the arena.
     """
 
@@ -66,12 +74,17 @@ class CpuExecutable(Executable):
         super().__init__(plan, Table(plan, loaded, stopwatch, _numpy_data_offset()))
         layout, code = self.table.layout, int(ffi.cast("intptr_t", self.table.code))
         self.start = support.load().start
-        self.shape = ffi.new(
-            "int64_t[]", [code, len(layout.head), len(layout.allocations) + parameters, self.record_words]
-        )
+        self._counts = [code, len(layout.head), len(layout.allocations) + parameters, self.record_words]
         shapes = [layout.shape if layout.size == buffer.size else (buffer.size,) for buffer, layout in plan.results]
         self.allocators = [_allocator(shape, place.buffer.dtype) for shape, place in zip(shapes, plan.results)]
         self.allocators += [_allocator((nbytes,), U8) for nbytes in plan.arenas.values()]
+
+    def shape(self, expected: Mapping[int, Header]) -> Any:
+        """`start` gives UNEXPECTED, and runs nothing, unless those arguments are aligned ndarrays like those."""
+        words = [*self._counts, id(np.ndarray), _numpy_data_offset() - I64.itemsize, len(expected)]
+        for number, (shape, strides, dtype) in expected.items():
+            words += [number, id(dtype), len(shape), *shape, *strides]
+        return ffi.new("int64_t[]", words)
 
     def finish(self, address: int) -> None:
         """Goes on with a call that has come back to Python."""

@@ -37,7 +37,7 @@ class Support(Library):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.run = self.function("fz_run", "int64_t (*)(const int64_t *, int64_t *)")
-        self.start = self.function("fz_start", "int64_t (*)(const int64_t *, const int64_t *)")
+        self.start = self.function("fz_start", "int64_t (*)(const int64_t *, const char *)")
         self.end = self.function("fz_end", "void (*)(int64_t *)")
         self.copy = self.function("fz_copy", "void (*)(int64_t, int64_t, int64_t)")
         self.set_threads = self.function("fz_set_threads", "void (*)(int)")

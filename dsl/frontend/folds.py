@@ -25,7 +25,7 @@ from fusee.ir.layout import contiguous
 from fusee.tracing import context
 from fusee.tracing.cells import Cell
 from fusee.tracing.operands import contains_traced, converted, lift
-from fusee.tracing.scalars import is_number
+from fusee.tracing.scalars import Scalar, is_number, replayed
 from fusee.tracing.tracer import Tracer, node_of
 
 
@@ -183,11 +183,21 @@ def folding(function: Any, loop: Callable[[Fold, Any], Any], plain: Callable[[],
     return call
 
 
+def _is_pythons(items: list[Any]) -> bool:
+    return Scalar in map(type, items) and Tracer not in map(type, items) and all(map(is_number, items))
+
+
+def _sum(start: Any, *terms: Any) -> Any:
+    return sum(terms, start)
+
+
 def _replacement(function: Any) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         is_extreme = function is min or function is max
         items, *rest = [args] if is_extreme and len(args) > 1 else args or [()]
         items = items if hasattr(items, "__len__") or not is_extreme else made(list(items))
+        if function is sum and type(items) in (list, tuple) and not kwargs and _is_pythons([*items, *rest]):
+            return replayed(_sum, rest[0] if rest else 0, *items)
         is_traced = type(items) in (Tracer, Ragged) or contains_traced(items) or kwargs.get("key")
         fold = _fold_for(function, *rest, **kwargs) if args and is_traced else None
         return fold.of_items(items) if fold else function(items, *rest, **kwargs) if args else function(**kwargs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -21,8 +22,10 @@ from fusee.ir.layout import NDArray, Shape
 from fusee.tracing import context, dispatch
 from fusee.tracing.dispatch import implements
 from fusee.tracing.operands import constant, contains_traced, converted, copied, lift
-from fusee.tracing.scalars import Scalar
+from fusee.tracing.scalars import Scalar, is_number, replayed
 from fusee.tracing.tracer import Tracer, from_node, is_scalar, is_writeable
+
+MOST_PARAMETERS = 64  # of one array: more of Python's numbers are handed to the program as an array
 
 
 def placed(x: Tracer, device: Any) -> Tracer:
@@ -107,12 +110,28 @@ def _form_of(a: Any) -> Tracer:
     return empty(a.shape, a.dtype, "F" if a.flags.f_contiguous and not a.flags.c_contiguous else "C")
 
 
+def _flattened(value: Any) -> tuple[Shape, list[Any]]:
+    """The shape and the items of nested lists of Python's numbers. No items for anything else."""
+    shape: Shape = ()
+    level = [value]
+    while level and all(type(row) in (list, tuple) and len(row) == len(level[0]) for row in level):
+        shape, level = (*shape, len(level[0])), [item for row in level for item in row]
+    return shape, level if all(type(x) is not Tracer and is_number(x) for x in level) else []
+
+
+def _packed(shape: Shape, dtype: Any, *numbers: Any) -> NDArray:
+    return np.array(numbers, dtype).reshape(shape)
+
+
 def _nested(value: Any, dtype: Any) -> Tracer:
     if not (isinstance(value, (list, tuple)) and contains_traced(value)):
         is_python = isinstance(value, (list, tuple, range, int, float)) and type(value) is not Scalar
         return (
             constant(np.array(value, dtype)) if is_python else lift(value) if dtype is None else converted(value, dtype)
         )
+    outside, (shape, numbers) = context.current().outside, _flattened(value)
+    if len(numbers) > MOST_PARAMETERS and outside and not modes.current.get().exports:
+        return copied(outside.handed_in(replayed(functools.partial(_packed, shape, dtype), *numbers)))
     rows = [_nested(row, dtype) for row in value]
     if len({row.shape for row in rows}) > 1:
         raise ShapeError("setting an array element with a sequence: the rows have different shapes.")

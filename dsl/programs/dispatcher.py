@@ -17,7 +17,8 @@ from fusee.ir.errors import FuseeError, UnsupportedError
 from fusee.ir.source import package, package_of, user_line
 from fusee.programs.attempts import History
 from fusee.programs.binding import Callee, Settings
-from fusee.programs.program import Program, Run
+from fusee.programs.program import Program
+from fusee.programs.running import Run
 from fusee.programs.staging import stage
 from fusee.runtime import locks
 from fusee.values.array_base import ArrayBase

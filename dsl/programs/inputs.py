@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import operator
 import warnings
 from typing import Any, NamedTuple
 
@@ -18,20 +19,21 @@ from fusee.ir.errors import DeviceError, UnsupportedError
 from fusee.ir.graph import Node, Type
 from fusee.ir.layout import NDArray, Shape, contiguous
 from fusee.ir.source import Line, user_line
-from fusee.programs import arguments, resident
+from fusee.programs import arguments, replay, resident
 from fusee.programs.arguments import Group, device_of
 from fusee.programs.attempts import Attempt, History, Known, Moved
+from fusee.runtime.executable import Header
 from fusee.tracing.cells import Cell
 from fusee.tracing.context import Trace
-from fusee.tracing.scalars import Scalar
+from fusee.tracing.scalars import Scalar, answer, example, prologue_number
 from fusee.tracing.tracer import Tracer, argument
 from fusee.values.array_base import ArrayBase, adopt
 from fusee.values.structures import Static
 
 SMALL_TABLE = 1024  # elements: comparing them on each call costs about as much as one more argument
 _RESHAPED = "keeps changing its shape, strides or dtype. Pad it to a few fixed shapes."
-_OTHER_NUMPY = "type({0}) is not {1} or {0}.shape != {2} or {0}.strides != {3} or {0}.flags.aligned is not {4}"
-_OTHER_NUMPY += " or {0}.dtype is not {5} and {0}.dtype != {5}"
+_OTHER_NUMPY = "type({0}) is not {1} or {0}.shape != {2} or {0}.strides != {3} or {0}.flags.aligned is not {5}"
+_OTHER_NUMPY += " or {0}.dtype is not {4} and {0}.dtype != {4}"
 
 
 class _DeviceArrayType(NamedTuple):
@@ -71,6 +73,8 @@ class Inputs:
         self.sources: list[Source] = []  # a foreign array's is of what it is adopted as
         self.stand_ins: list[Any] = []
         self.scalars: dict[int, int] = {}  # the position of each of the prologue's arguments
+        self.made: dict[int, Scalar] = {}  # by position: the arrays that the prologue makes
+        self.headers: dict[int, tuple[Header, str]] = {}  # of the state's NumPy arrays, each with its guard's line
         self.groups: list[Group] = []
         self.cells: list[Cell] = []  # of each group
         self.could_know: set[Known] = set()  # the attempts that would differ from this one
@@ -127,16 +131,24 @@ class Inputs:
             return None
         if original.role is not Role.ARGUMENT:
             self.could_know.add(Known.ALL)
-        source, position = self._adopted(original), len(self.sources)
-        if not self._is_within_reach(source):
+        if not self._is_within_reach(source := self._adopted(original)):
             return None
         self._guard_type(source)
+        self._originals[id(stand_in := self._add_array(source, scalar))] = original
+        return stand_in
+
+    def handed_in(self, array: Scalar) -> Tracer:
+        dtypes.supported(answer(operator.attrgetter("dtype"), array))
+        self.made[len(self.sources)] = array
+        return self._add_array(Source(self.reads.script.fresh(), example(array), "a list of numbers", Role.ARGUMENT))
+
+    def _add_array(self, source: Source, scalar: type | None = None) -> Tracer:
+        position = len(self.sources)
         self.sources.append(source)
         group = self._shared.get(position) or self._lone_group(source, position)
         met = (n for n, each in enumerate(self.groups) if each is group) if position in self._shared else iter(())
         cell = self.cells[number] if (number := next(met, None)) is not None else self._add_input(group, source)
         self.stand_ins.append(stand_in := argument(cell, dict(group.members)[position], scalar))
-        self._originals[id(stand_in)] = original
         return stand_in
 
     def _adopted(self, source: Source) -> Source:
@@ -162,7 +174,10 @@ class Inputs:
     def _guard_type(self, source: Source) -> None:
         x, reads = source.value, self.reads
         if type(x) is np.ndarray:
-            reads.miss_if(source, _OTHER_NUMPY, np.ndarray, x.shape, x.strides, x.flags.aligned, x.dtype, why=_RESHAPED)
+            header = Header(x.shape, x.strides, x.dtype)
+            line = reads.miss_if(source, _OTHER_NUMPY, np.ndarray, *header, x.flags.aligned, why=_RESHAPED)
+            if source.role is Role.STATE and x.flags.aligned:
+                self.headers[len(self.sources)] = header, line
         else:
             is_other = "type({0}) is not {1} or ({0}._leaf_type or {2}({0})) != {3}"
             reads.miss_if(source, is_other, type(x), _type_of, _type_of(x), why=_RESHAPED)
@@ -217,12 +232,14 @@ class Inputs:
     def can_tell(self, node: Node, at_any_cost: bool) -> bool:
         if (number := self._numbers.get(node)) is None or not (at_any_cost or number in self._tables):
             return False
-        return len(self.groups[number].members) == 1 and self._members(number)[0].role is not Role.ARGUMENT
+        first, *others = self.groups[number].positions
+        return not others and (first in self.made or self.sources[first].role is not Role.ARGUMENT)
 
     def contents(self, node: Node) -> NDArray:
         group = self.groups[self._numbers[node]]
         source, memory = self.sources[group.first.position], np.zeros(group.shape, group.dtype)
-        guard_contents(self.reads, source)
+        made = self.made.get(group.first.position)
+        guard_contents(self.reads, source) if made is None else answer(contents, made)
         group.first.layout.of(memory)[...] = untraced(np.asarray, source.value)
         return memory
 
@@ -263,6 +280,13 @@ class Inputs:
             return None
         shared = untraced(arguments.shared_groups, leaves, found, attempt.device != "cpu")
         return attempt._replace(overlaps=found, shared=shared, written_copies=written)
+
+    def write_prologue(self) -> replay.Replay:
+        script, made = self.reads.script, {position: prologue_number(x) for position, x in self.made.items()}
+        replayed = replay.write(script, self.trace.prologue, {n: self.sources[p] for n, p in self.scalars.items()})
+        for position, number in made.items():
+            script.line(f"{self.sources[position].name} = {replayed.values[number]}")
+        return replayed
 
     def guard_overlaps(self) -> None:
         if watched := self.watched:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 from fusee import modes
 from fusee.frontend.state.reads import Miss
@@ -12,11 +12,11 @@ from fusee.ir.kernel.kernel import Kernel
 from fusee.ir.plan.options import Options
 from fusee.ir.plan.planner import make_plan
 from fusee.ir.plan.steps import Nest, Plan
-from fusee.programs import progress
+from fusee.programs import progress, running
 from fusee.programs.binding import Settings
 from fusee.programs.codegen import Code
 from fusee.programs.reference import Reference
-from fusee.programs.running import AnyExecutable, RunWriter
+from fusee.programs.running import AnyExecutable, Run
 from fusee.programs.staging import Staged
 from fusee.runtime import devices, locks
 from fusee.runtime.executable import CpuExecutable
@@ -24,8 +24,6 @@ from fusee.runtime.gpu_executable import GpuExecutable, gpu_of
 from fusee.runtime.machines import Loaded, Machine
 from fusee.runtime.table import Stopwatch
 from fusee.values.array_base import ArrayBase
-
-Run: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Any]  # gives the call's result, or a Miss
 
 
 class Program:
@@ -83,9 +81,7 @@ class Program:
             return self._entry(self._new_executable(stopwatch))
 
     def _entry(self, executable: AnyExecutable) -> Run:
-        script = self.staged.reads.script.continued()
-        RunWriter(script, self.staged, self.array_class, executable).write()
-        return script.function()
+        return running.entry(self.staged, self.array_class, executable)
 
     def _new_executable(self, stopwatch: Stopwatch | None) -> AnyExecutable:
         if self.is_reference:

@@ -112,10 +112,10 @@ class Rebuilder:
             raise refusal
         node, children = trees.opened(kind_of(value), value)
         children = list(children)
-        names = (self.name_of(child, label + step) for child, step in zip(children, steps(node, len(children))))
+        names = map(self.name_of, children, [label + step for step in steps(node, len(children))])
         match node:
             case TupleOf() if node.cls is tuple:
-                return self._define(tuple_of(names))
+                return self._define(tuple_of([*names]))
             case TupleOf():
                 return self._define(f"tuple.__new__({self.script.constant(node.cls)}, {tuple_of(names)})")
             case SliceOf():
@@ -132,7 +132,7 @@ class Rebuilder:
         name = self._note(value, self._define(_LITERALS.get(node.cls) or self._empty(blank)))
         match node:
             case ListOf() | DequeOf():
-                self.lines.append(f"{name} += {tuple_of(children)}")
+                self.lines.append(f"{name} += {tuple_of([*children])}")
             case DictOf():
                 for key, child in zip(node.keys, children):
                     self.lines.append(f"{name}[{self._key(key, label)}] = {child}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,11 +21,16 @@ _OPERATORS |= {operator.lt: "<", operator.le: "<=", operator.gt: ">", operator.g
 MOST_NAMED = 5  # numbers in a warning
 
 
+class Word(NamedTuple):
+    code: str  # for `struct`
+    formula: str
+
+
 class Replay(NamedTuple):
     """Names in the script."""
 
     values: list[str]  # of each of the prologue's
-    words: str  # of the tuple of launch parameters
+    words: list[Word]  # of the launch parameters
 
 
 def write(script: Script, prologue: Prologue, arguments: Mapping[int, Source]) -> Replay:
@@ -45,7 +50,7 @@ def write(script: Script, prologue: Prologue, arguments: Mapping[int, Source]) -
         names.append(_applied(script, step.function, [names[operand] for operand in step.operands]))
         if step.is_guard:
             script.line(f"if {_differs(script, names[-1], value)}: return {miss}")
-    return Replay(names, _words(script, prologue, names))
+    return Replay(names, [_word(script, names[n], prologue.values[n], dtype) for n, dtype in prologue.parameters])
 
 
 def _applied(script: Script, function: Any, operands: list[str]) -> str:
@@ -63,19 +68,20 @@ def _differs(script: Script, name: str, value: Any) -> str:
     return f"{script.call(Static, name)} != {script.constant(Static(value))}"
 
 
-def _words(script: Script, prologue: Prologue, names: list[str]) -> str:
-    """All at once, since each call of Python's costs as much as packing several."""
-    if not prologue.parameters:
-        return "()"
-    codes, operands = zip(*(_word(script, names[n], prologue.values[n], dtype) for n, dtype in prologue.parameters))
-    pack, unpack = struct.Struct("".join(codes)).pack, struct.Struct(f"{len(codes)}q").unpack
-    return script.define(script.call(unpack, script.call(pack, *operands)))
-
-
-def _word(script: Script, name: str, value: Any, dtype: DType) -> tuple[str, str]:
-    """Its code for `struct`, and what to pack."""
+def _word(script: Script, name: str, value: Any, dtype: DType) -> Word:
+    """Whatever may raise is done now, and not as it is packed."""
     if dtype == F64:
-        return "d", name
+        return Word("d", script.define(f"float({name})") if type(value) is int else name)
     if dtype == I64 and type(value) in (int, np.int64):
-        return "q", name
-    return "q", script.call(to_word, name, script.constant(dtype))
+        script.line(f"if not {-(2**63)} <= {name} < {2**63}: raise OverflowError")
+        return Word("q", name)
+    return Word("q", script.define(script.call(to_word, name, script.constant(dtype))))
+
+
+def packed(script: Script, words: Sequence[Word]) -> str:
+    """All at once, since each call of Python's costs as much as packing several."""
+    return script.call(struct.Struct("".join(word.code for word in words)).pack, *(word.formula for word in words))
+
+
+def as_ints(script: Script, words: Sequence[Word]) -> str:
+    return script.call(struct.Struct(f"{len(words)}q").unpack, packed(script, words)) if words else "()"

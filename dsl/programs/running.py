@@ -3,53 +3,75 @@
 For `x * y` on NumPy arrays, the lines are:
 
     out = empty((8,), float64)
-    if slots := start(shape, (id(x), id(y), id(out))): finish(slots)
+    if slots := start(shape, pack(id(x), id(y), id(out))): finish(slots)
     return out
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TypeAlias, assert_never
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, assert_never
 
-from fusee.frontend.state.script import Script, tuple_of
+from fusee.frontend.state.script import tuple_of
 from fusee.ir.errors import located
 from fusee.ir.layout import Layout, NDArray
 from fusee.ir.plan.steps import Place
 from fusee.ir.source import user_line
+from fusee.programs import replay
 from fusee.programs.arguments import Group
 from fusee.programs.outputs import Argument, Computed, Fixed, Output, Replayed, ViewOfGroup, ViewOfResult
 from fusee.programs.reference import Reference
+from fusee.programs.replay import Word
 from fusee.programs.staging import Staged
 from fusee.runtime import storage
 from fusee.runtime.checks import Outcome
-from fusee.runtime.executable import CpuExecutable
+from fusee.runtime.executable import UNEXPECTED, CpuExecutable, Header
 from fusee.runtime.gpu_executable import GpuExecutable
 from fusee.values.array_base import ArrayBase, wrap_numpy
 
 AnyExecutable: TypeAlias = CpuExecutable | GpuExecutable | Reference
+Run: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Any]  # gives the call's result, or a Miss
 
 
-class RunWriter:
+def entry(staged: Staged, array_class: type[ArrayBase], executable: AnyExecutable) -> Run:
+    """The state's arrays seldom change their form, and C tests that far quicker. Python looks only if C objects."""
+    careful = functools.cache(lambda: _Writer(staged, array_class, executable, {}).function(None))
+    plain = {n: g.first.position for n, g in enumerate(staged.groups) if not (g.copy or g.is_written or g.members[1:])}
+    left_to_c = {number: staged.headers[position] for number, position in plain.items() if position in staged.headers}
+    if not (left_to_c and isinstance(executable, CpuExecutable)):
+        return careful()
+    return _Writer(staged, array_class, executable, left_to_c).function(careful)
+
+
+class _Writer:
     """Adds the lines to a script that has read the leaves and passed the guards."""
 
-    def __init__(self, script: Script, staged: Staged, array_class: type[ArrayBase], executable: AnyExecutable) -> None:
-        self.script, self.staged, self.array_class, self.executable = script, staged, array_class, executable
+    def __init__(
+        self,
+        staged: Staged,
+        array_class: type[ArrayBase],
+        executable: AnyExecutable,
+        left_to_c: Mapping[int, tuple[Header, str]],
+    ) -> None:
+        self.script = staged.reads.script.continued(without={line for _, line in left_to_c.values()})
+        self.staged, self.array_class, self.executable = staged, array_class, executable
+        self.expected = {number: header for number, (header, _) in left_to_c.items()}
         self.leaves = [leaf.name for leaf in staged.leaves]
         self.ours = {position for position, leaf in enumerate(staged.leaves) if leaf.is_ours}
         self.donated = {position for position, leaf in enumerate(staged.leaves) if leaf.is_donated}
         self.on_gpu = isinstance(executable, GpuExecutable)
         self.gives_numpy = not self.on_gpu and not any(leaf.is_ours and leaf.is_argument for leaf in staged.leaves)
-        self.values, self.parameters = staged.replay
+        self.values, self.words = staged.replay
         self.results: list[str] = []
 
-    def write(self) -> None:
+    def function(self, careful: Callable[[], Run] | None) -> Run:
         script, groups = self.script, self.staged.groups
         for group in groups:
             self._check_writeable(group)
         firsts = [self.leaves[group.first.position] for group in groups]
         inputs = [script.define(script.call(g.copy, x)) if g.copy else x for x, g in zip(firsts, groups)]
-        self.results = self._execute(inputs)
+        self.results = self._execute(inputs, careful)
         for first, copy, group in zip(firsts, inputs, groups):
             if group.copy and group.is_written:
                 script.line(f"{first}[...] = {copy}")
@@ -59,6 +81,7 @@ class RunWriter:
             script.line(f"{self.leaves[position]}._memory.is_donated = True")
         for line in self.staged.ending:
             script.line(line)
+        return script.function()
 
     def _check_writeable(self, group: Group) -> None:
         """A read-only view may share memory with a written array."""
@@ -74,27 +97,28 @@ class RunWriter:
         """Whether the program is given a fusee.Array for it."""
         return group.is_resident if group.copy else group.first.position in self.ours
 
-    def _execute(self, inputs: Sequence[str]) -> list[str]:
+    def _execute(self, inputs: Sequence[str], careful: Callable[[], Run] | None) -> list[str]:
         """Gives the memory of each of the graph's outputs."""
         script, executable, count = self.script, self.executable, len(self.staged.graph.outputs)
         match executable:
             case CpuExecutable():
                 arrays = self._on_host(inputs)
                 fresh = [script.define(script.call(allocate)) for allocate in executable.allocators]
-                words = [f"id({name})" for name in (*arrays, *fresh)]
-                if self.staged.prologue.parameters:
-                    words.append(f"*{self.parameters}")
-                start = script.call(executable.start, script.constant(executable.shape), tuple_of(words))
-                script.line(f"if slots := {start}: {script.call(executable.finish, 'slots')}")
+                words = replay.packed(script, [*(Word("P", f"id({name})") for name in (*arrays, *fresh)), *self.words])
+                start = script.call(executable.start, script.constant(executable.shape(self.expected)), words)
+                script.line(f"if slots := {start}:")
+                if careful:
+                    script.line(f"    if slots == {UNEXPECTED}: return {script.call(careful)}(args, kwargs)")
+                script.line(f"    {script.call(executable.finish, 'slots')}")
                 return fresh[:count]
             case GpuExecutable():
                 spans = [self._span(x, group) for x, group in zip(inputs, self.staged.groups)]
                 memories, addresses = tuple_of(span[0] for span in spans), tuple_of(span[1] for span in spans)
-                script.line(f"results, outcome = {script.call(executable.run, memories, addresses, self.parameters)}")
+                run = script.call(executable.run, memories, addresses, replay.as_ints(script, self.words))
+                script.line(f"results, outcome = {run}")
             case Reference():
-                script.line(
-                    f"results = {script.call(executable.run, tuple_of(self._on_host(inputs)), self.parameters)}"
-                )
+                run = script.call(executable.run, tuple_of(self._on_host(inputs)), replay.as_ints(script, self.words))
+                script.line(f"results = {run}")
             case _:
                 assert_never(executable)
         return [f"results[{number}]" for number in range(count)]

@@ -29,6 +29,7 @@ from fusee.programs.binding import Binder, Settings
 from fusee.programs.inputs import Inputs
 from fusee.programs.outputs import Output, OutputFinder
 from fusee.programs.rebuilding import Rebuilder
+from fusee.runtime.executable import Header
 from fusee.tracing import context
 from fusee.tracing.context import Trace
 from fusee.tracing.prologue import Prologue
@@ -56,6 +57,7 @@ class Staged:
     device: str
     reads: Reads
     leaves: list[Leaf]
+    headers: dict[int, tuple[Header, str]]  # see `Inputs`
     groups: list[Group]
     prologue: Prologue
     scalars: dict[int, int]  # the position of each of the prologue's arguments
@@ -146,18 +148,17 @@ class _Stager:
         outputs = OutputFinder(trace, inputs.groups, inputs.cells, inputs.stand_ins, donated).outputs(rebuilder.leaves)
         if corrected := inputs.corrected():
             return corrected
+        replayed = inputs.write_prologue()
         inputs.guard_overlaps()
         _guard_errstate(self.reads.script)
-        numbers = {number: inputs.sources[position] for number, position in inputs.scalars.items()}
-        replayed = replay.write(self.reads.script, trace.prologue, numbers)
         self.reads.finish()
         leaves = [
             Leaf(x.name, x.label, type(x.value) is inputs.array_class, x.role is Role.ARGUMENT, position in donated)
             for position, x in enumerate(inputs.sources)
         ]
         return Staged(
-            trace.graph, trace.device, self.reads, leaves, inputs.groups, trace.prologue, inputs.scalars, replayed,
-            outputs, rebuilder.labels, rebuilder.lines, list(map(_described, changes)),
+            trace.graph, trace.device, self.reads, leaves, inputs.headers, inputs.groups, trace.prologue,
+            inputs.scalars, replayed, outputs, rebuilder.labels, rebuilder.lines, list(map(_described, changes)),
             current_reader().decisions, error,
         )  # fmt: skip
 

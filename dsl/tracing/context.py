@@ -70,6 +70,9 @@ class Outside(Protocol):
 
     def is_writeable(self, cell: Any) -> bool: ...
 
+    def handed_in(self, array: Any) -> Any:
+        """The stand-in for an array that the prologue makes."""
+
 
 class Trace:
     """The trace of one jitted call or, with a `parent`, of a region inside it."""

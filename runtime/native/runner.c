@@ -76,14 +76,38 @@ int64_t fz_run(const int64_t *table, int64_t *slots) {
     }
 }
 
+typedef struct { /* a NumPy array from the last word of Python's header on, by NumPy's stable ABI */
+    int64_t type, data;
+    int ndim;
+    const int64_t *shape, *strides;
+    int64_t base, dtype;
+    int flags;
+} ndarray;
+
+#define IS_ALIGNED 0x100
+
 typedef struct { /* what `CpuExecutable` knows about every call */
     const int64_t *table;
     int64_t head, words, record; /* the numbers of slots before the caller's, of the caller's, and in the error record */
+    int64_t ndarray, type_offset, count; /* then for that many arrays: their word, dtype, ndim, shape and strides */
+    int64_t expected[];
 } call_shape;
 
-/* Makes a call's slots and runs it. It gives 0 if that is all, and -1 if there is no memory. If Python has a step to run
- * or a failure to raise, it gives the slots, to be freed with `fz_end`. */
+static int are_as_expected(const call_shape *shape, const int64_t *words) {
+    const int64_t *at = shape->expected;
+    for (int64_t n = 0; n < shape->count; n++, at += 3 + 2 * at[2]) {
+        const ndarray *x = (const ndarray *)(words[at[0]] + shape->type_offset);
+        if (x->type != shape->ndarray || x->dtype != at[1] || x->ndim != at[2] || !(x->flags & IS_ALIGNED)) return 0;
+        for (int axis = 0; axis < x->ndim; axis++)
+            if (x->shape[axis] != at[3 + axis] || x->strides[axis] != at[3 + x->ndim + axis]) return 0;
+    }
+    return 1;
+}
+
+/* Makes a call's slots and runs it. It gives 0 if that is all, -1 if there is no memory, and -2 if an array isn't as
+ * expected. If Python has a step to run or a failure to raise, it gives the slots, to be freed with `fz_end`. */
 int64_t fz_start(const call_shape *shape, const int64_t *words) {
+    if (!are_as_expected(shape, words)) return -2;
     int64_t *slots = calloc(shape->head + shape->words + shape->record, sizeof(int64_t));
     if (!slots) return -1;
     int64_t *errors = slots + shape->head + shape->words;

@@ -15,7 +15,7 @@ import weakref
 import numpy as np
 import pytest
 import scipy.linalg
-from oracle import Box, Stories, assert_same, check_story, ramp
+from oracle import Box, Stories, assert_same, check_calls, check_story, ramp
 
 import fusee
 
@@ -407,6 +407,19 @@ def a_reshaped_copy_of_an_irregular_view_is_a_copy(jit):
     yield f(base[::4]), base.astype(float)
 
 
+@story()
+def an_array_changes_its_form(jit):
+    box = Box(table=ramp(2, 3))
+    f = jit(lambda: (box.table * 2, box.table.sum(0)))
+    yield f()
+    box.table.shape = (3, 2)
+    yield f()
+    unaligned = np.zeros(49, np.uint8)[1:].view(np.float64).reshape(3, 2)
+    tagged = ramp(3, 2).view(np.dtype(np.float64, metadata={"unit": "m"}))
+    for box.table in (ramp(2, 3).T, ramp(3, 2, dtype=np.int64), ramp(3, 2, 1), unaligned, np.float64(2), tagged) * 2:
+        yield f()
+
+
 @pytest.mark.parametrize(("story", "most_compiles"), story)
 def test_a_story_goes_as_in_python(story, most_compiles, backend):
     check_story(story, backend, most_compiles)
@@ -536,3 +549,16 @@ def test_state_on_a_gpu_is_live_and_moves_the_call_there(cupy):
         assert f(X).device == "cuda:0"
         assert_same(ours, X + n)
     assert_same(fusee.jit(lambda x: x + ours, device="cpu")(X), 2 * X + 2)
+
+
+@pytest.mark.parametrize("count", [100, 1000])
+def test_many_numbers_are_not_many_parameters(count, jit):
+    def f(x, values):
+        for value in values:
+            x = x / 2 + value
+        return x * sum(values), np.array([[v, -v] for v in values]), np.unique(np.array(values) % 2)
+
+    compiled = jit(f)
+    for values in [[float(n) for n in range(count)], [n + 0.5 for n in range(count)]]:
+        check_calls(lambda: (f, [(ramp(3), values)]), lambda _: compiled)  # noqa: B023
+    assert compiled.lower(ramp(3), values).ir.count("parameter") == 1

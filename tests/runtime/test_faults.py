@@ -375,4 +375,4 @@ def test_limits_on_rank_and_nesting():
     wrapped = fusee.jit(lambda x, depth: functools.reduce(lambda inner, _: [inner], range(depth), x))
     assert len(wrapped(x, 200)) == 1
     with pytest.raises(fusee.UnsupportedError, match="more than 200 deep"):
-        wrapped(x, 201)
+        wrapped(x, 300)

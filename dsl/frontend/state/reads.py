@@ -82,11 +82,13 @@ class Reads:
         """Of a call with the values of those names."""
         return self.step(function, f"{{}}({', '.join(args)})", value, "()")._replace(role=Role.STATE)
 
-    def miss_if(self, source: Source, condition: str, *constants: Any, why: str = STATIC) -> None:
-        """`condition` calls the source {0}, and the constants {1} and so on."""
-        if not self.is_frozen(source):
-            test = condition.format(source.name, *map(self.script.constant, constants))
-            self.script.line(f"if {test}: return {self.script.constant(Miss(f'{source.title} {why}'))}")
+    def miss_if(self, source: Source, condition: str, *constants: Any, why: str = STATIC) -> str:
+        """Adds a line, and gives it. `condition` calls the source {0}, and the constants {1} and so on."""
+        if self.is_frozen(source):
+            return ""
+        test = condition.format(source.name, *map(self.script.constant, constants))
+        self.script.line(line := f"if {test}: return {self.script.constant(Miss(f'{source.title} {why}'))}")
+        return line
 
     def guard_type(self, source: Source) -> None:
         if not source.is_fixed:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 
@@ -44,10 +44,10 @@ class Script:
         self.lines[1:] = ["    try:", *(f"    {line}" for line in self.lines[1:])]
         self.line(f"except Exception: return {self.constant(result)}")
 
-    def continued(self) -> Script:
+    def continued(self, without: Container[str] = ()) -> Script:
         """A copy, to which lines can be added."""
         new = copy.copy(self)
-        new.lines, new._values = list(self.lines), dict(self._values)
+        new.lines, new._values = [line for line in self.lines if line.strip() not in without], dict(self._values)
         return new
 
     def function(self) -> Callable[..., Any]:
@@ -56,4 +56,4 @@ class Script:
 
 
 def tuple_of(items: Iterable[str]) -> str:
-    return f"({''.join(f'{item}, ' for item in items)})"
+    return f"({''.join(map('{}, '.format, items))})"
