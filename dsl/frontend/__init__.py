@@ -5,7 +5,7 @@ Python would if it can, and otherwise traces it as a branch or a loop. Importing
 """
 
 from fusee.frontend import branches, calls, folds, generators, loops, messages, numbers, questions, raising, stores
-from fusee.frontend.state import callables
+from fusee.frontend.state import callables, holders
 
 __all__ = ["branches", "callables", "calls", "folds", "generators", "loops", "messages", "numbers", "questions"]
-__all__ += ["raising", "stores"]
+__all__ += ["holders", "raising", "stores"]

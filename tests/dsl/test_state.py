@@ -1,13 +1,16 @@
 """Whatever a function reads or writes outside itself is live, and only what it reads is guarded."""
 
 import collections
+import configparser
 import contextlib
+import contextvars
 import dataclasses
 import enum
 import functools
 import gc
 import io
 import linecache
+import queue
 import threading
 import types
 import weakref
@@ -35,6 +38,23 @@ def an_outer_array_is_updated(jit):
 
     for _ in range(3):
         yield cool(X), heat, total
+
+
+@story(3)
+def the_standard_library_holds_state(jit):
+    local, variable, settings = threading.local(), contextvars.ContextVar("v", default=1.0), configparser.ConfigParser()
+    rates = {"a": 1.0}
+    values = rates.values()
+
+    @jit
+    def f(x):
+        local.calls += 1.0
+        variable.set(variable.get() * 2)
+        return x * local.calls + variable.get() + sum(values) + settings.getfloat("DEFAULT", "shift")
+
+    for k in range(3):
+        local.calls, rates["a"], settings["DEFAULT"]["shift"] = 10.0 * k, 0.5 * k, str(k)
+        yield f(X), local.calls, variable.get()
 
 
 @story(2)
@@ -498,6 +518,8 @@ def rebinds_in_a_body(box):
     ("function", "argument", "message"),
     [
         (lambda items: next(items), iter([1, 2]), "iterator from outside"),
+        (lambda items: items.get(), queue.Queue(), "a queue or an iterator from outside"),
+        (lambda file: file.read(1), io.BufferedReader(io.BytesIO(b"ab")), "is a file"),
         (lambda x: zip([x + 1], [x]), X, "zip that a compiled program can't make"),
         (lambda x: {"a": x + 1}.values(), X, "dict_values that a compiled program can't make"),
         (lambda x: (v for v in [x]), X, "generator that a compiled program can't make"),

@@ -5,10 +5,11 @@ from __future__ import annotations
 import collections
 import functools
 import io
+import queue
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import CellType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NoReturn, Protocol
 
 from fusee.frontend import unread
@@ -142,8 +143,8 @@ class Mirrors:
         if is_data(value):
             return self._snapshot(source)
         self.reads.guard_value(source)
-        if issubclass(kind, Iterator) and not issubclass(kind, io.IOBase):
-            return self.add(source, _SealedIterator(source.title))
+        if _is_stream(value):
+            return self.add(source, _SealedStream(source.title))
         self.opaque.append(source)
         return value
 
@@ -279,33 +280,28 @@ def _module_of(thing: Any) -> Any:
     return thing.__name__ if type(thing) is ModuleType else thing.__module__ if isinstance(thing, type) else "fusee"
 
 
-class _SealedIterator:
+def _is_stream(value: Any) -> bool:
+    """Whether reading it uses it up."""
+    if isinstance(value, io.IOBase):
+        return isinstance(getattr(value, "buffer", value), io.BufferedReader)
+    return issubclass(type(value), (Iterator, queue.Queue, queue.SimpleQueue))
+
+
+class _SealedStream:
     def __init__(self, title: str) -> None:
         self._title = title
 
-    def __iter__(self) -> _SealedIterator:
+    def __iter__(self) -> _SealedStream:
         return self
 
-    def __next__(self, *_: Any) -> NoReturn:
+    def __next__(self, *_: Any, **__: Any) -> NoReturn:
         raise UnsupportedError(
-            f"{self._title} is an iterator from outside the function, which a compiled program can't advance. "
-            "Take its items first, and pass those."
+            f"{self._title} is a file, a queue or an iterator from outside the function, which a compiled program "
+            "can't advance. Take its items first, and pass those."
         )
 
-    send = throw = close = __next__
-
-
-@mirrors_of(slice)
-def _slice(mirrors: Mirrors, source: Source) -> Any:
-    mirrors.reads.guard_type(source)
-    bounds = (mirrors.reads.attribute(source, name, can_change=False) for name in ("start", "stop", "step"))
-    return slice(*(mirrors.imported(bound, opens=True) for bound in bounds))
-
-
-@mirrors_of(MappingProxyType)
-def _mapping_proxy(mirrors: Mirrors, source: Source) -> Any:
-    mirrors.reads.guard_type(source)
-    return mirrors.add(source, MappingProxyType(mirrors.imported(mirrors.reads.call(dict, source), opens=True)))
+    def __getattr__(self, name: str) -> Any:
+        return object.__getattribute__(self, name) if name.startswith("_") else self.__next__
 
 
 def active() -> Mirrors | None:

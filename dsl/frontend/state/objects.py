@@ -7,7 +7,7 @@ import collections
 import ctypes
 import dataclasses
 import enum
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, SimpleNamespace, WrapperDescriptorType
 from typing import Any
 
@@ -21,7 +21,7 @@ from fusee.values.structures import ObjectOf
 # The classes in C whose contents a mirror can hold, each with the part that does.
 _BASES: dict[type, type[Part] | None] = {object: None, SimpleNamespace: None, set: Members, dict: Items}
 _BASES |= {collections.OrderedDict: Items, collections.defaultdict: Items, list: Elements, collections.deque: Elements}
-_HOLDERS = (SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList, collections.ChainMap)
+_HOLDERS = (SimpleNamespace, argparse.Namespace, Mapping, collections.UserList)
 
 
 def _base_in_c(cls: type) -> type:
