@@ -73,6 +73,25 @@ def test_loops_branches_constants_scalars_and_written_arguments(tmp_path):
     assert built(*state.values(), 0.5, np.array(3), 128, *results) == "argument small is out of bounds for int8"
 
 
+def test_pythons_own_statements(tmp_path):
+    def f(x, limit):
+        total, taken = 0.0, 0
+        for value in x:
+            if value < 0:
+                raise ValueError("negative")
+            while value > 1:
+                value /= 2
+            if total + value > limit:
+                break
+            total, taken = total + value, taken + 1
+        return total, taken
+
+    x = np.arange(1.0, 200)
+    built = Built(tmp_path, f, x, 5.0)
+    built.check(f, x, 30.0, rtol=0)
+    assert built(x - 9, 5.0, np.empty(()), np.empty((), int)) == "negative"
+
+
 def test_float_arithmetic_on_scalar_arguments(tmp_path):
     def f(x, rate, SIZE_MAX, dx):
         return x * -rate + (0.5 * rate - abs(rate)) / SIZE_MAX + math.sqrt(rate) ** 3 * x + x / (rate * dx**2)
