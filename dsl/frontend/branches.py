@@ -13,7 +13,8 @@ import numpy as np
 from fusee.control.branching import add_branch, new_arm
 from fusee.frontend import aliases, raising, reaching
 from fusee.frontend.conversion import hook
-from fusee.frontend.joins import ANYTHING, EXPRESSION, Conflict, Join, Kind
+from fusee.frontend.joins import ANYTHING, EXPRESSION, Conflict, Join
+from fusee.frontend.kinds import Kind
 from fusee.frontend.reader import current_reader
 from fusee.frontend.slots import DROPPED, UNSET, Maybe, Missing, Slot, Variable, variables_of
 from fusee.frontend.syntax.nodes import EXIT, FUNCTION, RESULT
@@ -21,9 +22,10 @@ from fusee.functions.checks import check
 from fusee.ir.dtypes import BOOL
 from fusee.ir.errors import UnsupportedError
 from fusee.ir.source import user_line
+from fusee.tracing import dispatch
 from fusee.tracing.context import Trace
-from fusee.tracing.operands import converted
-from fusee.tracing.tracer import Tracer, known_value, node_of, weak
+from fusee.tracing.operands import contains_traced, converted
+from fusee.tracing.tracer import Case, Tracer, by_case, cases_of, known_value, node_of, weak
 
 Truth = bool | Tracer
 
@@ -104,6 +106,8 @@ def _contains(item: Any, container: Any) -> Any:
     if type(container) is Tracer:
         return truth(np.any(container == item))
     is_keyed = issubclass(type(container), dict)
+    if type(container) in (tuple, list) and contains_traced([item, reaching.used(container)]):
+        return functools.reduce(lambda found, x: either(found, lambda: truth(compare(x, "Eq", item))), container, False)
     if type(item) is not Tracer or item.ndim or known_value(item) is not None:
         return item in reaching.with_key(container, item) if is_keyed else item in reaching.used(container)
     if type(container) is range:
@@ -125,9 +129,28 @@ COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 @hook
+def compare(left: Any, name: str, right: Any) -> Any:
+    is_of_sequences = type(left) is type(right) and type(left) in (tuple, list) and name[:2] not in ("Is", "In")
+    if is_of_sequences and name != "NotIn" and contains_traced([left, right]):
+        return _compare_sequences(left, name, right)
+    return COMPARISONS[name](left, right)
+
+
+def _compare_sequences(left: Any, name: str, right: Any) -> Any:
+    """The first items that differ decide."""
+    if not (left and right) or (name in ("Eq", "NotEq") and len(left) != len(right)):
+        return COMPARISONS[name](len(left), len(right))
+    return choose(
+        left[0] is right[0] or truth(compare(left[0], "Eq", right[0])),
+        lambda: _compare_sequences(left[1:], name, right[1:]),
+        lambda: name == "NotEq" if name in ("Eq", "NotEq") else compare(left[0], name, right[0]),
+    )
+
+
+@hook
 def chain(left: Any, names: Sequence[str], *others: Callable[[], Any]) -> Any:
     right = others[0]()
-    result = COMPARISONS[names[0]](left, right)
+    result = compare(left, names[0], right)
     return both(result, lambda: chain(right, names[1:], *others[1:])) if names[1:] else result
 
 
@@ -138,6 +161,22 @@ def choose(test: Truth, if_true: Callable[[], Any], if_false: Callable[[], Any])
     result = Variable(EXPRESSION, CellType(UNSET))
     run_branch(test, lambda: result.set(if_true()), lambda: result.set(if_false()), [result], [])
     return result.get()
+
+
+@dispatch.implements(by_case)
+def _by_case(function: Callable[..., Any], *operands: Any) -> Any:
+    def among(mixed: Tracer, first: Case, *others: Case) -> Any:
+        if others:
+            return choose(first.holds, lambda: among(mixed, first), lambda: among(mixed, *others))
+        try:
+            return _by_case(function, *(first.value if x is mixed else x for x in operands))
+        except (TypeError, OverflowError) as error:  # for this type, whatever the data
+            raise error if isinstance(error, raising.REFUSALS) else raising.raised(error) from None
+
+    for operand in operands:
+        if cases := cases_of(operand):
+            return among(operand, *cases)
+    return function(*operands)
 
 
 @hook

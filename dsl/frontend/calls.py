@@ -116,9 +116,14 @@ def callee(function: Any, is_in_message: bool = False) -> Any:
     function = mirrors.known(proxies.real_of(function))
     if twin := _twin_of(function, mirrors):
         return twin
-    is_plain = type(function) in (BuiltinMethodType, FunctionType) or issubclass(type(function), type)
-    if is_plain and (replacement := REPLACEMENTS.get(function)):
+    if _is_plain(function) and (replacement := REPLACEMENTS.get(function)):
         return replacement
+    return as_it_is(function, is_in_message)
+
+
+def as_it_is(function: Any, is_in_message: bool = False) -> Any:
+    """For one that has no twin, or whose replacement isn't needed."""
+    is_plain = _is_plain(function)
     if (proxy := proxies.proxy_of(function)) is not function:
         return proxy
     if is_plain and (function in (str, repr, format) or getattr(function, "__qualname__", "") == "str.format"):
@@ -130,10 +135,15 @@ def callee(function: Any, is_in_message: bool = False) -> Any:
     return _guarded(proxy, current_reader())
 
 
+def _is_plain(function: Any) -> bool:
+    return type(function) in (BuiltinMethodType, FunctionType) or issubclass(type(function), type)
+
+
 def _twin_of(function: Any, mirrors: Mirrors) -> Any:
     kind = type(function)
     if kind is FunctionType:
-        twin = _in_library(function) if function.__globals__ is vars(library) else mirrors.known(function)
+        is_ours = function.__globals__ is vars(library) and not is_rewritten(function.__code__)
+        twin = _in_library(function) if is_ours else mirrors.known(function)
         if not is_rewritten(twin.__code__):
             return None
         return (lambda *args, **kwargs: made(twin(*args, **kwargs))) if inspect.isgeneratorfunction(twin) else twin

@@ -16,16 +16,14 @@ from fusee.frontend.joins import (
     ANYTHING,
     Conflict,
     Join,
-    Kind,
     Parts,
-    Sort,
     common_kind,
     is_same,
-    kind_of,
     lined_up,
     note_copied,
     parts_of,
 )
+from fusee.frontend.kinds import Kind, Sort, holder_of, kind_of
 from fusee.frontend.reader import current_reader
 from fusee.frontend.slots import DROPPED, UNSET, Slot
 from fusee.frontend.syntax.nodes import EXIT, NOTHING
@@ -131,7 +129,7 @@ class CompiledLoop:
             contents,
         )
         self._link(carries, finals, lasts, settled, is_sure)
-        self._set(carries, finals)
+        self._set(carries, [self.flags.get(each, x) if is_sure else x for each, x in zip(carries, finals)])
         for slot, parts in self.starts.items():
             note_copied(slot.label, [] if is_sure or slot.get() is self.before[slot] else parts.containers, slot.get())
         remaining = iter(lasts)
@@ -195,6 +193,7 @@ class CompiledLoop:
         new = self._new_values(
             carries, values, {slot: x for slot, x in ends.items() if slot not in variables.last}, given
         )
+        self.flags = {each: x for each, x in zip(carries, new) if type(x) is bool and self._is_of_case(each)}
         self.cycles = swaps.cycles_of(values, new)
         is_written = [cell_of(x).node is not first for x, first in zip(values, firsts)]
         swapped = {number for cycle in self.cycles for number in cycle}
@@ -212,6 +211,9 @@ class CompiledLoop:
         outputs = [self._output(each, old, value) for each, old, value in zip(carries, state[2], new)]
         lasts = [from_node(node) for join in self.lasts.values() for node in join.nodes(1)]
         return (lift(goes_on is None or goes_on), weak(lift(state[1]) + 1), outputs), lasts
+
+    def _is_of_case(self, carry: _Carry) -> bool:
+        return carry.position >= self.starts[carry.slot].own_count
 
     def _run_trip(self, number: Tracer) -> Any:
         try:
@@ -250,15 +252,16 @@ class CompiledLoop:
                 self.was_fixed.add(key)
                 self.lessons.fixed.add((each.slot.label, each.position))
                 del self.carries[key]
-        if self.carries != before[0] or [x.structure for x in self.starts.values()] != [
-            x.structure for x in before[1].values()
-        ]:
+        if self.carries != before[0] or _forms(self.starts) != _forms(before[1]):
             raise _Again
         return [new[each.slot, each.position] for each in carries]
 
     def _moved(self, slot: Slot, start: Parts, end: Parts) -> Iterator[tuple[tuple[Slot, int], Any]]:
         for position, (first, last) in enumerate(zip(start.leaves, end.leaves)):
-            if (slot, position) in self.carries:
+            carry = self.carries.get((slot, position))
+            if start.is_mixed(position) and (kind := holder_of([first, last])) != (carry and carry.kind):
+                self._move(slot, position, kind)
+            elif carry:
                 yield (slot, position), last
             elif (
                 first is None
@@ -270,6 +273,9 @@ class CompiledLoop:
 
     def _output(self, carry: _Carry, old: Tracer, value: Any) -> Tracer:
         """The tracer of loops gives a Python number the type that the body does."""
+        if self.starts[carry.slot].is_mixed(carry.position):
+            common_kind(carry.slot.label, carry.kind, carry.kind if value is None else kind_of(value))
+            return carry.kind.stand_in(carry.kind.node(value))
         before = kind_of(old)._replace(sort=carry.kind.sort) if old.dtype == bool else kind_of(old)
         try:
             kind = before if value is None else common_kind(carry.slot.label, before, kind_of(value))
@@ -294,3 +300,7 @@ class CompiledLoop:
             each.sources |= found
         if is_news:
             raise _Again
+
+
+def _forms(starts: dict[Slot, Parts]) -> list[object]:
+    return [(parts.structure, parts.cases) for parts in starts.values()]

@@ -18,7 +18,7 @@ import numpy as np
 
 from fusee import modes
 from fusee.frontend import stores
-from fusee.frontend.joins import Kind, Sort, kind_of
+from fusee.frontend.kinds import Kind, Sort, kind_of
 from fusee.frontend.messages import Template
 from fusee.frontend.reader import current_reader, made, side_effect
 from fusee.frontend.state.mirrors import Mirrors

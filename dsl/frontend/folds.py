@@ -13,7 +13,7 @@ import numpy as np
 from fusee.frontend import branches, calls, iterables, proxies
 from fusee.frontend.carries import Variables
 from fusee.frontend.conversion import hook
-from fusee.frontend.joins import common_kind, kind_of
+from fusee.frontend.kinds import cases_by_kind, kind_of, need_cases, promoted
 from fusee.frontend.loops import Loop
 from fusee.frontend.reader import current_reader, made, reader
 from fusee.frontend.slots import UNSET, Maybe, Variable
@@ -101,9 +101,9 @@ class _Extreme(Fold):
 
     def _better(self, best: tuple[Any, ...], new: tuple[Any, ...]) -> Any:
         pair = best[0], new[0]
-        if not self.key and Tracer in map(type, pair) and all(map(_is_real_number, pair)):
+        if not self.key and Tracer in map(type, pair) and all(map(_is_real_number, pair)) and _are_alike(*pair):
             return (_extreme_of(self.function, *pair),)
-        is_better = _precedes(new[-1], best[-1]) if self.function is min else _precedes(best[-1], new[-1])
+        is_better = branches.truth(branches.compare(new[-1], "Lt" if self.function is min else "Gt", best[-1]))
         return branches.choose(is_better, lambda: new, lambda: best)
 
     def result(self, total: Any) -> Any:
@@ -119,19 +119,17 @@ def _is_real_number(x: Any) -> bool:
     return (not x.ndim if type(x) is Tracer else is_number(x)) and kind_of(x).dtype.kind != "c"
 
 
+def _are_alike(a: Any, b: Any) -> bool:
+    return not need_cases(cases_by_kind(a) | cases_by_kind(b))
+
+
 def _extreme_of(function: Any, first: Any, second: Any) -> Tracer:
     """With no branch, and for ints in the form whose range can be proved."""
-    kind = common_kind(function.__name__, kind_of(first), kind_of(second))
+    kind = promoted(kind_of(first), kind_of(second))
     a, b = (converted(x, kind.dtype) for x in (first, second))
     if kind.dtype.kind in "iu":
         return kind.stand_in(node_of(np.minimum(a, b) if function is min else np.maximum(a, b)))
     return kind.stand_in(node_of(np.where(b < a if function is min else a < b, b, a)))
-
-
-def _precedes(a: Any, b: Any) -> Any:
-    if not (type(a) is type(b) is tuple and a and b and contains_traced([a, b])):
-        return branches.truth(a < b)
-    return branches.choose(branches.truth(a[0] == b[0]), lambda: _precedes(a[1:], b[1:]), lambda: _precedes(a[0], b[0]))
 
 
 class _Rows(Fold):

@@ -19,9 +19,10 @@ from fusee.functions.ragged import Ragged
 from fusee.tracing.methods import Flat
 from fusee.tracing.operands import lift
 from fusee.tracing.scalars import Scalar, replayed
-from fusee.tracing.tracer import Tracer, known_value, weak
+from fusee.tracing.tracer import Tracer, integer_case, known_value, weak
 
 LONG_LIST = 64  # numbers: a longer list or tuple is gone over like an array
+NO_END = 2**62
 
 
 def plus(a: Any, b: Any, sign: int = 1) -> Any:
@@ -45,6 +46,10 @@ class Items:
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.item, range(self.count))
+
+    @property
+    def is_endless(self) -> bool:
+        return self.stop is NO_END
 
 
 class Grid:
@@ -89,6 +94,7 @@ def items_of(thing: Any, however_short: bool = False) -> Items | None:
 
 
 def _bound(x: Any) -> Any:
+    x = integer_case(x, TypeError("'float' object cannot be interpreted as an integer"))
     if type(x) is Scalar:
         return x if x.__class__ is int else replayed(operator.index, x)
     if type(x) is not Tracer or x.ndim or x.dtype.kind not in "iub":
@@ -114,6 +120,11 @@ def _range(*bounds: Any) -> Items:
     is_forward = type(step) is int and step > 0
     count = (stop - start + step - 1) // step if is_forward else -((start - stop) // step)
     return Items(0, count, lambda n: plus(start, weak(np.multiply(n, step)) if type(n) is Tracer else n * step))
+
+
+def _count(start: Any = 0, step: Any = 1) -> Items | None:
+    is_of_ints = isinstance(start, int) and isinstance(step, int)
+    return Items(0, NO_END, lambda n: start + n * step) if is_of_ints else None
 
 
 def _enumerate(iterable: Any, start: Any = 0) -> Items | None:
@@ -161,6 +172,11 @@ def _product(*iterables: Any, repeat: int = 1) -> Grid:
 
 _DESCRIPTIONS: dict[Any, Callable[..., Any]] = {range: _range, enumerate: _enumerate, zip: _zip, reversed: _reversed}
 _DESCRIPTIONS |= {np.ndindex: _ndindex, np.ndenumerate: _ndenumerate, itertools.product: _product}
+_DESCRIPTIONS |= {itertools.count: _count}
+
+
+def _listed(items: Items | Grid) -> Any:
+    return made(iter(items) if type(items) is Items and items.is_endless else list(items))
 
 
 @hook
@@ -178,7 +194,7 @@ def describing(function: Any, is_lent: bool = False) -> Callable[..., Any]:
             return found
         if getattr(function, "takes_items", False):
             return function(*args)
-        plain = [made(list(x)) if type(x) in (Items, Grid) else x for x in args]
+        plain = [_listed(x) if type(x) in (Items, Grid) else x for x in args]
         return (calls.callee(function)(*plain, **kwargs)) if passes_items else calls.call(function, *plain, **kwargs)()
 
     return call

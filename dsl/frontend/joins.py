@@ -2,32 +2,25 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fusee.frontend.kinds import OPEN, Kind, cases_by_kind, from_cases, holder_of, kind_of, need_cases, promoted
 from fusee.frontend.reaching import used
 from fusee.frontend.reader import current_reader
 from fusee.frontend.slots import UNSET, Maybe, Missing
 from fusee.frontend.syntax.nodes import RESULT
-from fusee.functions.ragged import Ragged
-from fusee.ir import dtypes, ops
-from fusee.ir.dtypes import DType
 from fusee.ir.errors import UnsupportedError
-from fusee.ir.graph import Node, Type
-from fusee.ir.layout import Shape
-from fusee.tracing import context
+from fusee.ir.graph import Node
 from fusee.tracing.context import Trace
-from fusee.tracing.operands import converted
-from fusee.tracing.scalars import Scalar, example
-from fusee.tracing.tracer import Tracer, cells_of, from_node, is_python_number, is_scalar, node_of, weak
+from fusee.tracing.scalars import Scalar
+from fusee.tracing.tracer import Case, Tracer, cases_of, cells_of
 from fusee.values import trees
 from fusee.values.structures import LEAF, Static, Structure
 
 EXPRESSION = "·expression"
-OPEN = -1  # for the length of a slice that moves
 ANYTHING = Missing()  # on a path after which the slot isn't read
 
 
@@ -46,69 +39,46 @@ def conflict(label: str, first: str, second: str) -> Conflict:
     )
 
 
-class Sort(enum.IntEnum):
-    PYTHON_NUMBER = enum.auto()
-    NUMPY_SCALAR = enum.auto()
-    ARRAY = enum.auto()
-
-
-class Kind(NamedTuple):
-    shape: Shape
-    dtype: DType
-    sort: Sort
-
-    def __str__(self) -> str:
-        if OPEN in self.shape:
-            return "a slice of run-time length"
-        return f"an array of {Type(self.shape, self.dtype)}" if self.shape else f"a number of {self.dtype}"
-
-    def stand_in(self, node: Node) -> Tracer:
-        result = from_node(node, scalar=self.sort is not Sort.ARRAY)
-        return weak(result) if self.sort is Sort.PYTHON_NUMBER else result
-
-    def node(self, leaf: Any) -> Node:
-        """Any value will do for None."""
-        if leaf is None and self.shape:
-            return context.current().graph.add(ops.Empty(Type(self.shape, self.dtype)))
-        return node_of(converted(0 if leaf is None else leaf, self.dtype))
-
-
-def kind_of(leaf: Any) -> Kind:
-    if type(leaf) is Tracer:
-        sort = Sort.PYTHON_NUMBER if is_python_number(leaf) else Sort.NUMPY_SCALAR if is_scalar(leaf) else Sort.ARRAY
-        return Kind(leaf.shape, leaf.dtype, sort)
-    if type(leaf) is Ragged:
-        return Kind((OPEN,) * leaf.ndim, leaf.dtype, Sort.ARRAY)
-    value = example(leaf) if type(leaf) is Scalar else leaf
-    if type(value) in (bool, int, float, complex):
-        return Kind((), np.dtype(type(value)), Sort.PYTHON_NUMBER)
-    return Kind(
-        value.shape, dtypes.supported(value.dtype), Sort.NUMPY_SCALAR if isinstance(value, np.generic) else Sort.ARRAY
-    )
-
-
 def common_kind(label: str, a: Kind, b: Kind) -> Kind:
-    """Numbers are promoted, as if they had been added."""
     if a.shape != b.shape or OPEN in a.shape or (a.shape and a.dtype != b.dtype):
         raise conflict(label, str(a), str(b))
-    dtype = np.result_type(*(x.dtype.type(0).item() if x.sort is Sort.PYTHON_NUMBER else x.dtype for x in (a, b)))
-    return Kind(a.shape, dtype, a.sort if a.sort == b.sort else Sort.NUMPY_SCALAR)
+    return promoted(a, b)
 
 
 class Parts(NamedTuple):
-    """A value, taken apart. The first leaf says whether it is there at all."""
+    """A value, taken apart. The first leaf says whether it is there at all. The last are two for each case."""
 
     structure: Structure | None
     leaves: list[Any]  # None stands for one that doesn't matter
     otherwise: Missing | None
     containers: list[Any]  # the mutable ones
+    cases: tuple[tuple[int, Kind], ...] = ()  # the position of a number, and a kind that it has on some paths
+
+    @property
+    def own_count(self) -> int:
+        return len(self.leaves) - 2 * len(self.cases)
+
+    def is_mixed(self, position: int) -> bool:
+        return any(own == position for own, _ in self.cases)
+
+    def with_cases(self, cases: Sequence[tuple[int, Kind]]) -> Parts:
+        leaves = self.leaves[: self.own_count]
+        for position, kind in cases:
+            absent = Case(None if leaves[position] is None else False, None)
+            leaves += cases_by_kind(leaves[position]).get(kind, absent)
+        return self._replace(leaves=leaves, cases=tuple(cases))
 
     def rebuilt(self, leaves: Sequence[Any]) -> Any:
-        is_there, *rest = leaves
-        if self.structure is None or is_there is False:
+        own, rest = list(leaves[: self.own_count]), iter(leaves[self.own_count :])
+        if self.structure is None or own[0] is False:
             return self.otherwise
-        value = trees.unflatten(self.structure, iter(rest))
-        return value if is_there is True else Maybe(value, is_there, self.otherwise)
+        mixed: dict[int, dict[Kind, Case]] = {}
+        for position, kind in self.cases:
+            mixed.setdefault(position, {})[kind] = Case(next(rest), next(rest))
+        for position, cases in mixed.items():
+            own[position] = from_cases(own[position], cases)
+        value = trees.unflatten(self.structure, iter(own[1:]))
+        return value if own[0] is True else Maybe(value, own[0], self.otherwise)
 
 
 def parts_of(value: Any) -> Parts:
@@ -119,7 +89,8 @@ def parts_of(value: Any) -> Parts:
     )
     flattener, leaves = trees.Flattener(), [is_there]
     structure = _with_all_numbers(flattener.flatten(used(inner)), iter(flattener.leaves), leaves)
-    return Parts(structure, leaves, otherwise, flattener.containers)
+    cases = [(position, kind_of(case.value)) for position, leaf in enumerate(leaves) for case in cases_of(leaf)]
+    return Parts(structure, leaves, otherwise, flattener.containers).with_cases(cases)
 
 
 def _with_all_numbers(structure: Structure, given: Iterator[Any], leaves: list[Any]) -> Structure:
@@ -131,17 +102,23 @@ def _with_all_numbers(structure: Structure, given: Iterator[Any], leaves: list[A
 
 
 def lined_up(label: str, a: Parts, b: Parts) -> tuple[Parts, Parts]:
-    """With one structure, and one meaning for being missing."""
+    """With one structure, the same cases, and one meaning for being missing."""
     if a.structure and b.structure and a.structure != b.structure:
         raise conflict(label, _described(a), _described(b))
-    structure, count = a.structure or b.structure, max(len(a.leaves), len(b.leaves))
+    structure, count = a.structure or b.structure, max(a.own_count, b.own_count)
     otherwise = (
         None if a.otherwise is None or b.otherwise is None else b.otherwise if a.otherwise is ANYTHING else a.otherwise
     )
     first, second = (
-        Parts(structure, [*x.leaves, *[None] * (count - len(x.leaves))], otherwise, x.containers) for x in (a, b)
+        Parts(structure, [*x.leaves[: x.own_count], *[None] * (count - x.own_count)], otherwise, x.containers)
+        for x in (a, b)
     )
-    return first, second
+    cases = dict.fromkeys([*a.cases, *b.cases])
+    for position, pair in enumerate(zip(first.leaves, second.leaves)):
+        kinds = [kind for leaf in pair for kind in cases_by_kind(leaf)]
+        if need_cases(kinds) or a.is_mixed(position):
+            cases |= dict.fromkeys((position, kind) for kind in kinds)
+    return first.with_cases([*cases]), second.with_cases([*cases])
 
 
 def _described(parts: Parts) -> str:
@@ -190,7 +167,8 @@ class Join:
             if all(is_same(leaf, wanted[0][0]) and outlives(leaf, region) for leaf, region in wanted):
                 self.kept[position] = wanted[0][0] if wanted else False
             else:
-                self.kinds[position] = common_kind(label, kind_of(wanted[0][0]), kind_of(wanted[-1][0]))
+                kind = common_kind(label, kind_of(wanted[0][0]), kind_of(wanted[-1][0]))
+                self.kinds[position] = holder_of(pair) if self.sides[0].is_mixed(position) else kind
 
     def leaves(self, side: int) -> list[Any]:
         return [self.sides[side].leaves[position] for position in self.kinds]

@@ -1,4 +1,4 @@
-"""Functions of `math` in plain Python. The front end rewrites them as it does a user's, so they take traced numbers."""
+"""Some of Python's functions, in Python. The front end rewrites them as it does a user's, for traced numbers."""
 
 import math
 from typing import Any
@@ -145,3 +145,33 @@ def _product_error(a: Any, b: Any) -> Any:
     a_high, b_high = a * 134217729.0 - (a * 134217729.0 - a), b * 134217729.0 - (b * 134217729.0 - b)
     a_low, b_low = a - a_high, b - b_high
     return a_high * b_high - a * b + a_high * b_low + a_low * b_high + a_low * b_low
+
+
+def bisect_left(a: Any, x: Any, lo: Any = 0, hi: Any = None, *, key: Any = None) -> Any:
+    return _first_failing(lambda item: item < x, a, lo, hi, key)
+
+
+def bisect_right(a: Any, x: Any, lo: Any = 0, hi: Any = None, *, key: Any = None) -> Any:
+    return _first_failing(lambda item: not x < item, a, lo, hi, key)
+
+
+def _first_failing(test: Any, items: Any, low: Any, high: Any, key: Any) -> Any:
+    if low < 0:
+        raise ValueError("lo must be non-negative")
+    low, high = int(low), len(items) if high is None else int(high)
+    while low < high:
+        middle = (low + high) // 2
+        if test(items[middle] if key is None else key(items[middle])):
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+def sorted_items(items: Any, *, key: Any = None, reverse: bool = False) -> Any:
+    """Swapping only neighbours keeps it stable."""
+    pairs = [(item if key is None else key(item), item) for item in items]
+    for a, b in [(n, n + 1) for sweep in range(len(pairs)) for n in range(sweep % 2, len(pairs) - 1, 2)]:
+        if pairs[a][0] < pairs[b][0] if reverse else pairs[b][0] < pairs[a][0]:
+            pairs[a], pairs[b] = pairs[b], pairs[a]
+    return [item for _, item in pairs]

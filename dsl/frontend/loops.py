@@ -11,6 +11,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import CellType
 from typing import Any
 
 import numpy as np
@@ -21,9 +22,9 @@ from fusee.frontend.carries import CompiledLoop, FirstTripDiffers, Lessons, Vari
 from fusee.frontend.conversion import hook
 from fusee.frontend.iterables import Grid, Items, items_of, plus
 from fusee.frontend.reader import current_reader, reader
-from fusee.frontend.slots import Slot, variables_of
-from fusee.frontend.syntax.nodes import EXIT, LOOP
-from fusee.ir.errors import FuseeError
+from fusee.frontend.slots import Slot, Variable, variables_of
+from fusee.frontend.syntax.nodes import EXIT, FUNCTION, LOOP
+from fusee.ir.errors import FuseeError, UnsupportedError
 from fusee.ir.source import call_site, user_line
 from fusee.tracing import context
 from fusee.tracing.context import Trace
@@ -64,6 +65,8 @@ class Loop:
             if found and isinstance(iterable, Iterator):
                 found.before_changing(iterable, "takes items from an iterator")
             return self._unroll(iterable, body, None, "")
+        if items.is_endless:
+            return self._over_endless(items, body)
         count = example(items.count) if type(items.count) is Scalar else items.count
         known, first, why = None if type(count) is Tracer else int(count), 0, policy.SHORT
         while known is None or known - first > 1 or type(items.count) is Scalar:
@@ -79,6 +82,15 @@ class Loop:
             first += 1
         rest = range(first, operator.index(items.count))
         return self._unroll(map(items.item, rest), body, len(rest), why)
+
+    def _over_endless(self, items: Items, body: Callable[[Any], Any]) -> None:
+        position = Variable("the loop's position", CellType(0))
+
+        def trip() -> None:
+            position.set(plus(position.get(), 1))
+            body(items.item(plus(position.get(), -1)))
+
+        Loop(self.variables._replace(carried=[*self.variables.carried, position]), self.exit).while_(lambda: True, trip)
 
     def _over_grid(self, grid: Grid, body: Callable[[Any], Any], chosen: tuple[Any, ...]) -> None:
         if len(chosen) == len(grid.axes):
@@ -145,10 +157,17 @@ class Loop:
         if why:
             self.decide(f"unrolled, because {why}")
         with policy.Unrolling(None if self.exit else count, why, self.line) as unrolling:
+            guarded = 0
             for item in items:
                 self.unless_left(functools.partial(body, item))
-                if self.goes_on() is False:
+                if (goes_on := self.goes_on()) is False:
                     break
+                guarded += goes_on is not True
+                if guarded > policy.MOST_GUARDED_TRIPS and count is None and isinstance(items, Iterator):
+                    raise UnsupportedError(
+                        "data decides when this loop ends, but it goes over a long iterator, which only Python can "
+                        "run. Write it with `while`, or over a range or an array."
+                    )
                 unrolling.after_trip()
 
     def while_(self, test: Callable[[], branches.Truth], body: Callable[[], Any]) -> None:
@@ -184,7 +203,7 @@ class _NeverStops(BaseException):
 
 
 @contextlib.contextmanager
-def _running(body: Any, groups: Sequence[Sequence[str]], stops: bool) -> Iterator[Loop]:
+def _running(body: Any, groups: Sequence[Sequence[str]], stops: int) -> Iterator[Loop]:
     found = reader()
     loop = Loop(
         Variables(*(variables_of(body, names) for names in groups)), variables_of(body, [EXIT])[0] if stops else None
@@ -200,9 +219,11 @@ def _running(body: Any, groups: Sequence[Sequence[str]], stops: bool) -> Iterato
 
 @hook
 def for_loop(iterable: Any, body: Any, *facts: Any) -> None:
-    """The facts are the names of its `Variables`, and whether it has a `break` or a `return`."""
+    """The facts are the names of its `Variables`, and the codes of its jumps, if it has a `break` or a `return`."""
     with _running(body, facts[:-1], facts[-1]) as loop:
         loop.over(reaching.filled(iterable), body)
+        if loop.exit and type(iterable) is Items and iterable.is_endless and not facts[-1] & LOOP:
+            loop.exit.set(FUNCTION)
 
 
 @hook

@@ -5,12 +5,14 @@ While tracing, such a value is written as a token. The compiled program hands it
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from fusee import modes
 from fusee.frontend.conversion import hook
+from fusee.frontend.kinds import actual_case
 from fusee.frontend.reader import current_reader, reader
 from fusee.ir import ops
 from fusee.ir.graph import Type
@@ -18,7 +20,16 @@ from fusee.tracing import context
 from fusee.tracing.advice import Purpose, unknown_value
 from fusee.tracing.operands import contains_traced, lift
 from fusee.tracing.scalars import Scalar
-from fusee.tracing.tracer import Tracer, concrete, from_node, is_python_number, is_scalar, known_value, node_of
+from fusee.tracing.tracer import (
+    Tracer,
+    cases_of,
+    concrete,
+    from_node,
+    is_python_number,
+    is_scalar,
+    known_value,
+    node_of,
+)
 
 _TOKEN = re.compile(r"Traced<[^<>#]*#(\d+)>")
 _SPECIFIER = re.compile(r"%[-+ #0]*\d*(?:\.\d+)?[a-zA-Z%]")
@@ -27,25 +38,29 @@ _SPECIFIER = re.compile(r"%[-+ #0]*\d*(?:\.\d+)?[a-zA-Z%]")
 class Value(NamedTuple):
     """A traced one, as it was when it was formatted."""
 
-    array: Tracer
-    restore: Callable[[Any], Any]  # from a NumPy array to what Python would have had
+    arrays: list[Tracer]
+    restore: Callable[..., Any]  # from NumPy arrays to what Python would have had
 
     @staticmethod
     def of(x: Tracer | Scalar) -> Value:
+        if cases := cases_of(x):
+            template = Template([tuple(case) for case in cases])
+            fill = template.filler()
+            return Value(template.arrays, lambda *arrays: actual_case(fill(arrays)))
         array = lift(x)
         is_python = is_python_number(array) or x.__class__ in (bool, int, float, complex)
         restore = (lambda a: a.item()) if is_python else (lambda a: a[()]) if is_scalar(array) else (lambda a: a.copy())
-        return Value(from_node(node_of(array)), restore)
+        return Value([from_node(node_of(array))], restore)
 
 
 class _Shown:
     def __init__(self, x: Tracer | Scalar) -> None:
-        self.value = Value.of(x)
+        self.value, self.name = Value.of(x), repr(lift(x))
 
     def token(self, show: Callable[[Any], str]) -> str:
-        shown, (array, restore) = current_reader().shown, self.value
-        shown.append(Value(array, lambda a: show(restore(a))))
-        return f"{repr(array)[:-1]}#{len(shown) - 1}>"
+        shown, (arrays, restore) = current_reader().shown, self.value
+        shown.append(Value(arrays, lambda *given: show(restore(*given))))
+        return f"{self.name[:-1]}#{len(shown) - 1}>"
 
     def __format__(self, specification: str) -> str:
         return self.token(lambda x: format(x, specification))
@@ -87,7 +102,7 @@ class Unfinished(str):
             raise context.escaped(None)
         token = _TOKEN.search(self)
         assert token
-        array = current_reader().shown[int(token[1])].array
+        array = current_reader().shown[int(token[1])].arrays[-1]
         raise unknown_value(Type(array.shape, array.dtype), Purpose.TEXT)
 
 
@@ -148,9 +163,10 @@ class Template:
     def _filler(self, thing: Any) -> Callable[[Iterator[Any]], Any]:
         kind = type(thing)
         if kind in (Tracer, Scalar, Value):
-            array, restore = thing if kind is Value else Value.of(thing)
-            self.arrays.append(array)
-            return lambda arrays: restore(next(arrays))
+            own, restore = thing if kind is Value else Value.of(thing)
+            self.arrays += own
+            count = len(own)
+            return lambda arrays: restore(*itertools.islice(arrays, count))
         if has_tokens(thing):
             shown, pieces = current_reader().shown, _TOKEN.split(thing)
             fill = self._filler([shown[int(x)] if n % 2 else x for n, x in enumerate(pieces)])

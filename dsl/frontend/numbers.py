@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import cmath
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -10,14 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from fusee.frontend import branches, calls, library, proxies
+from fusee.frontend import branches, calls, library
+from fusee.frontend.reader import made
 from fusee.functions.checks import check
 from fusee.functions.python_numbers import check_fits
 from fusee.functions.ragged import Ragged
 from fusee.ir.dtypes import C128, F64, I64
 from fusee.tracing.operands import converted, elementwise, lift
 from fusee.tracing.scalars import Scalar, replayed
-from fusee.tracing.tracer import Tracer, is_python_number, known_value, weak
+from fusee.tracing.tracer import Tracer, by_case, cases_of, is_python_number, known_value, weak
 
 
 def _is_unknown(x: Any) -> bool:
@@ -33,11 +36,13 @@ def _replaces(*functions: Any) -> Callable[[Callable[..., Any]], None]:
         for function in functions:
 
             def call(*args: Any, _function: Any = function, **kwargs: Any) -> Any:
+                if any(map(cases_of, args)):
+                    return by_case(functools.partial(calls.REPLACEMENTS[_function], **kwargs), *args)
                 if _is_unknown([*args, *kwargs.values()]):
                     return traced(*args, **kwargs)
                 if _function is pow and Scalar in map(type, args) and len(args) == 3:
                     return replayed(pow, *args)
-                return proxies.proxy_of(_function)(*args, **kwargs)
+                return calls.as_it_is(_function)(*args, **kwargs)
 
             calls.REPLACEMENTS[function] = call
 
@@ -92,6 +97,12 @@ def _round(number: Any, ndigits: Any = None) -> Any:
     )
 
 
+def _sorted(items: Any, *, key: Any = None, reverse: bool = False) -> Any:
+    if type(items) is Tracer and items.ndim == 1 and key is None:
+        return made(list(np.sort(items[::-1], stable=True)[::-1] if reverse else np.sort(items, stable=True)))
+    return _library("sorted_items")(items, key=key, reverse=reverse)
+
+
 def _library(name: str) -> Callable[..., Any]:
     return lambda *args, **kwargs: calls.callee(getattr(library, name))(*args, **kwargs)
 
@@ -108,6 +119,10 @@ _replaces(divmod)(lambda a, b: (a // b, a % b))
 _replaces(pow)(
     lambda base, exp, mod=None: base**exp if mod is None else _library("power_modulo")(*map(_index, (base, exp, mod)))
 )
+
+_replaces(bisect.bisect_left)(_library("bisect_left"))
+_replaces(bisect.bisect_right)(_library("bisect_right"))
+_replaces(sorted)(_sorted)
 
 for _name in "gcd lcm factorial comb perm isqrt".split():
     _replaces(getattr(math, _name))(lambda *args, _name=_name: _library(_name)(*map(_index, args)))

@@ -16,8 +16,9 @@ from typing import Any
 from fusee.frontend.carries import Lessons, Variables
 from fusee.ir import ops
 from fusee.ir.control import Loop
+from fusee.ir.dtypes import I64
 from fusee.ir.errors import FuseeError, UnsupportedError
-from fusee.ir.graph import Graph, Node
+from fusee.ir.graph import Graph, Node, Type
 from fusee.ir.source import Line, failing_line
 from fusee.tracing import context
 from fusee.tracing.context import Trace
@@ -29,6 +30,7 @@ FEW_OPERATIONS = 48  # of any number of trips: a loop would be no less code
 FUSED_OPERATIONS = 2000  # they compile in about half a second
 EXACT_OPERATIONS = 20_000  # they compile in a few seconds, which is better than an OverflowError
 LARGE_ARRAY = 4096  # elements: a pass over fewer stays in the first-level cache, so fusing gains little
+MOST_GUARDED_TRIPS = 1000  # over an iterator, once data may have ended the loop
 NO_DATA, SHORT = "it computes with no data", "it is short"
 
 
@@ -105,6 +107,7 @@ def _has_no_data(region: Trace, nodes: list[Node], starts: list[Any]) -> bool:
 def _checks_own_ints(region: Trace) -> bool:
     """Whether it checks arithmetic that depends on no data, which Python would do with no limit."""
     from_data = {*region.captures.values(), *(loan.inner for loan in (region.loans or {}).values())}
+    from_data |= {node for node in region.graph.inputs if node.type != Type((), I64)}
     for node in region.graph.nodes:
         if not from_data.isdisjoint(node.inputs) or isinstance(node.op, ops.Draw):
             from_data.add(node)

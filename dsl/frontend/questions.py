@@ -18,7 +18,7 @@ from fusee.frontend.state.reads import Source
 from fusee.frontend.untracing import is_stand_in, python_type
 from fusee.functions.ragged import Ragged
 from fusee.tracing.scalars import Scalar, answer
-from fusee.tracing.tracer import Tracer
+from fusee.tracing.tracer import Tracer, by_case, cases_of
 
 RAISES_AS_PYTHON = True
 
@@ -34,11 +34,13 @@ def _answers(builtin: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]
 
 @_answers(type)
 def _type(first: Any, /, *rest: Any, **options: Any) -> type:
-    return type(first, *reaching.used(rest), **options) if rest else python_type(first)
+    return type(first, *reaching.used(rest), **options) if rest else by_case(python_type, first)
 
 
 @_answers(isinstance)
-def _isinstance(value: Any, classes: Any, /) -> bool:
+def _isinstance(value: Any, classes: Any, /) -> branches.Truth:
+    if cases_of(value):
+        return by_case(_isinstance, value, classes)
     if type(classes) is tuple:
         return any(_isinstance(value, each) for each in classes)
     if is_stand_in(value):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusee.frontend.draws import step
-from fusee.frontend.joins import kind_of
+from fusee.frontend.kinds import kind_of
 from fusee.ir.errors import UnsupportedError
 from fusee.tracing import context
 from fusee.tracing.tracer import Tracer

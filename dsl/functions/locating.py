@@ -19,7 +19,7 @@ from fusee.tracing.cells import Pick
 from fusee.tracing.operands import broadcast_shape, lift
 from fusee.tracing.proofs import in_range, traced_integer
 from fusee.tracing.scalars import Scalar, answer, replayed
-from fusee.tracing.tracer import Tracer, cell_of, is_scalar, known_value, layout_of, node_at, viewed
+from fusee.tracing.tracer import Tracer, cell_of, integer_case, is_scalar, known_value, layout_of, node_at, viewed
 
 _BAD_INDEX = "only integers, slices, `...`, None and integer or boolean arrays are valid indices"
 
@@ -205,6 +205,7 @@ def _entry(item: Any) -> Any:
         return item
     if hasattr(type(item), "_takes_over"):
         raise TracedMask
+    item = integer_case(item, IndexError(_BAD_INDEX))
     if isinstance(item, (bool, np.bool_)):
         return np.array(bool(item))
     if isinstance(item, (int, np.integer)):

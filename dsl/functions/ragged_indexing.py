@@ -26,7 +26,7 @@ from fusee.ir import build
 from fusee.ir.dtypes import BOOL, I64
 from fusee.ir.errors import DataDependentError
 from fusee.ir.layout import inverse
-from fusee.tracing import context
+from fusee.tracing import context, dispatch
 from fusee.tracing.operands import converted, lift
 from fusee.tracing.proofs import distance, integer, proves_at_most
 from fusee.tracing.tracer import Tracer, from_node, gather, is_writeable, node_of, write
@@ -124,6 +124,7 @@ def assign(place: Place, value: Any, combine: str | None = None) -> None:
     order = found.axes if count else range(view.ndim)
     if type(value) is Ragged and not count and _is_itself(value, place):
         return  # `x[i:] += 1` ends by assigning the view to itself
+    value = dispatch.IMPLEMENTATIONS[np.array](value, view.dtype) if isinstance(value, (list, tuple)) else value
     wanted = [dimensions[axis] for axis in order]
     source = fitted(lined_up(_without_leading_ones(value, len(wanted)), wanted), view, capacities(wanted))
     node, indices = node_of(source, inverse(order)), list(found.indices)

@@ -12,7 +12,7 @@ from fusee.ir import integers
 from fusee.ir.dtypes import U64
 from fusee.tracing.proofs import Integer, distance, form_of, integer, proves_at_most
 from fusee.tracing.scalars import Scalar
-from fusee.tracing.tracer import Tracer
+from fusee.tracing.tracer import Tracer, integer_case
 
 
 class Run(NamedTuple):
@@ -57,10 +57,12 @@ def resolve(entry: slice, extent: Integer, capacity: int) -> Run:
 
 
 def _bound(value: Any) -> Integer:
+    refusal = TypeError("slice indices must be integers or None or have an __index__ method")
+    value = integer_case(value, refusal)
     if type(value) not in (Tracer, Scalar):
         return max(-integers.MOST, min(operator.index(value), integers.MOST))
     if np.ndim(value) or np.result_type(value).kind not in "biu":
-        raise TypeError("slice indices must be integers or None or have an __index__ method")
+        raise refusal
     return integer(np.minimum(value, U64.type(integers.MOST)) if np.result_type(value) == U64 else value)
 
 

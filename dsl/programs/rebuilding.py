@@ -11,9 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from fusee import modes
 from fusee.frontend import unread
 from fusee.frontend.conversion import HOOKS
 from fusee.frontend.joins import conflict
+from fusee.frontend.kinds import actual_case
 from fusee.frontend.messages import Template, has_tokens
 from fusee.frontend.reader import current_reader
 from fusee.frontend.slots import Maybe
@@ -29,7 +31,7 @@ from fusee.functions.selections import Selection
 from fusee.ir.errors import UnsupportedError
 from fusee.programs.inputs import is_traceable
 from fusee.tracing import dispatch
-from fusee.tracing.tracer import origin_line
+from fusee.tracing.tracer import cases_of, origin_line
 from fusee.values import trees
 from fusee.values.containers import kind_of, put_attribute
 from fusee.values.structures import (
@@ -80,6 +82,8 @@ class Rebuilder:
         value = unread.real_of(value)
         if source := self.mirrors.source_of(value):
             return source.name
+        if cases_of(value) and not modes.current.get().exports:
+            return self._call(actual_case, label, tuple(map(tuple, cases_of(value))))
         if kind_of(value) is Leaf and (not issubclass(type(value), np.ndarray) or is_traceable(value)):
             self.leaves.append(value)
             self.labels.append(label)

@@ -17,6 +17,8 @@ from fusee.tracing.scalars import Scalar, answer, example, parameter_node
 from fusee.tracing.tracer import (
     Tracer,
     as_scalar,
+    by_case,
+    cases_of,
     check_holds,
     from_node,
     is_scalar,
@@ -101,6 +103,8 @@ def converted(value: Any, dtype: DType) -> Tracer:
     x = lift(value)
     if x.dtype == dtype:
         return x
+    if cases_of(x) and dtypes.is_inexact(x.dtype):  # its promoted value may be rounded
+        return by_case(lambda value: converted(value, dtype), x)
     if is_weak(x) and dtype.kind in "iu":
         check_holds(dtype, x)
     layout = layout_of(x)

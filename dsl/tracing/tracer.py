@@ -7,11 +7,12 @@ it must have only ndarray's attributes, so the rest of fusee reaches it through 
 from __future__ import annotations
 
 import enum
+import itertools
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,7 +26,7 @@ from fusee.tracing import context, dispatch
 from fusee.tracing.advice import Purpose, unknown_value
 from fusee.tracing.cells import BitsCell, Cell, PartCell, Pick, with_picked_axes
 from fusee.tracing.methods import ArrayMethods
-from fusee.tracing.scalars import Scalar
+from fusee.tracing.scalars import NUMBERS, Scalar
 
 
 class _StandsFor(enum.Enum):
@@ -38,8 +39,15 @@ class _StandsFor(enum.Enum):
 _ARRAY, _NUMPY_SCALAR, _PYTHON_NUMBER, _PYTHON_BOOL = _StandsFor
 
 
+class Case(NamedTuple):
+    """What a number is on some paths, when it has another dtype on others. See `frontend/kinds.py`."""
+
+    holds: Any
+    value: Any
+
+
 class Tracer(ArrayMethods, dispatch.Traced):
-    __slots__ = ("_cell", "_layout", "_picks", "dtype", "_writeable", "_stands_for", "_is_argument")
+    __slots__ = ("_cell", "_layout", "_picks", "dtype", "_writeable", "_stands_for", "_is_argument", "_cases")
     __array_priority__ = 100
 
     def __init__(self, cell: Cell, layout: Layout, picks: tuple[Pick, ...] = (), writeable: bool = True) -> None:
@@ -47,6 +55,7 @@ class Tracer(ArrayMethods, dispatch.Traced):
         self.dtype = cell.node.dtype
         self._stands_for = _ARRAY
         self._is_argument = False  # it stands for the very array that came from outside
+        self._cases: Sequence[Case] = ()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -206,6 +215,12 @@ def as_scalar(fresh: Tracer, scalar: bool) -> Tracer:
     return fresh
 
 
+def with_cases(x: Tracer, cases: Sequence[Case]) -> Tracer:
+    result = Tracer(x._cell, x._layout, x._picks)
+    result._stands_for, result._cases = x._stands_for, cases
+    return result
+
+
 def as_read_only(fresh: Tracer) -> Tracer:
     fresh._writeable = False
     return fresh
@@ -295,6 +310,26 @@ def concrete(x: Tracer, purpose: Purpose) -> Any:
 # Asking about one
 
 
+def cases_of(x: Any) -> Sequence[Case]:
+    return x._cases if type(x) is Tracer else ()
+
+
+def by_case(function: Callable[..., Any], *operands: Any) -> Any:
+    """Calls it in a branch for each type that the operands may have."""
+    return dispatch.IMPLEMENTATIONS[by_case](function, *operands)
+
+
+def integer_case(x: Any, error: Exception) -> Any:
+    """For an index, which may be a float on some paths: `best = math.inf`, and later an int."""
+
+    def only_integer(value: Any) -> Any:
+        if np.result_type(value).kind not in "biu":
+            raise error
+        return value
+
+    return by_case(only_integer, x) if cases_of(x) and x.dtype.kind not in "biu" else x
+
+
 def cell_of(x: Tracer) -> Cell:
     return x._cell
 
@@ -381,6 +416,8 @@ def _keeping_weakness(name: str) -> Any:
         if self._stands_for is _ARRAY:
             return method(self, *others)
         operands = [self, *others]
+        if any(map(cases_of, operands)) and _has_dtype_by_case(operands):
+            return by_case(_as_operator(name), *operands)
         if not all(is_weak(x) or _is_python_bool(x) for x in operands):
             return method(*operands)
         is_own_not = name == "__invert__" and package_of(sys._getframe(1)) == "fusee"  # Python's ~True is -2
@@ -393,6 +430,23 @@ def _keeping_weakness(name: str) -> Any:
         return result if result is NotImplemented else weak(result)
 
     return operate
+
+
+def _has_dtype_by_case(operands: Sequence[Any]) -> bool:
+    if not all(is_scalar(x) if type(x) is Tracer else isinstance(x, NUMBERS) for x in operands):
+        return False
+    samples = [[_sample(x), *(_sample(case.value) for case in cases_of(x))] for x in operands]
+    return len(set(itertools.starmap(np.result_type, itertools.product(*samples)))) > 1
+
+
+def _sample(number: Any) -> Any:
+    return ((type(number) is Tracer and scalar_type(number)) or number.__class__)(0)
+
+
+def _as_operator(name: str) -> Callable[..., Any]:
+    if name[3:-2] in _ARITHMETIC:
+        return lambda a, b: getattr(operator, f"__{name[3:]}")(b, a)
+    return getattr(operator, name)
 
 
 def check_operands(operation: str, a: Any, b: Any) -> None:

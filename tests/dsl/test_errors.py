@@ -1,8 +1,8 @@
 """Each error has a type, names the user's line, and gives the way out."""
 
+import concurrent.futures
 import inspect
 import pickle
-import queue
 
 import numpy as np
 import pytest
@@ -85,11 +85,11 @@ def test_the_users_own_errors_pass_unchanged():
     "use", [lambda t: t + 1, np.asarray, fusee.jit(lambda t: t), lambda t: fusee.jit(lambda x: x + t)(1.0)]
 )
 def test_escaped_tracer(use):
-    leaked = queue.Queue()
+    leaked = concurrent.futures.Future()
     with pytest.raises(fusee.UnsupportedError, match="leaves a traced value in leaked"):
-        fusee.jit(lambda x: leaked.put(x * 2))(sample(2))
-    with pytest.raises(fusee.EscapedTracerError, match=r"(?s)made at .*leaked.put.*Return it.*test_errors.py"):
-        use(leaked.get())
+        fusee.jit(lambda x: leaked.set_result(x * 2))(sample(2))
+    with pytest.raises(fusee.EscapedTracerError, match=r"(?s)made at .*leaked.set_result.*Return it.*test_errors.py"):
+        use(leaked.result())
 
 
 @pytest.mark.parametrize("value", [np.array(["a"]), np.zeros(2, np.longdouble), np.ma.array([1.0]), np.array([None])])

@@ -1,5 +1,6 @@
 """Python's own statements and built-in functions, on traced values."""
 
+import bisect
 import cmath
 import dataclasses
 import importlib.util
@@ -211,8 +212,40 @@ def cleans_up(x):
     return i
 
 
+def walrus_and_break(x):
+    i = 0
+    while (j := i + 1) < len(x):
+        if x[j] > 1.5:
+            break
+        i = j
+    return i, j
+
+
+def counts_on(x):
+    for step in itertools.count(3, 2):
+        x = x / 2
+        if abs(x).max() < 1e-3:
+            return step + sum(n for n, value in zip(itertools.count(), x) if value > 0)
+
+
+def orders(x):
+    a, b, c = (int(value > 0) for value in x[:3])
+    tests = [(a, b) == (b, c), (a, b) != (b, c), (a, x[3]) < (b, x[4]), [a, b] >= [a], 0 in (a, b)]
+    tests += [(a, b) in [(0, 1), (1, 1)]]
+    low, middle, high = sorted((x[0], x[1], x[2]), key=abs)
+    places = bisect.bisect_left([-1.0, 0.0, 1.0], x[0]), bisect.bisect(np.sort(x), x[1])
+    return np.array(tests), low, middle, high, sorted(x[:5], reverse=True)[1], *places
+
+
+def lists_into_a_moving_slice(x):
+    table, row = np.zeros((6, 2)), int(abs(x[0]) * 2)
+    table[row : row + 2] = [[x[0], x[1]], [x[1], 2]]
+    return table
+
+
 PROGRAMS = [branches, loop_else, early_return, endless, walrus, set_on_some_paths, best_or_none, swaps, rotates]
 PROGRAMS += [updates_then_replaces, iterables, tables, objects, records, cleans_up]
+PROGRAMS += [walrus_and_break, counts_on, orders, lists_into_a_moving_slice]
 
 
 @pytest.mark.parametrize("function", PROGRAMS)
@@ -366,6 +399,15 @@ def test_what_python_must_run_is_unrolled(function, why):
     assert decision.startswith("unrolled") and why in decision
 
 
+def test_checks_on_a_carried_array_do_not_unroll_a_loop():
+    def f(a):
+        for _ in range(100):
+            a = a / 2 + a[np.unravel_index(a.argmax(), a.shape)]
+        return a
+
+    assert decisions(f, X.reshape(5, 8)) == ["compiled"]
+
+
 def test_a_count_that_a_compiled_loop_makes_can_be_a_size():
     def f(x):
         size = 0
@@ -401,7 +443,10 @@ def test_deep_nests_trace_each_body_a_few_times():
             total += nested(x, depth - 1) if depth else x[i]
         return total
 
-    assert len(fusee.jit(lambda x: nested(x, 9)).lower(X).ir.splitlines()) < 1000
+    def length(depth):
+        return len(fusee.jit(lambda x: nested(x, depth)).lower(X).ir.splitlines())
+
+    assert length(9) < 2.5 * length(4)
 
 
 # Exceptions
@@ -534,6 +579,12 @@ def appends_for_ever(x):
         rows.append(x[i % 40] * 2 + 1)
 
 
+def cycles(x):
+    for sign in itertools.cycle((1, -1)):
+        if x[0] * sign > 0:
+            break
+
+
 def may_return_nothing(x):
     if x[0] > 0:
         return x
@@ -548,6 +599,7 @@ def may_return_nothing(x):
         (writes_either, r"which array 'y' is.*\.copy\(\)"),
         (appends_on_data, "calls list.append.*Keep what changes"),
         (appends_for_ever, "too long to unroll.*list.append"),
+        (cycles, "long iterator.*`while`"),
         (may_return_nothing, "the result is None on one path"),
     ],
 )

@@ -123,6 +123,7 @@ class _Writer:
         ]
         forms += ["({x} if {c} else {y})", "({x} or {y})", "({x} and {y})", "int({x})", "int({c})", "divmod({x}, 3)[0]"]
         forms += ["box.bump({x})", "(4, 1, 7)[{x} % 3]", "round({x} / 2)"]
+        forms += ["int((np.int8({x} % 99) if {c} else 300) * 2)", "int((0.5 if {c} else {x}) * 2)"]
         if self.trips * self.side <= self.most_trips and self.chance(0.15):
             return self.fold()
         if self.helpers and self.trips <= self.side and self.chance(0.15):
@@ -157,7 +158,8 @@ class _Writer:
         if not depth or self.chance(0.6):
             return f"({compare})"
         forms = ["({} and {})", "({} or {})", "(not {} and {})", f"(2 < {self.number(0)} <= 7 or {{}})"]
-        return self.pick([*forms, f"({self.number(0)} in (1, 4, 5))"]).format(compare, self.condition(depth - 1))
+        forms += [f"((s, {self.number(0)}) {self.pick(['<', '==', '>='])} (t, 3))"]
+        return self.pick([*forms, f"({self.number(0)} in (1, u, 5))"]).format(compare, self.condition(depth - 1))
 
     def statements(self, count):
         makers = {self.assignment: 10, self.write: 6, self.rebinding: 1}

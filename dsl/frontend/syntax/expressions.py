@@ -132,6 +132,8 @@ class Expressions(ast.NodeTransformer):
                 return hook(
                     "contains", self.visit(node.left), self.lent(right), constant(isinstance(op, ast.In)), at=node
                 )
+            case ast.Compare(ops=[op], comparators=[right]) if not _is_ours(node.left):
+                return hook("compare", self.visit(node.left), constant(type(op).__name__), self.visit(right), at=node)
             case ast.Compare(ops=[_, _, *_]) if _can_wait(*node.comparators) and self._can_defer(*node.comparators):
                 names = constant(tuple(type(op).__name__ for op in node.ops))
                 return hook(

@@ -17,7 +17,7 @@ _CODES = {ast.Continue: TRIP, ast.Break: LOOP, ast.Return: FUNCTION}
 
 class Jumps:
     def __init__(self) -> None:
-        self.stopping: set[ast.stmt] = set()  # the loops that may be left early
+        self.stopping: dict[ast.stmt, int] = {}  # the loops that may be left early, and the codes of their jumps
 
     def removed_from(self, body: list[ast.stmt]) -> list[ast.stmt]:
         if not any(_taken(inner) & FUNCTION for statement in body for inner in _blocks(statement)):
@@ -70,7 +70,7 @@ class Jumps:
         loop.body = [*placed([start], loop), *loop.body]
         if taken == TRIP:
             return [loop, resumed, *otherwise]
-        self.stopping.add(loop)
+        self.stopping[loop] = taken
         left = assign(
             EXIT, ast.BinOp(name(EXIT), ast.BitAnd(), constant(FUNCTION)) if taken & FUNCTION else constant(0)
         )

@@ -100,10 +100,12 @@ class _Statements(Guards):
         if hasattr(statement, "body") or not (self.globals or self.nonlocals):
             return []
         names = nodes.bound_names([statement])
-        calls = [hook("rebinding_global", constant(each)) for each in sorted(names & self.globals)]
-        calls += [hook("rebinding", _cells_of(names & self.nonlocals))] if names & self.nonlocals else []
         deleted = names & self.globals if isinstance(statement, ast.Delete) else ()
-        return list(map(ast.Expr, [*map(name, deleted), *calls]))
+        return list(map(ast.Expr, [*map(name, deleted), *self._warnings(names, names & self.nonlocals)]))
+
+    def _warnings(self, names: set[str], cells: set[str]) -> list[ast.expr]:
+        calls: list[ast.expr] = [hook("rebinding_global", constant(each)) for each in sorted(names & self.globals)]
+        return [*calls, hook("rebinding", _cells_of(cells))] if cells else calls
 
     def _function(self, kind: str, body: Sequence[ast.stmt], *parameters: str, names: Collection[str]) -> ast.stmt:
         head = self._declarations(self.globals & {*names}, {*names} - self.globals)
@@ -131,7 +133,7 @@ class _Statements(Guards):
         self, loop: ast.For | ast.While, which: str, first: ast.expr, start: list[ast.stmt], *parameters: str
     ) -> list[ast.stmt]:
         parts = [*start, *loop.body, *([loop.test] if isinstance(loop, ast.While) else [])]
-        names, stops = nodes.bound_names(parts), loop in self.jumps.stopping
+        names, stops = nodes.bound_names(parts), self.jumps.stopping.get(loop, nodes.NOTHING)
         carried = names & self.liveness.at_start[loop] - {EXIT, RESULT}
         last = names & (self.liveness.after[loop] | ({EXIT} if stops else set())) - carried
         groups = self._names(carried, last, names - carried - last, nodes.bound_names(parts, updates_too=False))
@@ -149,7 +151,8 @@ class _Statements(Guards):
     def visit_While(self, node: ast.While) -> list[ast.stmt]:
         names = nodes.bound_names([node.test])
         loop = self._loop(node, "while_loop", name("·test"), [])
-        test = placed([ast.Return(self.test(node.test))], node.test)
+        warnings = self._warnings(names, names & (self.nonlocals | self.locals))  # it may be tested in a branch
+        test = placed([*map(ast.Expr, warnings), ast.Return(self.test(node.test))], node.test)
         return [
             nodes.definition("·test", [], [*self._declarations(self.globals & names, names - self.globals), *test]),
             *loop,
