@@ -6,8 +6,10 @@ import contextlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from fusee.ir import sizes
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.expr import Arithmetic, Expr, Variable
+from fusee.ir.sizes.facts import name_of, symbols_in
 
 
 class Writer:
@@ -52,12 +54,18 @@ def comment(marker: str, text: str) -> str:
 
 def affine(terms: Sequence[tuple[str, int]], offset: int) -> str:
     """The sum of each name times its scale, plus an offset."""
-    parts = [(name if abs(scale) == 1 else f"{abs(scale)} * {name}", scale < 0) for name, scale in terms]
-    if offset or not terms:
-        parts.append((str(abs(offset)), offset < 0))
+    parts = [_signed(scale, name) for name, scale in terms]
+    if sizes.is_open(offset) or offset or not terms:
+        parts.append(_signed(offset, ""))
     (first, starts_negative), *rest = parts
     later = "".join(f" {'-' if is_negative else '+'} {part}" for part, is_negative in rest)
     return f"{'-' if starts_negative else ''}{first}{later}"
+
+
+def _signed(scale: int, name: str) -> tuple[str, bool]:
+    is_negative = sizes.example(scale) < 0
+    factor = str(-scale if is_negative else scale)
+    return name if name and factor == "1" else f"{factor} * {name}" if name else factor, is_negative
 
 
 def nested(expr: Expr, spell: Callable[[Arithmetic, Sequence[str]], str], variables: Mapping[str, str]) -> str:
@@ -65,3 +73,9 @@ def nested(expr: Expr, spell: Callable[[Arithmetic, Sequence[str]], str], variab
     assert isinstance(expr, Arithmetic)
     operands = [variables[a.name] if isinstance(a, Variable) else f"({nested(a, spell, variables)})" for a in expr.args]
     return spell(expr, operands)
+
+
+def with_symbols(write: Callable[[list[str]], str]) -> tuple[str, list[int]]:
+    """Source that takes the sizes that it mentions as its last arguments, and their symbols."""
+    symbols = symbols_in(text := write([]))
+    return write(list(map(name_of, symbols))) if symbols else text, symbols

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fusee.ir import ops
+from fusee.ir import ops, sizes
 from fusee.ir.dtypes import DType
 from fusee.ir.graph import Graph, Node, Op
 from fusee.ir.layout import Layout, Shape, contiguous
@@ -24,6 +24,8 @@ def elementwise(name: str) -> Op:
 
 
 def scalar(graph: Graph, value: Any, dtype: DType) -> Node:
+    if sizes.is_open(value):
+        return cast(graph, graph.add(ops.Extent(value)), dtype)
     return graph.add(ops.Constant(np.array(value, dtype)))
 
 
@@ -38,7 +40,7 @@ def cast(graph: Graph, x: Node, dtype: DType) -> Node:
 
 
 def view(graph: Graph, x: Node, layout: Layout) -> Node:
-    if layout.shape == x.shape and layout.is_whole(x.shape):
+    if sizes.always_same(layout.shape, x.shape) and layout.is_whole(x.shape):
         return x
     return graph.add(ops.View(layout.canonical()), x)
 

@@ -7,9 +7,10 @@ never negative, which lets a backend print them with C's truncating operators.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeGuard
+
+from fusee.ir import sizes
 
 
 class Atom:
@@ -21,7 +22,7 @@ class Atom:
         self.key, self.lo, self.hi, self._hash = key, lo, hi, hash(key)
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Atom) and self.key == other.key)
+        return self is other or (isinstance(other, Atom) and self._hash == other._hash and self.key == other.key)
 
     def __hash__(self) -> int:
         return self._hash
@@ -88,14 +89,18 @@ class Index:
         self._hash = hash(self.key)
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Index) and self.key == other.key)
+        return self is other or (isinstance(other, Index) and self._hash == other._hash and self.key == other.key)
 
     def __hash__(self) -> int:
         return self._hash
 
     def __repr__(self) -> str:
-        parts = [f"{scale} * {atom}" if scale != 1 else repr(atom) for atom, scale in self.terms]
-        return " + ".join([*parts, str(self.offset)] if self.offset or not parts else parts)
+        parts = [f"{scale} * {atom}" if not sizes.always_equal(scale, 1) else repr(atom) for atom, scale in self.terms]
+        return " + ".join(
+            [*parts, str(self.offset)]
+            if sizes.example(self.offset) or sizes.is_open(self.offset) or not parts
+            else parts
+        )
 
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, int):
@@ -121,15 +126,14 @@ class Index:
             atom = rest.terms[0][0]
             if isinstance(atom, Div):
                 return whole + (atom.operand + rest.offset * atom.divisor) // (atom.divisor * divisor)
-            if isinstance(atom, Mod) and atom.divisor % divisor == 0 and not rest.offset:
+            if _wraps_at_multiple(atom, divisor) and not rest.offset:
                 return whole + (atom.operand // divisor) % (atom.divisor // divisor)
         return whole + Div(rest, divisor).index
 
     def __mod__(self, divisor: int) -> Index:
-        if any(isinstance(atom, Mod) and atom.divisor % divisor == 0 for atom, _ in self.terms):
+        if any(_wraps_at_multiple(atom, divisor) for atom, _ in self.terms):
             parts = [
-                (atom.operand if isinstance(atom, Mod) and atom.divisor % divisor == 0 else atom.index, scale)
-                for atom, scale in self.terms
+                (atom.operand if _wraps_at_multiple(atom, divisor) else atom.index, scale) for atom, scale in self.terms
             ]
             return _sum(parts, self.offset) % divisor
         rest = self._split(divisor)[1]
@@ -144,7 +148,7 @@ class Index:
         """`whole, rest` such that self = whole * divisor + rest, and rest starts in [0, divisor)."""
         whole, rest = [], []
         for atom, scale in self.terms:
-            times = scale // divisor if scale > 0 else -(-scale // divisor)
+            times = sizes.whole_times(scale, divisor)
             if times:
                 whole.append((atom, times))
             if scale != times * divisor:
@@ -155,7 +159,7 @@ class Index:
 
     def _factor(self, divisor: int) -> tuple[int, Index, Index]:
         """The largest factor f of `divisor` with self = f * coarse + fine and 0 <= fine < f."""
-        for factor in sorted({math.gcd(scale, divisor) for _, scale in self.terms}, reverse=True):
+        for factor in sorted({sizes.common_factor(scale, divisor) for _, scale in self.terms}, reverse=True):
             if factor > 1:
                 coarse, fine = self._split(factor)
                 if fine.hi < factor:
@@ -201,6 +205,10 @@ class Index:
 
 
 ZERO = Index((), 0)
+
+
+def _wraps_at_multiple(atom: Atom, divisor: int) -> TypeGuard[Mod]:
+    return isinstance(atom, Mod) and sizes.always_divides(divisor, atom.divisor)
 
 
 def _sum(parts: Iterable[tuple[Index, int]], offset: int) -> Index:
@@ -282,8 +290,3 @@ def disjoint(a: Index, b: Index) -> bool:
         if max(first.hi, second.hi) < period and (first.hi < second.lo or second.hi < first.lo):
             return True
     return False
-
-
-def power_of_two(count: int) -> int:
-    """The least power of two that is at least `count`."""
-    return 1 << max(count - 1, 0).bit_length()

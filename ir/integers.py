@@ -15,6 +15,7 @@ from fusee.ir import dtypes, ops
 from fusee.ir.dtypes import I64
 from fusee.ir.graph import Node
 from fusee.ir.index import ZERO, Atom, Index, linear
+from fusee.ir.sizes import example, largest, smallest
 
 LEAST, MOST = dtypes.limits(I64)
 MOST_DEPTH = 48  # operations: a longer chain is a symbol
@@ -61,7 +62,7 @@ class Integers:
         self._number_of: dict[Node, int] = {}
 
     def declare_counter(self, node: Node, most: int, count: Index | None = None) -> Symbol:
-        counter = Symbol(0, max(most - 1, 1), node)
+        counter = Symbol(0, largest(most - 1, 1), node)
         counter.upper = Bounds([ZERO + (most - 1), *([] if count is None else [count - 1])])
         self._forms[node] = counter.index
         return counter
@@ -110,6 +111,8 @@ class Integers:
         match node.op:
             case ops.Constant() if node.size == 1:
                 return ZERO + int(node.op.value.flat[0])
+            case ops.Extent(size):
+                return ZERO + size
             case ops.View() if node.inputs[0].size == 1:
                 return self.form(node.inputs[0], depth)
             case ops.Parameter():
@@ -148,28 +151,28 @@ class Integers:
 def _range_of(name: str, a: Index, b: Index) -> tuple[int, int] | None:
     match name:
         case "minimum":
-            return min(a.lo, b.lo), min(a.hi, b.hi)
+            return smallest(a.lo, b.lo), smallest(a.hi, b.hi)
         case "maximum":
-            return max(a.lo, b.lo), max(a.hi, b.hi)
+            return largest(a.lo, b.lo), largest(a.hi, b.hi)
         case "where":
-            return min(a.lo, b.lo), max(a.hi, b.hi)
+            return smallest(a.lo, b.lo), largest(a.hi, b.hi)
         case "remainder" if b.lo > 0:
             return 0, b.hi - 1
         case "floor_divide" if b.lo > 0:
-            return min(a.lo // b.lo, a.lo // b.hi), max(a.hi // b.lo, a.hi // b.hi)
-        case "bitwise_and" if max(a.lo, b.lo) >= 0:
-            return 0, min(x.hi for x in (a, b) if x.lo >= 0)
+            return smallest(a.lo // b.lo, a.lo // b.hi), largest(a.hi // b.lo, a.hi // b.hi)
+        case "bitwise_and" if largest(a.lo, b.lo) >= 0:
+            return 0, smallest(*(x.hi for x in (a, b) if x.lo >= 0))
         case "absolute" if a.lo > LEAST:
-            return 0, max(-a.lo, a.hi)
+            return 0, largest(-a.lo, a.hi)
         case "multiply":
             ends = [x * y for x in (a.lo, a.hi) for y in (b.lo, b.hi)]
-            return (min(ends), max(ends)) if LEAST <= min(ends) and max(ends) <= MOST else None
+            return (smallest(*ends), largest(*ends)) if LEAST <= smallest(*ends) and largest(*ends) <= MOST else None
     return None
 
 
 def greatest(form: Index) -> int:
     """A number that it never exceeds."""
-    return max(ceiling.hi for ceiling in _Bounder(keeps_parameters=False).ceilings(form))
+    return largest(*(ceiling.hi for ceiling in _Bounder(keeps_parameters=False).ceilings(form)))
 
 
 def ceilings(form: Index) -> list[Index]:
@@ -196,4 +199,6 @@ class _Bounder:
         if bounds.forms and self.steps < MOST_STEPS:
             found = [self.ceilings(rest + bound * scale) for bound in bounds.forms]
             choices += found if bounds.each_holds else [[ceiling for each in found for ceiling in each]]
-        return min(choices, key=lambda choice: (max(map(example_of, choice)), sum(len(x.terms) for x in choice)))
+        return min(
+            choices, key=lambda choice: (max(example(example_of(x)) for x in choice), sum(len(x.terms) for x in choice))
+        )

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from fusee.ir import sizes
 from fusee.ir.index import Axis, Index, c_strides, linear, unflatten
 
 Shape: TypeAlias = tuple[int, ...]
@@ -131,9 +132,16 @@ def axes_of(shape: Shape) -> tuple[Axis, ...]:
 
 
 @functools.lru_cache(4096)
+@sizes.tuning(False)
 def coordinate_map(layout: Layout, shape: Shape) -> tuple[Index, ...]:
     """Coordinates in an array of `shape`, in terms of the window's axes."""
     return unflatten(layout.position([axis.index for axis in axes_of(layout.shape)]), shape)
+
+
+def steps_in(start: int, stop: int, step: int) -> int:
+    """`len(range(start, stop, step))`, for sizes too."""
+    reach = stop - start if step > 0 else start - stop
+    return (reach + abs(step) - 1) // abs(step) if reach > 0 else 0
 
 
 def inverse(axes: Sequence[int]) -> Shape:

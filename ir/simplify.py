@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fusee.ir import build, dtypes, ops
+from fusee.ir import build, dtypes, ops, sizes
 from fusee.ir.control import Checkpoint
 from fusee.ir.errors import DeviceAssertionError
 from fusee.ir.graph import NOTHING, Graph, Node, Op
@@ -79,7 +79,7 @@ class SimplifyingGraph(Graph):
         if not inputs or node.dtype == NOTHING.dtype or isinstance(op, ops.Transfer):
             return None
         if node.size == 0 and not isinstance(op, ops.Update):  # an update keeps its memory, which may be pinned
-            return self.add(ops.Constant(np.empty(node.shape, node.dtype)))
+            return self.add(ops.Empty(node.type) if sizes.is_open(*node.shape) else ops.Constant(np.empty(*node.type)))
         if isinstance(op, (ops.Elementwise, ops.Cast, ops.Copy)):
             values = [uniform_value(x) for x in inputs]
             if all(value is not None for value in values):
@@ -89,6 +89,8 @@ class SimplifyingGraph(Graph):
         return self._evaluated(node)
 
     def _evaluated(self, node: Node) -> Node | None:
+        if sizes.is_open(node.size, *(x.size for x in node.inputs)):
+            return None
         constants = [_constant_value(x) for x in node.inputs]
         if any(value is None for value in constants):
             return None
@@ -129,7 +131,7 @@ class SimplifyingGraph(Graph):
         return None
 
     def _view(self, op: ops.View, x: Node) -> Node | None:
-        if op.layout.shape == x.shape and op.layout.is_whole(x.shape):
+        if sizes.always_same(op.layout.shape, x.shape) and op.layout.is_whole(x.shape):
             return x
         if isinstance(x.op, ops.View) and (direct := op.layout.within(x.op.layout)):
             return build.view(self, x.inputs[0], direct)

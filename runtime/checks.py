@@ -21,6 +21,7 @@ import numpy as np
 from fusee.ir.errors import blank
 from fusee.ir.layout import NDArray
 from fusee.ir.plan.steps import Site
+from fusee.ir.sizes.resolving import Resolve
 from fusee.runtime import devices, pools
 from fusee.runtime.streams import Fence
 
@@ -40,9 +41,9 @@ _unreported: dict[int, Exception] = {}  # by identity, oldest first
 _process = os.getpid()
 
 
-def first_failure(record: NDArray, sites: Sequence[Site]) -> Exception | None:
+def first_failure(record: NDArray, sites: Sequence[Site], at: Resolve) -> Exception | None:
     failed = [site for site in np.flatnonzero(record[1:]) if not sites[site].is_detail]
-    return sites[failed[0]].failure(record[1 + failed[0] :]) if failed else None
+    return sites[failed[0]].failure(record[1 + failed[0] :], at) if failed else None
 
 
 def _copied(error: Exception) -> Exception:
@@ -69,10 +70,13 @@ def take_record(sites: int) -> Record:
 class Outcome:
     """Whether a call's checks passed, and those of the calls whose results it used."""
 
-    __slots__ = ("fence", "record", "sites", "earlier", "error", "is_known")
+    __slots__ = ("fence", "record", "sites", "at", "earlier", "error", "is_known")
 
-    def __init__(self, fence: Fence, earlier: Sequence[Outcome], record: Record | None, sites: Sequence[Site]) -> None:
+    def __init__(
+        self, fence: Fence, earlier: Sequence[Outcome], record: Record | None, sites: Sequence[Site], at: Resolve
+    ) -> None:
         self.fence, self.earlier, self.record, self.sites = fence, earlier, record, sites
+        self.at = at
         self.error: Exception | None = None
         self.is_known = False
         with _lock:
@@ -106,7 +110,7 @@ class Outcome:
             words = self.record.words
             if np.count_nonzero(words):
                 # A failure on the garbage that an earlier one left is not news.
-                if self.error is None and (own := first_failure(words, self.sites)):
+                if self.error is None and (own := first_failure(words, self.sites, self.at)):
                     self.error = own
                     if len(_unreported) < MOST_UNREPORTED:
                         _unreported[id(own)] = own

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusee.ir.dtypes import I64, U8, DType
+from fusee.ir.graph import Type
 from fusee.ir.kernel.legalise import parameter_type
 from fusee.ir.layout import NDArray, Shape
 from fusee.ir.plan.interfaces import arguments_of_launch
 from fusee.ir.plan.steps import Launch, LibraryCall, Nest, Plan, Product
+from fusee.ir.sizes.resolving import Resolve
 from fusee.runtime import checks, library, links, pools, support
 from fusee.runtime.machines import Loaded, PythonKernel
 from fusee.runtime.slots import PAUSED, Slot, failure_of
@@ -38,21 +40,22 @@ class Executable:
         self.run_table = support.load().run
 
     def run_on_host(self, step: PythonStep, slots: Any) -> None:
+        at = self.table.values(slots)
         match step:
             case Mark():
-                step.run()
+                step.run(at)
             case Launch() | Nest():
-                self._interpret(step, slots)
+                self._interpret(step, slots, at)
             case LibraryCall() | Product():
                 starts = (self.table.start_of(place, step) for place in (*step.inputs, *step.outputs))
-                library.run_at(step, [slots[slot] + offset for slot, offset in starts])
+                library.run_at(library.resolved(step, at), [slots[slot] + at(offset) for slot, offset in starts])
             case _:
                 raise AssertionError(f"{step} needs a GPU")
 
-    def _interpret(self, step: Launch | Nest, slots: Any) -> None:
+    def _interpret(self, step: Launch | Nest, slots: Any, at: Resolve) -> None:
         code, buffers, _, dtypes, has_errors, has_trips, extents = arguments_of_launch(step)
-        words = iter([slots[slot] + offset for slot, offset in self.table.operands_of(step)])
-        arguments: list[Any] = [pools.bytes_at(next(words), buffer.nbytes, None) for buffer in buffers]
+        words = iter([slots[slot] + at(offset) for slot, offset in self.table.operands_of(step)])
+        arguments: list[Any] = [pools.bytes_at(next(words), at(buffer.nbytes), None) for buffer in buffers]
         arguments += [np.array([next(words)], I64).view(parameter_type(dtype))[0] for dtype in dtypes]
         if has_errors:
             arguments.append(pools.bytes_at(next(words), I64.itemsize * self.record_words, None))
@@ -60,24 +63,30 @@ class Executable:
             arguments.append(np.int64(next(words)))
         machine = self.table.loaded.machines[code]
         assert isinstance(machine, PythonKernel)
-        machine.run(extents, arguments)
+        machine.run(at(machine.programs(extents)), [*arguments, *map(np.int64, words)])
 
 
 class CpuExecutable(Executable):
     """A plan that stays on the CPU. A call is `if slots := start(shape(), words): finish(slots)`.
 
-    `words` are bytes: the `id` of each argument, that of an array from each allocator, and the parameters.
-    An argument's buffer lies at its `offset` from its data. The allocators make the results, and then the arena.
+    `words` are bytes: the `id` of each argument, that of each of the `allocations`, the parameters, and the values of
+    `table.layout.sized`. An argument's buffer lies at its `offset` from its data. `allocations` are the results, and
+    then the arena.
     """
 
     def __init__(self, plan: Plan, loaded: Loaded, stopwatch: Stopwatch | None, parameters: int) -> None:
-        super().__init__(plan, Table(plan, loaded, stopwatch, _numpy_data_offset()))
+        super().__init__(plan, Table(plan, loaded, stopwatch, parameters, _numpy_data_offset()))
         layout, code = self.table.layout, int(ffi.cast("intptr_t", self.table.code))
         self.start = support.load().start
-        self._counts = [code, len(layout.head), len(layout.allocations) + parameters, self.record_words]
+        self._counts = [
+            code,
+            len(layout.head),
+            len(layout.allocations) + parameters + len(layout.sized),
+            self.record_words,
+        ]
         shapes = [layout.shape if layout.size == buffer.size else (buffer.size,) for buffer, layout in plan.results]
-        self.allocators = [_allocator(shape, place.buffer.dtype) for shape, place in zip(shapes, plan.results)]
-        self.allocators += [_allocator((nbytes,), U8) for nbytes in plan.arenas.values()]
+        self.allocations = [Type(shape, place.buffer.dtype) for shape, place in zip(shapes, plan.results)]
+        self.allocations += [Type((nbytes,), U8) for nbytes in plan.arenas.values()]
 
     def shape(self, expected: Mapping[int, Header]) -> Any:
         """`start` gives UNEXPECTED, and runs nothing, unless those arguments are aligned ndarrays like those."""
@@ -101,13 +110,13 @@ class CpuExecutable(Executable):
                 status = self.run_table(self.table.code, slots)
         finally:  # a failed check comes before whatever its garbage went on to cause
             record = ffi.buffer(ffi.cast("int64_t *", slots[Slot.ERRORS]), I64.itemsize * self.record_words)
-            failure = checks.first_failure(np.frombuffer(record, I64), self.sites) if self.sites else None
+            failure = checks.first_failure(np.frombuffer(record, I64), self.sites, self.table.values(slots))
             support.load().end(slots)
             if failure:
                 raise failure from None
 
 
-def _allocator(shape: Shape, dtype: DType) -> Callable[[], NDArray]:
+def allocator(shape: Shape, dtype: DType) -> Callable[[], NDArray]:
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < pools.POOLED_FROM:
         return functools.partial(np.empty, shape, dtype)

@@ -6,7 +6,7 @@ A small call's caller waits for the launch, so whatever can be done after the la
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from fusee.ir.errors import DeviceError
 from fusee.ir.plan.steps import Plan
@@ -60,9 +60,9 @@ def _allocator(allocation: Allocation, plan: Plan) -> tuple[_Allocator, int]:
 
 
 class GpuExecutable(Executable):
-    def __init__(self, plan: Plan, loaded: Loaded, stopwatch: Stopwatch | None, device: str) -> None:
+    def __init__(self, plan: Plan, loaded: Loaded, stopwatch: Stopwatch | None, parameters: int, device: str) -> None:
         with devices.using(device):
-            super().__init__(plan, Table(plan, loaded, stopwatch, None))
+            super().__init__(plan, Table(plan, loaded, stopwatch, parameters, None))
         self.device, self.index, self.steps = device, devices.number(device), GpuSteps(plan, self.table)
         self._code, self._head = self.table.code, self.table.layout.head
         written, computed = self.steps.written, self.steps.computed
@@ -70,7 +70,8 @@ class GpuExecutable(Executable):
         self._uses = [(n, b.device != "cpu", b in written, b in computed) for n, b in enumerate(plan.arguments)]
         self._writes_host = any(is_written and not on_gpu for _, on_gpu, is_written, _ in self._uses)
         own = list(self.table.layout.allocations)[len(plan.arguments) :]
-        self._allocators = [_allocator(allocation, plan) for allocation in own]
+        allocators = [_allocator(allocation, plan) for allocation in own]
+        self._allocators, self.nbytes = [each for each, _ in allocators], tuple([each for _, each in allocators])
         self._results = [place.buffer for place in plan.results]
         # A result that is only transferred has its copy's fence.
         fenced = [b.device != "cpu" and (b in computed or not b.is_transferred) for b in self._results]
@@ -79,32 +80,39 @@ class GpuExecutable(Executable):
         # They may be dropped, with the function, while its kernels still run.
         self._constants = [memory for memory in loaded.constants.values() if memory.device != "cpu"]
         self._queue, self._current_stream = streams.cupy_queue(device), devices.require().cuda.get_current_stream
-        self._is_small = sum(plan.arenas.values()) + sum(b.nbytes for b in self._results) <= SMALL_CALL
-        self._is_small &= all(isinstance(each, str) or not each.is_pinned for each in own)
-        self._is_small &= not self.steps.replayers  # a graph serves only calls that get the same memory
-        self._ready: dict[Queue, _Fresh] = {}  # for the next call, if it is small
+        self._allocates_early = all(isinstance(each, str) or not each.is_pinned for each in own)
+        self._allocates_early &= not self.steps.replayers  # a graph serves only calls that get the same memory
+        self._ready: dict[tuple[Queue, Sequence[int]], _Fresh] = {}  # for the next call, if it is small
 
     def run(
-        self, arguments: Sequence[Storage], addresses: tuple[int, ...], parameters: Sequence[int]
+        self, arguments: Sequence[Storage], addresses: tuple[int, ...], words: Sequence[int], nbytes: Sequence[int]
     ) -> tuple[Sequence[Storage | None], Outcome | None]:
-        """The results, and the outcome of the checks that they depend on. An address is of a lowest element."""
+        """The results, and the outcome of the checks that they depend on. An address is of a lowest element.
+
+        `words` are the parameters and the values of `table.layout.sized`, and `nbytes` those of `self.nbytes`.
+        """
         queue = self._queue
         is_same = self._current_stream(self.index) is queue.stream and queue.handle != streams.PER_THREAD
         if is_same and not streams.chosen.get() and devices.is_current(self.index):
-            return self._run(queue, arguments, addresses, parameters)
+            return self._run(queue, arguments, addresses, words, nbytes)
         queue = streams.current(self.device)
         if self._current_stream(self.index) is queue.stream:
             self._queue = queue
         with queue.entered():
-            return self._run(queue, arguments, addresses, parameters)
+            return self._run(queue, arguments, addresses, words, nbytes)
 
     def _run(
-        self, queue: Queue, arguments: Sequence[Storage], addresses: tuple[int, ...], parameters: Sequence[int]
+        self,
+        queue: Queue,
+        arguments: Sequence[Storage],
+        addresses: tuple[int, ...],
+        words: Sequence[int],
+        nbytes: Sequence[int],
     ) -> tuple[Sequence[Storage | None], Outcome | None]:
         earlier = self._acquire(queue, arguments)
-        ready = self._ready.pop(queue, None)
-        fresh, fresh_addresses = ready or self._allocate(queue)
-        slots = ffi.new(_SLOTS, (*self._head, *addresses, *fresh_addresses, *parameters))
+        ready = self._ready.pop((queue, nbytes), None)
+        fresh, fresh_addresses = ready or self._allocate(queue, nbytes)
+        slots = ffi.new(_SLOTS, (*self._head, *addresses, *fresh_addresses, *words))
         slots[_STREAM] = queue.handle
         if self.table.uses_cublas:
             slots[_CUBLAS] = matmul.cublas_handle(self.device)
@@ -113,17 +121,19 @@ class GpuExecutable(Executable):
             slots[Slot.ERRORS] = record.address
         try:
             if status := self.run_table(self._code, slots):
-                self._go_on(status, CallState(queue, slots, arguments, fresh, earlier, record))
+                self._go_on(
+                    status, CallState(queue, slots, arguments, fresh, earlier, record, self.table.values(slots))
+                )
         except BaseException as error:
-            outcome = self._release(queue, arguments, fresh, earlier, record)
+            outcome = self._release(queue, arguments, fresh, earlier, record, slots)
             if outcome and isinstance(error, Exception):
                 outcome.raise_failure()  # a failed check comes before whatever its garbage went on to cause
             raise
-        outcome = self._release(queue, arguments, fresh, earlier, record)
+        outcome = self._release(queue, arguments, fresh, earlier, record, slots)
         if outcome and self._writes_host:
             outcome.raise_failure()
-        if self._is_small:
-            self._ready = {queue: self._allocate(queue)}
+        if self._allocates_early and sum(nbytes) <= SMALL_CALL:
+            self._ready = {(queue, nbytes): self._allocate(queue, nbytes)}
         return fresh, outcome
 
     def _go_on(self, status: int, call: CallState) -> None:
@@ -150,9 +160,9 @@ class GpuExecutable(Executable):
                 earlier.append(outcome)
         return earlier
 
-    def _allocate(self, queue: Queue) -> _Fresh:
+    def _allocate(self, queue: Queue, sizes: Sequence[int]) -> _Fresh:
         memories, addresses = [], []
-        for allocate, nbytes in self._allocators:
+        for allocate, nbytes in zip(self._allocators, sizes):
             memories.append(memory := allocate(queue, nbytes))
             addresses.append(memory.address if memory else 0)
         return memories, addresses
@@ -164,11 +174,12 @@ class GpuExecutable(Executable):
         fresh: list[Storage | None],
         earlier: list[Outcome],
         record: Record | None,
+        slots: Any,
     ) -> Outcome | None:
         """Marks everything that the call has used with its fence, and what it has written with its outcome."""
         fence, outcome = Fence(queue), earlier[0] if earlier else None
         if record or len(earlier) > 1:
-            outcome = Outcome(fence, earlier, record, self.sites)
+            outcome = Outcome(fence, earlier, record, self.sites, self.table.values(slots))
         for number, on_gpu, is_written, _ in self._uses:
             if on_gpu:
                 arguments[number].release(fence, is_written)
@@ -178,7 +189,8 @@ class GpuExecutable(Executable):
             memory.release(fence, False)
         for number, is_fenced in self._fenced_results:
             if not (result := fresh[number]):  # a failed check ended the call before its transfer
-                result = fresh[number] = storage.allocate(self._results[number].device, self._results[number].nbytes)
+                buffer = self._results[number]
+                result = fresh[number] = storage.allocate(buffer.device, self.table.values(slots)(buffer.nbytes))
             result.outcome = outcome
             if is_fenced:
                 result.written = fence

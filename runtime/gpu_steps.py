@@ -12,6 +12,7 @@ from fusee.ir.dtypes import I64
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.layout import NDArray
 from fusee.ir.plan.steps import LibraryCall, Place, Plan, Repeat, Step, Transfer, walk
+from fusee.ir.sizes.resolving import Resolve
 from fusee.runtime import devices, graphs, library, pools, transfers
 from fusee.runtime.checks import Outcome, Record
 from fusee.runtime.slots import Slot
@@ -29,6 +30,7 @@ class CallState:
     fresh: list[Storage | None]  # the allocations after the arguments
     earlier: Sequence[Outcome]  # that the arguments carry
     record: Record | None
+    at: Resolve
     flag: NDArray = field(default_factory=lambda: np.zeros(1, I64))
 
 
@@ -57,7 +59,7 @@ class GpuSteps:
                 inputs, outputs = (
                     [self._cupy(step, p, call) for p in places] for places in (step.inputs, step.outputs)
                 )
-                library.assign(outputs, library.on_gpu(step.op, inputs, step.line, call.queue))
+                library.assign(outputs, library.on_gpu(call.at(step.op), inputs, step.line, call.queue))
             case _:
                 return False
         return True
@@ -65,7 +67,7 @@ class GpuSteps:
     def _span(self, place: Place, call: CallState, step: LibraryCall | None = None) -> Span:
         slot, offset = self.table.start_of(place, step)
         memory = self._memory(place.buffer, call)
-        return Span(memory, call.slots[slot] + offset - memory.address)
+        return Span(memory, call.slots[slot] + call.at(offset) - memory.address)
 
     def _memory(self, buffer: Buffer, call: CallState) -> Storage:
         if buffer.role == "constant":
@@ -77,7 +79,7 @@ class GpuSteps:
 
     def _cupy(self, step: LibraryCall, place: Place, call: CallState) -> Any:
         memory, offset = self._span(place, call, step)
-        return memory.cupy(place.layout._replace(offset=0), place.buffer.dtype, offset)
+        return memory.cupy(call.at(place.layout)._replace(offset=0), place.buffer.dtype, offset)
 
     def _read_flag(self, place: Place, call: CallState) -> None:
         cuda = devices.cuda()
@@ -106,7 +108,7 @@ class GpuSteps:
         is_awaited = step in self._awaited
         non_blocking = op.non_blocking and not (op.device == "cpu" and is_awaited)
         arrived = transfers.transfer(
-            origin, target.layout.size * target.buffer.dtype.itemsize, op.device, non_blocking, into
+            origin, call.at(target.layout).size * target.buffer.dtype.itemsize, op.device, non_blocking, into
         )
         if target.buffer.is_transferred:
             self._adopt(target.buffer, arrived, call)

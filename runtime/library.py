@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,22 @@ from fusee.ir.dtypes import F64
 from fusee.ir.errors import located
 from fusee.ir.layout import NDArray
 from fusee.ir.plan.steps import Call, LibraryCall, Place
+from fusee.ir.sizes.resolving import Resolve, unchanged
 from fusee.ir.source import Line
 from fusee.runtime import devices, pools
 from fusee.runtime.streams import Queue
+
+
+def resolved(step: Call, at: Resolve) -> Call:
+    """With one call's sizes."""
+    if at is unchanged:
+        return step
+    inputs, outputs = (
+        [Place(replace(buffer, size=at(buffer.size)), at(layout)) for buffer, layout in places]
+        for places in (step.inputs, step.outputs)
+    )
+    new = replace(step, inputs=inputs, outputs=outputs)
+    return replace(new, op=at(new.op)) if isinstance(new, LibraryCall) else new
 
 
 def run_at(step: Call, starts: Sequence[int]) -> None:

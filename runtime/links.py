@@ -76,3 +76,14 @@ class Links:
     def address(self) -> int:
         self._array = ffi.new("int64_t[]", list(map(address_of, self._links)))
         return address_of(self._array)
+
+    @property
+    def held_address(self) -> int:
+        """An int that keeps them alive."""
+        address = _Holding(self.address)
+        address.links = self
+        return address
+
+
+class _Holding(int):
+    links: Links

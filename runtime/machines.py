@@ -16,6 +16,7 @@ from fusee.runtime.storage import Storage
 class CpuKernel(NamedTuple):
     address: int
     tasks: Callable[[Sequence[int]], tuple[int, int]]
+    symbols: Sequence[int]  # of the sizes that are its last arguments
 
 
 class GpuKernel(NamedTuple):
@@ -23,17 +24,21 @@ class GpuKernel(NamedTuple):
     threads: int
     shared_bytes: int
     programs: Callable[[Sequence[int]], int]
+    symbols: Sequence[int]
 
 
 class PythonKernel(NamedTuple):
-    """Runs in Python, given the extents and the arguments: bytes for each pointer, and the scalars."""
+    """Runs in Python, given the number of programs and the arguments: bytes for each pointer, and the scalars."""
 
-    run: Callable[[Sequence[int], list[Any]], None]
+    run: Callable[[int, list[Any]], None]
+    programs: Callable[[Sequence[int]], int]
+    symbols: Sequence[int]
 
 
 class CpuNest(NamedTuple):
     address: int
     calls: Sequence[Launch | Call | Repeat]
+    symbols: Sequence[int]
 
 
 Machine: TypeAlias = CpuKernel | CpuNest | GpuKernel | PythonKernel

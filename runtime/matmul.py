@@ -38,12 +38,16 @@ _idle_handles: defaultdict[str, list[int]] = defaultdict(list)
 def blas_functions(dtype: DType, largest: int = 0) -> list[int] | None:
     """gemm, gemv and any thread controls of the BLAS that NumPy has loaded, if it takes sizes up to `largest`."""
     patterns = ["scipy_{}64_", "{}64_", "{}$NEWLAPACK$ILP64", "{}_64"]
+    products = _products(dtype, patterns)
     # An int argument takes a whole word, and so can be passed as 64 bits, everywhere but on Apple's Arm.
-    if largest <= LARGEST_INT and (sys.platform, platform.machine()) != ("darwin", "arm64"):
-        patterns.append("{}")
-    letter = _LETTERS[dtype.char]
-    products = _first_found([(p.format(f"cblas_{letter}gemm"), p.format(f"cblas_{letter}gemv")) for p in patterns])
+    if not products and largest <= LARGEST_INT and (sys.platform, platform.machine()) != ("darwin", "arm64"):
+        products = _products(dtype, ["{}"])
     return products and products + (_first_found(_THREAD_CONTROLS) or [0, 0])
+
+
+def _products(dtype: DType, patterns: Sequence[str]) -> list[int] | None:
+    letter = _LETTERS[dtype.char]
+    return _first_found([(p.format(f"cblas_{letter}gemm"), p.format(f"cblas_{letter}gemv")) for p in patterns])
 
 
 def _first_found(choices: Sequence[Sequence[str]]) -> list[int] | None:

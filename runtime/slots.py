@@ -1,6 +1,7 @@
 """The array of int64 slots that one call gives to `native/runner.c`, and the instructions that work on it.
 
-In order it holds the fixed slots, the loops' own, the addresses of the allocations, and the call's parameters.
+In order it holds the fixed slots, the loops' own, the addresses of the allocations, the call's parameters, and
+the numbers that follow from its sizes.
 The C side gets its enums from here.
 """
 
@@ -38,6 +39,7 @@ class Instruction(enum.IntEnum):
     DEREFERENCE = enum.auto()  # slot offset: replaces a NumPy array's address with that of its data
     CLEAR = enum.auto()  # slot
     READ = enum.auto()  # slot operand: sets it to the int64 at that address
+    SUM = enum.auto()  # slot first second: sets it to the sum of those slots
     PICK = enum.auto()  # slot counter count operands...: sets it to the operand for that trip, counting round
     JUMP = enum.auto()  # target
     JUMP_UNLESS = enum.auto()  # target operand: jumps if the byte at that address is zero
@@ -62,7 +64,7 @@ def c_definitions() -> str:
 
 
 class SlotLayout:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, parameters: int) -> None:
         steps = plan.all_steps
         in_nests = {step for nest in plan.nests for step in nest.steps}
         loops = [step for step in steps if isinstance(step, Repeat) and step not in in_nests]
@@ -74,6 +76,18 @@ class SlotLayout:
         apart = [buffer for step in steps for buffer in step.buffers if buffer.is_transferred or buffer.is_pinned]
         ordered: list[Allocation] = [*plan.arguments, *(place.buffer for place in plan.results), *plan.arenas, *apart]
         self.allocations = {allocation: number for number, allocation in enumerate(dict.fromkeys(ordered))}
+        self.first_sized, facts = len(self.head) + len(self.allocations) + parameters, plan.options.facts
+        self.sized: list[int] = [*map(facts.symbol, facts.read_symbols)] if facts else []
+        self._slots_of_sizes: dict[int, int] = {}
+
+    def new_slot(self, size: int = 0) -> int:
+        self.sized.append(size)
+        return self.first_sized + len(self.sized) - 1
+
+    def slot_of(self, size: int) -> int:
+        if size not in self._slots_of_sizes:
+            self._slots_of_sizes[size] = self.new_slot(size)
+        return self._slots_of_sizes[size]
 
     def number_of(self, buffer: Buffer) -> int:
         """Which of the allocations it lies in."""

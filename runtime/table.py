@@ -11,7 +11,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from fusee.ir import ops
+from fusee.ir import ops, sizes
+from fusee.ir.dtypes import DType
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.plan.interfaces import arguments_of_launch
 from fusee.ir.plan.steps import (
@@ -28,6 +29,8 @@ from fusee.ir.plan.steps import (
     Transfer,
     walk,
 )
+from fusee.ir.sizes.resolving import MOST_REMEMBERED, Resolve, Values, unchanged
+from fusee.ir.targets.cpu import Cpu
 from fusee.runtime import devices, entries, library, matmul, support
 from fusee.runtime.links import Links
 from fusee.runtime.machines import CpuKernel, CpuNest, GpuKernel, Loaded, PythonKernel
@@ -50,7 +53,7 @@ class Replay(NamedTuple):
 class Mark(NamedTuple):
     """Reads a clock."""
 
-    run: Callable[[], None]
+    run: Callable[[Resolve], None]
 
 
 Work: TypeAlias = Launch | Call | Nest
@@ -59,9 +62,13 @@ Stopwatch: TypeAlias = Callable[[Work], tuple[Mark, Mark]]  # what to do before 
 
 
 class Table:
-    def __init__(self, plan: Plan, loaded: Loaded, stopwatch: Stopwatch | None, data_offset: int | None) -> None:
+    def __init__(
+        self, plan: Plan, loaded: Loaded, stopwatch: Stopwatch | None, parameters: int, data_offset: int | None
+    ) -> None:
         """With `data_offset`, allocations arrive as the addresses of NumPy array objects."""
-        self.loaded, self.layout, self.tuning = loaded, SlotLayout(plan), plan.options.tuning
+        self.loaded, self.layout, self.tuning = loaded, SlotLayout(plan, parameters), plan.options.tuning
+        self.facts = plan.options.facts
+        self._values_at = functools.lru_cache(MOST_REMEMBERED)(functools.partial(_values, self.facts))
         self.python_steps: list[PythonStep] = []
         self.uses_cublas = False
         self._stopwatch = stopwatch
@@ -81,6 +88,13 @@ class Table:
         self.end = len(self._words)
         self.code = support.ffi.new("int64_t[]", [*self._words, Instruction.STOP])
 
+    def values(self, slots: Any) -> Resolve:
+        """Gives the sizes in a part of the plan their values in this call."""
+        if not self.facts:
+            return unchanged
+        first = self.layout.first_sized
+        return self._values_at(*slots[first : first + len(self.facts.read_symbols)])
+
     def locate(self, buffer: Buffer, step: Work | None = None) -> Operand:
         """Where it is for `step`, or else at this point of the table."""
         if rotated := self._rotated_at.get(step, self._rotated).get(buffer):
@@ -95,13 +109,22 @@ class Table:
 
     def _is_worth_replaying(self, steps: Sequence[Step]) -> bool:
         gpu = self.tuning.gpu
-        return not self._stopwatch and gpu.fewest_replayed <= _launch_count(steps) <= gpu.most_replayed
+        return not self._stopwatch and gpu.fewest_replayed <= sizes.example(_launch_count(steps)) <= gpu.most_replayed
+
+    def _plain(self, operand: Operand | int) -> Operand:
+        """With an int for its number. That may take an instruction."""
+        slot, number = operand if isinstance(operand, tuple) else (Slot.ZERO, operand)
+        if not sizes.is_open(number):
+            return slot, number
+        if slot == Slot.ZERO:
+            return self.layout.slot_of(number), 0
+        self._words += [Instruction.SUM, total := self.layout.new_slot(), slot, self.layout.slot_of(number)]
+        return total, 0
 
     def _call(self, function: str | int, *operands: Operand | int) -> None:
         address = support.load().address(function) if isinstance(function, str) else function
-        self._words += [Instruction.CALL, address, len(operands)]
-        for operand in operands:
-            self._words += operand if isinstance(operand, tuple) else (Slot.ZERO, operand)
+        plain = list(map(self._plain, operands))
+        self._words += [Instruction.CALL, address, len(plain), *itertools.chain(*plain)]
 
     def _in_python(self, step: PythonStep) -> None:
         self.python_steps.append(step)
@@ -122,7 +145,7 @@ class Table:
 
     def _on_host(self, place: Place) -> Operand:
         if place.buffer.device == "cpu":
-            return self.start_of(place)
+            return self._plain(self.start_of(place))
         self._in_python(ReadFlag(place))
         return Slot.FLAG, 0
 
@@ -159,7 +182,7 @@ class Table:
         self._land(end)
 
     def _repeat(self, step: Repeat) -> None:
-        counter, trips = self.layout.counters[step.counter], (int(Slot.ZERO), step.most_trips)
+        counter, trips = self.layout.counters[step.counter], self._plain(step.most_trips)
         if step.count:
             count, trips = self._on_host(step.count), (self.layout.counts[step], 0)
             self._words += [Instruction.READ, self.layout.counts[step], *count]
@@ -179,7 +202,7 @@ class Table:
     def _rotate(self, loop: Repeat, counter: int) -> None:
         slots = {}
         for rotation in loop.rotations:
-            homes = list(map(self.locate, rotation))
+            homes = [self._plain(self.locate(buffer)) for buffer in rotation]
             for number, buffer in enumerate(rotation):
                 slots[buffer] = self.layout.rotated[loop, buffer], 0
                 choices = itertools.chain(*homes[number:], *homes[:number])
@@ -200,8 +223,11 @@ class Table:
         operands += map(self.layout.scalar, arguments.scalars)
         if arguments.has_errors:
             operands.append((Slot.ERRORS, 0))
-        if arguments.has_trips:
+        machine = self.loaded.machines[arguments.code]
+        if arguments.has_trips and not isinstance(machine, CpuNest):
             operands.append((Slot.TRIPS, 1))
+        if self.facts:
+            operands += [(Slot.ZERO, self.facts.symbol(n)) for n in machine.symbols]
         return operands
 
     def _launch(self, step: Launch | Nest) -> None:
@@ -210,7 +236,7 @@ class Table:
             case CpuKernel():
                 self._call("fz_kernel", machine.address, *machine.tasks(arguments.extents), *operands)
             case CpuNest():
-                self._call(machine.address, self._link(machine, step).address, *operands)
+                self._call(machine.address, self._links_address(machine, step), *operands)
             case GpuKernel():
                 operands += [(Slot.ZERO, 0)] * 2  # Triton's scratch pointers
                 launch = devices.driver().address("cuLaunchKernel")
@@ -220,8 +246,18 @@ class Table:
             case PythonKernel():
                 self._in_python(step)
 
-    def _link(self, machine: CpuNest, nest: Step) -> Links:
-        self._links.append(links := Links())
+    def _links_address(self, machine: CpuNest, nest: Step) -> int:
+        facts = self.facts
+        if facts and any(isinstance(step, Call) for step in machine.calls):
+            read = map(facts.symbol, facts.read_symbols)
+            return sizes.computed(
+                lambda *values: self._link(machine, nest, _values(facts, *values)).held_address, *read
+            )
+        self._links.append(links := self._link(machine, nest, unchanged))
+        return links.address
+
+    def _link(self, machine: CpuNest, nest: Step, at: Resolve) -> Links:
+        links = Links()
         threaded = {
             inner for step in walk([nest]) if isinstance(step, Repeat) and step.is_parallel for inner in walk([step])
         }
@@ -233,9 +269,9 @@ class Table:
                 assert isinstance(kernel, CpuKernel)
                 links.add("fz_linked_kernel", [kernel.address])
             else:
-                self._link_call(links, step)
+                self._link_call(links, library.resolved(step, at))
             if self._stopwatch and step not in threaded and not isinstance(step, Repeat):
-                links.surround_last(*(mark.run for mark in self._stopwatch(step)))
+                links.surround_last(*(functools.partial(mark.run, at) for mark in self._stopwatch(step)))
         return links
 
     def _link_call(self, links: Links, step: Call) -> None:
@@ -251,9 +287,9 @@ class Table:
     def _blas_words(self, step: Call, pointers: Sequence[Any]) -> list[Any]:
         """Nothing if NumPy has no BLAS that takes it."""
         dtype, dimensions = step.outputs[0].buffer.dtype, matmul.dimensions(*(x.layout for x in step.inputs))
-        if not (functions := matmul.blas_functions(dtype, max(dimensions))):
+        if not (functions := matmul.blas_functions(dtype, sizes.largest(*dimensions))):
             return []
-        own = matmul.own_gemm(dtype, dimensions, self.tuning.cpu)
+        own = sizes.computed(_own_gemm(dtype, self.tuning.cpu), *dimensions[:6])
         return [*functions, own, dtype.itemsize, dtype.kind == "c", *pointers, *dimensions]
 
     def _product(self, step: Product) -> None:
@@ -267,6 +303,15 @@ class Table:
             self._call("fz_blas", *words)
         else:
             self._in_python(step)
+
+
+def _values(facts: Any, *read: int) -> Resolve:
+    return Values(facts, dict(zip(facts.read_symbols, read))).of_lasting
+
+
+@functools.cache
+def _own_gemm(dtype: DType, cpu: Cpu) -> Callable[..., int]:
+    return lambda *dimensions: matmul.own_gemm(dtype, dimensions, cpu)
 
 
 def _is_gpu_kernels(step: Step) -> bool:

@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from fusee.ir import sizes
 from fusee.ir.dtypes import I64, DType
 from fusee.ir.index import Atom, Axis, Index
 from fusee.ir.kernel.buffer import Buffer
@@ -47,7 +48,7 @@ class LocalCopy(NamedTuple):
 
 
 def rows_to_copy(kernel: Kernel, vector: Axis, cpu: Cpu) -> list[Rows]:
-    if not _suits_copies(kernel, vector, cpu):
+    if not _suits_copies(kernel, vector):
         return []
     found: list[Rows] = []
     across = None  # the one axis that a kernel's transposes run along
@@ -57,16 +58,16 @@ def rows_to_copy(kernel: Kernel, vector: Axis, cpu: Cpu) -> list[Rows]:
             found += [Rows(buffer, is_written, index, along, frozenset([index])) for index in indices]
             across = along
         elif span := _short_span([index - row for index in indices], is_written, cpu):
-            found.append(Rows(buffer, is_written, row + span.start, len(span), frozenset(indices)))
+            found.append(Rows(buffer, is_written, row + span[0], span[1], frozenset(indices)))
+    if found and (vector.extent < cpu.lanes or kernel.size < cpu.smallest_copied_kernel):
+        return []
     found = [rows for rows in found if across in (None, rows.length)][: cpu.most_copies]
     moving = {axis for rows in found for axis, _ in rows.start.terms}
     return [rows for rows in found if moving.isdisjoint(rows.spanned)]
 
 
-def _suits_copies(kernel: Kernel, vector: Axis, cpu: Cpu) -> bool:
+def _suits_copies(kernel: Kernel, vector: Axis) -> bool:
     if kernel.limits or kernel.split or vector.reduced:
-        return False
-    if vector.extent < cpu.lanes or kernel.size < cpu.smallest_copied_kernel:
         return False
     return not any(isinstance(expr, (Guard, Branch)) for expr in kernel.exprs)
 
@@ -89,7 +90,7 @@ def _row_start(index: Index, vector: Axis, cpu: Cpu) -> Index:
     step = abs(index.stride(vector))
 
     def moves_rows(axis: Atom, scale: int) -> bool:
-        is_within_short_row = abs(scale) * axis.hi < step <= cpu.longest_copied_row
+        is_within_short_row = step <= cpu.longest_copied_row and abs(scale) * axis.hi < step
         return isinstance(axis, Axis) and not axis.reduced and not is_within_short_row
 
     return Index(tuple((axis, scale) for axis, scale in index.terms if axis == vector or moves_rows(axis, scale)), 0)
@@ -100,16 +101,22 @@ def _transposable_axis(kernel: Kernel, row: Index, cpu: Cpu) -> Axis | None:
     return along if along and along.extent >= cpu.shortest_transposed_axis and not kernel.reduced else None
 
 
-def _short_span(places: Sequence[Index], is_written: bool, cpu: Cpu) -> range | None:
-    """The part of a row that `places` reach, if it is short and they use half of it. A store must fill it."""
-    span = range(min(place.lo for place in places), max(place.hi for place in places) + 1)
-    if not cpu.shuffled_stride < len(span) <= cpu.longest_copied_row:
+def _short_span(places: Sequence[Index], is_written: bool, cpu: Cpu) -> tuple[int, int] | None:
+    """The start and the length of the part of a row that `places` reach, if it is short and they use half of it.
+
+    A store must fill it.
+    """
+    start = min(place.lo for place in places)
+    length = max(place.hi for place in places) + 1 - start
+    if length > cpu.longest_copied_row or length <= cpu.shuffled_stride:
         return None
+    if any([scale for _, scale in place.terms] == [1] and place.hi + 1 - place.lo == length for place in places):
+        return start, length
     reached = set()
     for place in places:
-        steps = [[scale * n for n in range(atom.lo, atom.hi + 1)] for atom, scale in place.terms]
-        reached |= {place.offset + sum(parts) for parts in itertools.product(*steps)}
-    return span if len(reached) >= (len(span) if is_written else len(span) / 2) else None
+        steps = [[int(scale) * n for n in range(atom.lo, atom.hi + 1)] for atom, scale in place.terms]
+        reached |= {int(place.offset) + sum(parts) for parts in itertools.product(*steps)}
+    return (start, length) if len(reached) * (1 if is_written else 2) >= length else None
 
 
 def using_copies(
@@ -142,7 +149,9 @@ def using_copies(
 
 
 def _local_copy(name: str, rows: Rows, vector: Axis, tiles: Mapping[Axis, int], cpu: Cpu) -> LocalCopy:
-    lines = -(-tiles[vector] * rows.dtype.itemsize // cpu.line_bytes) | 1  # an odd number spreads over the cache
+    lines = (
+        -(-sizes.most(tiles[vector]) * rows.dtype.itemsize // cpu.line_bytes) | 1
+    )  # an odd number spreads over the cache
     pitch = lines * cpu.line_bytes // rows.dtype.itemsize
     length = tiles[rows.length] if isinstance(rows.length, Axis) else rows.length
-    return LocalCopy(rows, Buffer(rows.dtype, length * pitch, "cpu", "local", name), pitch, vector)
+    return LocalCopy(rows, Buffer(rows.dtype, sizes.most(length) * pitch, "cpu", "local", name), pitch, vector)

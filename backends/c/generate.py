@@ -19,7 +19,9 @@ from fusee.backends.c.spelling import c_type, suffix
 from fusee.backends.c.statements import StatementPrinter
 from fusee.backends.c.tiling import Tiling, choose_tiling
 from fusee.backends.c.zones import zones
-from fusee.backends.text import Writer, affine, buffer_names
+from fusee.backends.text import Writer, affine, buffer_names, with_symbols
+from fusee.ir import sizes
+from fusee.ir.dtypes import I64
 from fusee.ir.index import Axis
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.kernel import Kernel
@@ -33,6 +35,7 @@ class CKernel(NamedTuple):
     name: str
     text: str
     tiling: Tiling
+    symbols: list[int]
 
 
 def generate(kernel: Kernel, name: str, tuning: Tuning) -> CKernel:
@@ -42,7 +45,8 @@ def generate(kernel: Kernel, name: str, tuning: Tuning) -> CKernel:
     tiling = tuning.revise(choose_tiling(kernel, tuning.cpu))
     kernel, copies = using_copies(kernel, tiling.vector, tiling.tiles, tuning.cpu)
     plans = [ZonePlan(kernel, zone, tiling, tuning.cpu) for zone in zones(kernel, tuning.cpu)]
-    return CKernel(name, _FunctionPrinter(kernel, tiling, copies, plans).print(name), tiling)
+    text, symbols = with_symbols(lambda names: _FunctionPrinter(kernel, tiling, copies, plans).print(name, names))
+    return CKernel(name, text, tiling, symbols)
 
 
 class _FunctionPrinter:
@@ -51,8 +55,8 @@ class _FunctionPrinter:
         self.writer = Writer(braces=True)
         self.pointers = buffer_names(kernel.pointers) | {copy.local: copy.local.label for copy in copies}
 
-    def print(self, name: str) -> str:
-        writer, parameters = self.writer, self._parameters()
+    def print(self, name: str, symbols: Sequence[str]) -> str:
+        writer, parameters = self.writer, [*self._parameters(), *((f"int64_t {each}", suffix(I64)) for each in symbols)]
         declared = "".join(f"{declaration}, " for declaration, _ in parameters)
         with writer.block(f"__attribute__((noinline)) static void {name}_tasks({declared}int64_t begin, int64_t end)"):
             if any(plan.uses_hidden_zero for plan in self.plans):
@@ -91,13 +95,13 @@ class _FunctionPrinter:
         for axis, tile in reversed(self.tiling.tiles.items()):
             extent, is_fixed = extent_of(self.kernel, axis, self.pointers), axis not in self.kernel.limits
             begin = "0"
-            if not is_fixed or tile < axis.extent:
+            if not (is_fixed and sizes.always_at_most(axis.extent, tile)):
                 count = self._tile_count(axis)
                 number = position if axis == self.kernel.parallel[0] else f"{position} % {count}"
-                begin = number if tile == 1 else f"{number} * {tile}"
+                begin = number if sizes.always_equal(tile, 1) else f"{number} * {tile}"
                 position += f" / {count}"
             end = f"{axis}_begin + {tile}"
-            if tile > 1 and not (is_fixed and axis.extent % tile == 0):
+            if not (sizes.always_equal(tile, 1) or (is_fixed and sizes.always_divides(tile, axis.extent))):
                 end = f"fz_min({end}, {extent})"
             self.writer.line(f"const int64_t {axis}_begin = {begin}, {axis}_end = {end};")
 

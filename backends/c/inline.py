@@ -13,7 +13,7 @@ from fusee.ir import dtypes
 from fusee.ir.dtypes import F32, I64
 from fusee.ir.index import Axis
 from fusee.ir.kernel.buffer import Buffer
-from fusee.ir.kernel.expr import Apply, CallParameter, Const, Expr, LoopCounter, Parameter, Reduce, Scan
+from fusee.ir.kernel.expr import Affine, Apply, CallParameter, Const, Expr, LoopCounter, Parameter, Reduce, Scan
 from fusee.ir.kernel.kernel import Check, Kernel
 from fusee.ir.kernel.legalise import legalise
 from fusee.ir.kernel.schedule import schedule
@@ -39,6 +39,10 @@ def _counted_from_end(statement: Statement) -> tuple[Expr, int] | None:
     match statement:
         case Apply(function="where", args=[Apply(function="less"), Apply(function="add", args=[a, Const() as n]), b]):
             return (a, int(n.value)) if a is b and a.dtype == I64 and n.value > 0 and not is_shift(a) else None
+        case Apply(
+            function="where", args=[Apply(function="less"), Apply(function="add", args=[a, Affine(args=[]) as size]), b]
+        ):
+            return (a, size.offset) if a is b and size.offset > 0 and not is_shift(a) else None
     return None
 
 

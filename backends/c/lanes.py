@@ -8,14 +8,14 @@ the number of threads.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from fusee.backends.c import prefetch, workarounds
 from fusee.backends.c.fission import needs_strips
 from fusee.backends.c.prefetch import Prefetch, Stream
 from fusee.backends.c.tiling import Tiling
+from fusee.ir import sizes
 from fusee.ir.dtypes import BOOL, F32, I32, I64
-from fusee.ir.index import Atom, Axis, power_of_two
+from fusee.ir.index import Atom, Axis
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.expr import REDUCED, Dynamic, Expr, IndexValue, Reduce, index_of
 from fusee.ir.kernel.kernel import Kernel, Store, points
@@ -23,15 +23,8 @@ from fusee.ir.kernel.schedule import schedule
 from fusee.ir.kernel.statements import Statement, Sweep
 from fusee.ir.kernel.verifier import verify
 from fusee.ir.scalar import DIVISION, TRANSCENDENTAL
+from fusee.ir.sizes import power_of_two
 from fusee.ir.targets.cpu import Cpu
-
-
-class RowEnd(NamedTuple):
-    """What is left of a row after its whole strips. It starts early enough to fill its vectors."""
-
-    first: int
-    lanes: int
-    repeated: int  # its first lanes, which the last strip also had
 
 
 class ZonePlan:
@@ -60,10 +53,10 @@ class ZonePlan:
         vector = self.vector
         if vector is None:
             return schedule(zone, I64)
-        kept_points = points(zone.reduced) * (1 if vector.reduced else self.tile(vector))
+        kept_points = points(zone.reduced) * (1 if vector.reduced else sizes.most(self.tile(vector)))
 
         def is_kept(expr: Expr) -> bool:  # it waits in an array with an element for each lane
-            return kept_points <= self.cpu.kept_points and expr.cost >= DIVISION and bool(expr.axes & vector.bit)
+            return expr.cost >= DIVISION and bool(expr.axes & vector.bit) and kept_points <= self.cpu.kept_points
 
         statements = schedule(zone, I64, is_kept)
         point_bytes = sum(value.dtype.itemsize for sweep in _sweeps(statements) for value in sweep.kept)
@@ -94,12 +87,15 @@ class ZonePlan:
         stores = [each for each in statements if isinstance(each, Store) and not isinstance(each, Prefetch)]
         if any(store.combine or store.scatters or store.buffer in loaded for store in stores):
             return 0
-        step = min(most, _power_of_two_within(shortest))
-        narrowest = self.cpu.narrowest_step
-        return step if step >= narrowest and step * narrowest >= self.vector_lanes else 0
+        step, narrowest = min(most, _power_of_two_within(sizes.hint(shortest))), self.cpu.narrowest_step
+        if sizes.is_open(shortest) and step < self.vector_lanes:  # a narrow step isn't worth a program of its own
+            return 0
+        return step if step >= narrowest and step * narrowest >= self.vector_lanes and shortest >= step else 0
 
     def _is_ragged(self, axis: Axis) -> bool:
-        return axis.extent % self.vector_lanes != 0 and axis.extent < self.cpu.short_loop
+        return (
+            not sizes.always_divides(self.vector_lanes, axis.extent) and sizes.hint(axis.extent) < self.cpu.short_loop
+        )
 
     # With a parallel vector axis
 
@@ -107,7 +103,7 @@ class ZonePlan:
         if self.whole(vector) in self.kernel.limits:
             return 0
         tile = self.tile(vector)
-        shortest = min(vector.extent, tile - vector.lo % tile, vector.hi % tile + 1)
+        shortest = sizes.smallest(vector.extent, tile - vector.lo % tile, vector.hi % tile + 1)
         return self._overlapping_step(shortest, self.zone.stores, most)
 
     def columns_in_registers(self, vector: Axis) -> int:
@@ -118,6 +114,7 @@ class ZonePlan:
         total_bytes = max([total.dtype.itemsize for total in zone.reductions], default=F32.itemsize)
         return self._column_step(vector, self.cpu.totals_bytes // total_bytes)
 
+    @sizes.tuning()
     def _walks_memory(self, address: Expr) -> bool:
         """Whether a sweep moves `address` far, through more than the cache holds."""
         index = index_of(address)
@@ -132,6 +129,7 @@ class ZonePlan:
         waits_for_memory = self.streams and (zone.reduced or is_light or needs_strips(zone))
         return self._column_step(vector, self.vector_lanes) if waits_for_memory or self._is_ragged(vector) else 0
 
+    @sizes.tuning()
     def ahead_of_tile(self, vector: Axis) -> list[Stream]:
         """What each step across the tile asks for, outside any sweep."""
         if self.zone.reduced:
@@ -149,16 +147,23 @@ class ZonePlan:
 
     def strip_width(self, sweep: Sweep, vector: Axis) -> int:
         """How many points of a row `sweep` takes at a time."""
-        cpu = self.cpu
         if sweep.reductions:
-            in_registers = cpu.totals_bytes // max(total.dtype.itemsize for total in sweep.reductions)
-            in_row = _power_of_two_within(vector.extent) // (2 if vector.extent < cpu.short_row else 1)
-            if isinstance(self.kernel.limits.get(vector), Buffer):  # most launches are far short of the capacity
-                in_registers //= 2
-            return min(in_registers, max(cpu.fewest_total_lanes, in_row))
+            return self._total_lanes(sweep, vector)
         if needs_strips(self.zone):
-            return cpu.strip
-        return cpu.task_points if self.zone.has_checks else vector.extent
+            return self.cpu.strip
+        return self.cpu.task_points if self.zone.has_checks else sizes.most(vector.extent)
+
+    def _total_lanes(self, sweep: Sweep, vector: Axis) -> int:
+        """A lane's two terms are added as the fold would add them. So in a lone row more lanes give the same bits."""
+        cpu, extent = self.cpu, vector.extent
+        most = cpu.totals_bytes // max(total.dtype.itemsize for total in sweep.reductions)
+        if isinstance(self.kernel.limits.get(vector), Buffer):  # most launches are far short of the capacity
+            most //= 2
+        if sizes.is_open(extent) and len(self.zone.reduced) == 1 and extent > self.vector_lanes:
+            roomy = power_of_two(sizes.hint(extent) * 5 // 4) // 2
+            return roomy if roomy < most and extent <= 2 * roomy else most
+        with sizes.tuning(not self.zone.rounds_totals):
+            return int(min(most, max(cpu.fewest_total_lanes, power_of_two(extent) // 2)))
 
     def row_step(self, sweep: Sweep, vector: Axis) -> int:
         """The step of a loop over a row that is a single strip."""
@@ -166,11 +171,17 @@ class ZonePlan:
             return 0
         return self._overlapping_step(vector.extent, sweep.body, self.vector_lanes)
 
-    def row_end(self, sweep: Sweep, vector: Axis, width: int) -> RowEnd | None:
-        rest = vector.extent % width
-        repeated = -rest % (self._overlapping_step(width, sweep.body, self.vector_lanes) or 1)
-        return RowEnd(vector.extent - rest - repeated, rest + repeated, repeated) if rest else None
+    def end_step(self, sweep: Sweep, vector: Axis, width: int) -> int:
+        """The step of a loop over what is left of a row after its whole strips."""
+        if (
+            not self.is_fixed(vector)
+            or width < self.vector_lanes
+            or sizes.always_divides(self.vector_lanes, vector.extent)
+        ):
+            return 0
+        return self._overlapping_step(vector.extent, sweep.body, self.vector_lanes)
 
+    @sizes.tuning()
     def ahead_of_row(self, sweep: Sweep, vector: Axis) -> list[Stream]:
         """Memory would idle while a later sweep works in cache: it fetches the next row, and this one's results."""
         zone, cpu, sweeps = self.zone, self.cpu, _sweeps(self.statements)
@@ -178,7 +189,7 @@ class ZonePlan:
             return []
         if [each for each in sweeps if each.reductions][-1:] != [sweep]:
             return []
-        rows, lanes = zone.parallel[-1], min(vector.extent, cpu.strip)
+        rows, lanes = zone.parallel[-1], min(sizes.hint(vector.extent), cpu.strip)
         moving = [stream for stream in self.streams if stream.index.stride(rows)]
         return [stream if stream.is_written else stream.ahead(lanes, rows, cpu) for stream in moving]
 

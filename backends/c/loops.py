@@ -13,9 +13,10 @@ from fusee.backends.c.statements import Ending, StatementPrinter
 from fusee.backends.c.totals import Total
 from fusee.backends.c.vector import Lanes, VectorPrinter
 from fusee.backends.text import affine
+from fusee.ir import sizes
 from fusee.ir.index import Axis, c_strides
 from fusee.ir.kernel.buffer import Buffer
-from fusee.ir.kernel.expr import Expr, Reduce, Scan
+from fusee.ir.kernel.expr import Expr, IndexValue, Reduce, Scan
 from fusee.ir.kernel.kernel import Kernel, points
 from fusee.ir.kernel.statements import Sweep
 
@@ -62,7 +63,8 @@ class ZonePrinter:
     def _length(self, axis: Axis) -> str:
         split, extent = self.plan.kernel.split, extent_of(self.plan.kernel, axis, self.printer.pointers)
         if split and axis == split.axis:
-            return f"fz_min({extent}, {self.printer.text(split.total)} - {split.part} * {extent})"
+            total = split.total.index if isinstance(split.total, IndexValue) else self.printer.text(split.total)
+            return f"fz_min({extent}, {total} - {split.part} * {extent})"
         return extent
 
     @contextlib.contextmanager
@@ -76,7 +78,12 @@ class ZonePrinter:
                     yield Lanes(vector, "here", str(width), width)
             else:
                 yield Lanes(
-                    vector, "first", "count", plan.tile(vector), plan.tile_step(vector), plan.ahead_of_tile(vector)
+                    vector,
+                    "first",
+                    "count",
+                    sizes.most(plan.tile(vector)),
+                    plan.tile_step(vector),
+                    plan.ahead_of_tile(vector),
                 )
 
     def _sweep(self, sweep: Sweep, columns: Lanes | None) -> None:
@@ -100,7 +107,7 @@ class ZonePrinter:
             else:
                 printer.print_all(sweep.body)
                 printer.end_with(endings)
-            if compensated:
+            if compensated and repeated is None:
                 with printer.block(f"if (++{counter} % {plan.cpu.carry_every} == 0)"):
                     printer.each_lane(compensated[0].used, *(total.carry for total in compensated))
         for value, element in kept.items():
@@ -129,39 +136,48 @@ class ZonePrinter:
         if columns:
             extents["lane"] = columns.room
         place = affine(list(zip(extents, c_strides([*extents.values()]))), 0)
-        length = math.prod(extents.values())
+        length = sizes.most(math.prod(extents.values()))
         return {value: f"{self.printer.array('kept', value.dtype, length)}[{place}]" for value in sweep.kept}
 
-    def _steps(self, sweep: Sweep, columns: Lanes | None, along: Axis | None) -> Iterator[tuple[Lanes | None, int]]:
-        """Opens the sweep's loops. At each place for its body, gives the lanes and how many of them are repeats."""
+    def _steps(
+        self, sweep: Sweep, columns: Lanes | None, along: Axis | None
+    ) -> Iterator[tuple[Lanes | None, str | None]]:
+        """Opens the sweep's loops. At each place for its body, gives the lanes.
+
+        At the end of a row it also gives a formula for the lane below which a step's lanes are repeats, if any are.
+        """
         with contextlib.ExitStack() as loops:
             for axis in self.plan.zone.reduced:
                 if axis != along:
                     loops.enter_context(self._loop(axis, "0", self._length(axis)))
             if columns:
-                yield replace(columns, ahead=self.plan.ahead_of_columns(sweep, columns.most)), 0
+                yield replace(columns, ahead=self.plan.ahead_of_columns(sweep, columns.most)), None
             elif along is None:
-                yield None, 0
+                yield None, None
             else:
                 for lanes, repeated in self._strips(sweep, along):
                     for stream in self.plan.ahead_of_row(sweep, along):
                         self.printer.prefetch(stream, along, lanes.first, lanes.most)
                     yield lanes, repeated
 
-    def _strips(self, sweep: Sweep, axis: Axis) -> Iterator[tuple[Lanes, int]]:
+    def _strips(self, sweep: Sweep, axis: Axis) -> Iterator[tuple[Lanes, str | None]]:
         """Opens a loop over the whole strips of a row, and then a block for what is left."""
         plan, block = self.plan, self.printer.block
         length, width = self._length(axis), plan.strip_width(sweep, axis)
-        if width >= axis.extent:
+        if sizes.always_at_most(axis.extent, width) and (
+            not sweep.reductions or width < plan.vector_lanes or not plan.is_fixed(axis)
+        ):
             with block(""):
-                yield Lanes(axis, "0", length, width, plan.row_step(sweep, axis)), 0
+                yield Lanes(axis, "0", length, width, plan.row_step(sweep, axis)), ""
             return
-        whole = str(axis.extent // width * width) if plan.is_fixed(axis) else f"{length} / {width} * {width}"
+        is_fixed = plan.is_fixed(axis)
+        whole = str(axis.extent // width * width) if is_fixed else f"{length} / {width} * {width}"
         with block(f"for (int64_t start = 0; start < {whole}; start += {width})"):
-            yield Lanes(axis, "start", str(width), width), 0
-        if not plan.is_fixed(axis):
+            yield Lanes(axis, "start", str(width), width), None
+        if not (is_fixed and sizes.always_divides(width, axis.extent)):
+            rest, step = (
+                str(axis.extent % width) if is_fixed else f"{length} % {width}",
+                plan.end_step(sweep, axis, width),
+            )
             with block(""):
-                yield Lanes(axis, whole, f"{length} % {width}", width), 0
-        elif end := plan.row_end(sweep, axis, width):
-            with block(""):
-                yield Lanes(axis, str(end.first), str(end.lanes), end.lanes), end.repeated
+                yield Lanes(axis, whole, rest, width, step), f"2 * done + {step} - {rest}" if step else ""

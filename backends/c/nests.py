@@ -11,6 +11,8 @@ from fusee.backends.c import lockstep, trips, workarounds
 from fusee.backends.c.generate import CKernel
 from fusee.backends.c.inline import scalar_name
 from fusee.backends.c.steps import Shared, StepPrinter, element_type, length_of, locals_in
+from fusee.backends.text import with_symbols
+from fusee.ir import sizes
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.kernel import Kernel
 from fusee.ir.plan.interfaces import Interface, arguments_of, interface_of
@@ -25,13 +27,21 @@ class CNest(NamedTuple):
     name: str
     text: str
     calls: list[Launch | Call | Repeat]  # each has a link, after that of the poll
+    symbols: list[int]
 
 
 def generate(nest: Nest, name: str, kernels: Mapping[Kernel, CKernel], cpu: Cpu) -> CNest:
-    shared = Shared(nest, name, kernels, cpu)
-    function = _Function(shared, nest.body, arguments_of(nest))
-    function.whole_nest(name)
-    return CNest(name, "".join([*shared.tasks, function.writer.text]), shared.calls)
+    calls: list[Launch | Call | Repeat] = []
+
+    def write(symbols: list[str]) -> str:
+        shared = Shared(nest, name, kernels, cpu, symbols)
+        function = _Function(shared, nest.body, arguments_of(nest))
+        function.whole_nest(name)
+        calls[:] = shared.calls
+        return "".join([*shared.tasks, function.writer.text])
+
+    text, symbols = with_symbols(write)
+    return CNest(name, text, calls, symbols)
 
 
 class _Function(StepPrinter):
@@ -40,24 +50,23 @@ class _Function(StepPrinter):
         super().__init__(shared, whole)
         self.interface, self.trip = interface, trip
 
-    def _parameters(self) -> list[str]:
+    def _parameters(self, errors: Sequence[str] = ()) -> list[str]:
         declared, buffers = [], self.interface.buffers
         for buffer in buffers:
             is_alone = buffer not in self.shared.rotated and not any(map(buffer.shares_arena_with, buffers))
             declared.append(f"{element_type(buffer)} *{'restrict ' if is_alone else ''}{self.names[buffer]}")
-        return declared + [f"int64_t {scalar_name(scalar)}" for scalar in self.interface.scalars]
+        declared += [f"int64_t {scalar_name(scalar)}" for scalar in self.interface.scalars]
+        return [*declared, *errors, *(f"int64_t {symbol}" for symbol in self.shared.symbols)]
 
     def _unpacked(self, before: Sequence[str], after: Sequence[str] = ()) -> str:
         """The words at `arguments`, as those parameters and some of other types."""
         types = [*before, *(f"{element_type(buffer)} *" for buffer in self.interface.buffers)]
-        types += [*("int64_t" for _ in self.interface.scalars), *after]
+        types += [*("int64_t" for _ in self.interface.scalars), *after, *("int64_t" for _ in self.shared.symbols)]
         return ", ".join(f"({each})arguments[{n}]" for n, each in enumerate(types))
 
     def whole_nest(self, name: str) -> None:
         errors = ["int64_t *restrict errors"] if self.shared.nest.sites else []
-        with self.block(
-            f"static int {name}_steps({', '.join(['fz_link *const *links', *self._parameters(), *errors])})"
-        ):
+        with self.block(f"static int {name}_steps({', '.join(['fz_link *const *links', *self._parameters(errors)])})"):
             if errors:
                 self.line("if (errors[0]) return 0;")
             self.line("fz_trips whole = FZ_TRIPS(0, 1), *const trips = &whole;")
@@ -72,9 +81,9 @@ class _Function(StepPrinter):
             self.line(f"return {name}_steps({self._unpacked(['fz_link *const *'], ['int64_t *'] * len(errors))});")
 
     def _task(self, loop: Repeat, name: str) -> None:
-        large = [buffer for buffer in locals_in(loop.body) if buffer.nbytes > self.cpu.most_stack_bytes]
-        sizes = (-(-buffer.nbytes // self.cpu.line_bytes) * self.cpu.line_bytes for buffer in large)
-        *offsets, heap_bytes = itertools.accumulate(sizes, initial=0)
+        large = [buffer for buffer in locals_in(loop.body) if sizes.most(buffer.nbytes) > self.cpu.most_stack_bytes]
+        lengths = (-(-buffer.nbytes // self.cpu.line_bytes) * self.cpu.line_bytes for buffer in large)
+        *offsets, heap_bytes = itertools.accumulate(lengths, initial=0)
         self.on_heap, words = dict(zip(large, offsets)), 1 + self.shared.nest.sites
         parameters = ", ".join(["fz_trips *trips", "fz_link *const *links", *self._parameters()])
         with self.block(f"static void {name}_trips({parameters}, int64_t {self.trip}, int64_t end)"):
@@ -107,7 +116,11 @@ class _Function(StepPrinter):
         kernels = [self.shared.inline[step] for step in walk(self.whole.steps) if step in self.shared.inline]
         if any(map(workarounds.uses_hidden_zero, kernels)):
             self.line(f"FZ_HIDE({workarounds.HIDDEN_ZERO}, 0);")
-        cached = [buffer for buffer in cacheable if 0 < buffer.size <= self.cpu.largest_cached]
+        cached = [
+            buffer
+            for buffer in cacheable
+            if not sizes.is_open(buffer.size) and 0 < buffer.size <= self.cpu.largest_cached
+        ]
         for buffer in cached:
             self.names[buffer] = f"{self.shared.names[buffer]}_here"
             self.declare([buffer])
@@ -179,6 +192,7 @@ class _Function(StepPrinter):
         task._task(loop, name)
         self.shared.tasks.append(task.writer.text)
         values = ["&shared", "links", *(self.names[b] for b in interface.buffers), *map(scalar_name, interface.scalars)]
+        values += self.shared.symbols
         words = ", ".join(f"(int64_t){value}" for value in values)
         with self.block(f"if ({count} > 0)"):
             self.line(f"fz_trips shared = FZ_TRIPS({'errors' if task.may_fail else 0}, {count});")

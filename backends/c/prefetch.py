@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from fusee.ir import sizes
 from fusee.ir.dtypes import I64
 from fusee.ir.index import ZERO, Axis, Index
 from fusee.ir.kernel.buffer import Buffer
@@ -23,7 +24,7 @@ class Stream:
 
     def ahead(self, lanes: int, outer: Axis | None, cpu: Cpu) -> Stream:
         """Where it is worth asking for, when a loop over `outer` moves a run of `lanes` along."""
-        size = self.buffer.dtype.itemsize
+        size, lanes = self.buffer.dtype.itemsize, sizes.hint(lanes)
         step = self.index.stride(outer) if outer else 0
         if step and lanes * size < 2 * cpu.ahead_bytes:
             return replace(self, index=self.index + step * -(-cpu.ahead_bytes // (lanes * size)))
@@ -34,6 +35,7 @@ class Prefetch(Store):
     """Is scheduled like a store, and only asks for `value` elements from `address` on."""
 
 
+@sizes.tuning()
 def streams(kernel: Kernel, vector: Axis, cpu: Cpu) -> list[Stream]:
     """Each by the access that leads it."""
     found = {}
@@ -60,6 +62,7 @@ def with_gathered_rows(kernel: Kernel, vector: Axis, cpu: Cpu) -> Kernel:
     return replace(kernel, effects=(*kernel.effects, *requests)) if requests else kernel
 
 
+@sizes.tuning()
 def _gathers_short_rows(load: Load, vector: Axis, cpu: Cpu) -> bool:
     address, size = load.address, load.dtype.itemsize
     if vector.extent * size > cpu.ahead_bytes:  # the hardware follows a long row by itself
@@ -74,7 +77,7 @@ def _later_row(kernel: Kernel, load: Load, vector: Axis, builder: Builder, cpu: 
     picks = load.address.args
     axis = next(axis for axis in reversed(kernel.parallel) if any(pick.axes & axis.bit for pick in picks))
     rows_a_step = points(kernel.reduced) if any(pick.axes & REDUCED for pick in picks) else 1
-    step_bytes = max(vector.extent * load.dtype.itemsize, cpu.shortest_fetch) * rows_a_step
+    step_bytes = max(sizes.hint(vector.extent) * load.dtype.itemsize, cpu.shortest_fetch) * sizes.hint(rows_a_step)
     later = builder.index(axis.index + -(-2 * cpu.ahead_bytes // step_bytes))
     clamped = builder.call("where", builder.call("less", later, axis.hi), later, axis.hi)
     moved = {axis: Dynamic(clamped, axis.lo, axis.hi).index, vector: ZERO + vector.lo}

@@ -16,6 +16,7 @@ from fusee.backends.c.generate import CKernel
 from fusee.backends.c.inline import InlinePrinter, prepared, scalar_name
 from fusee.backends.c.spelling import c_type, literal
 from fusee.backends.text import Writer, buffer_names
+from fusee.ir import sizes
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.kernel import Kernel
 from fusee.ir.kernel.legalise import storage_type
@@ -23,14 +24,15 @@ from fusee.ir.kernel.share import Immediate, Scalar
 from fusee.ir.plan.interfaces import arguments_of
 from fusee.ir.plan.nesting import work_of
 from fusee.ir.plan.steps import Body, Call, Choose, Launch, LibraryCall, Nest, Place, Repeat, Step, walk
+from fusee.ir.sizes.facts import name_of
 from fusee.ir.targets.cpu import Cpu
 
 
 class Shared:
     """What a nest's functions have in common."""
 
-    def __init__(self, nest: Nest, name: str, kernels: Mapping[Kernel, CKernel], cpu: Cpu) -> None:
-        self.nest, self.name, self.kernels, self.cpu = nest, name, kernels, cpu
+    def __init__(self, nest: Nest, name: str, kernels: Mapping[Kernel, CKernel], cpu: Cpu, symbols: list[str]) -> None:
+        self.nest, self.name, self.kernels, self.cpu, self.symbols = nest, name, kernels, cpu, symbols
         steps = nest.steps
         self.inline = {step: prepared(step.kernel) for step in steps if isinstance(step, Launch) and step.is_inline}
         self.names = buffer_names([*arguments_of(nest).buffers, *locals_in(nest.body)])
@@ -52,7 +54,7 @@ def element_type(buffer: Buffer) -> str:
 
 
 def length_of(buffer: Buffer) -> int:
-    return max(1, buffer.nbytes // storage_type(buffer.dtype).itemsize)
+    return max(1, sizes.most(buffer.nbytes) // storage_type(buffer.dtype).itemsize)
 
 
 class StepPrinter:
@@ -138,6 +140,7 @@ class StepPrinter:
         words = [tasks, grain, *(f"(int64_t){self.names[buffer]}" for buffer in buffers), *map(self._word, scalars)]
         if kernel.has_checks:
             words.append("(int64_t)errors")
+        words += map(name_of, self.shared.kernels[kernel].symbols)
         self.line(f"{{ FZ_CALL({self.shared.link(step)}, {', '.join(words)}); }}")  # the block frees the array's stack
         self.line(f"fuel -= {work};")
         if kernel.has_checks:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fusee.backends.c.copies import Rows, rows_to_copy
 from fusee.backends.c.fission import needs_strips
+from fusee.ir import sizes
 from fusee.ir.index import Axis
 from fusee.ir.kernel.expr import REDUCED, Expr, Reduce, Scan, index_of
 from fusee.ir.kernel.kernel import Kernel, distance, is_contiguous, points, stride
@@ -23,11 +25,14 @@ class Tiling(NamedTuple):
     def tasks(self, extents: Sequence[int]) -> tuple[int, int]:
         """The number of tasks for a launch with these extents, and how many a thread takes at a time."""
         tasks = math.prod(-(-extents[axis.number] // tile) for axis, tile in self.tiles.items())
-        return tasks, max(1, self.chunk_work * tasks // (self.point_cost * math.prod(extents)))
+        return tasks, sizes.largest(1, self.chunk_work * tasks // (self.point_cost * math.prod(extents)))
 
 
 def choose_tiling(kernel: Kernel, cpu: Cpu) -> Tiling:
-    vector = min(reversed(_vector_candidates(kernel)), key=lambda axis: _cost_along(kernel, axis, cpu), default=None)
+    with sizes.tuning(not kernel.rounds_totals):
+        vector = min(
+            reversed(_vector_candidates(kernel)), key=lambda axis: _cost_along(kernel, axis, cpu), default=None
+        )
     cost = max(1, kernel.point_cost + cpu.access_cost * len(kernel.addresses))
     if vector is None:
         return Tiling(None, _plain_tiles(kernel, None, cpu), cpu.scalar_factor * cost, cpu.chunk_work)
@@ -45,19 +50,22 @@ def _vector_candidates(kernel: Kernel) -> list[Axis]:
     return [*parallel, *kernel.reduced[-1:]]
 
 
-def _cost_along(kernel: Kernel, axis: Axis, cpu: Cpu) -> float:
-    """The cost of each element with `axis` as the vector axis, apart from arithmetic in lanes that are in use."""
-    stored = {store.address for store in kernel.stores}
+def _cost_along(kernel: Kernel, axis: Axis, cpu: Cpu) -> int:
+    """The kernel's cost with `axis` as the vector axis, apart from arithmetic in lanes that are in use."""
+    if len(_vector_candidates(kernel)) == 1:
+        return 0
+    stored, terms = {store.address for store in kernel.stores}, points(kernel.reduced)
     copied = {index for rows in rows_to_copy(kernel, axis, cpu) for index in rows.indices}
-    memory = 0.0
+    memory = 0  # of a row, in tenths of an addition
     for address in kernel.addresses:
         each = cpu.shuffled_cost if kernel.reduced and index_of(address) in copied else _load_cost(address, axis, cpu)
         if address in stored:
             each *= cpu.store_factor
-        memory += each if address.axes & REDUCED else each / points(kernel.reduced)
-    idle_lanes = max(cpu.lanes / axis.extent, 1) - 1  # for each one in use
-    overhead = cpu.fold_cost if axis.reduced else cpu.loop_cost
-    return memory + (memory + kernel.point_cost) * idle_lanes + overhead / axis.extent
+        memory += round(10 * each) * (terms if address.axes & REDUCED else 1)
+    idle_lanes = sizes.largest(cpu.lanes - axis.extent, 0)
+    overhead = round(10 * (cpu.fold_cost if axis.reduced else cpu.loop_cost))
+    loop = memory * axis.extent + (memory + 10 * kernel.point_cost * terms) * idle_lanes + overhead * terms
+    return loop * points([other for other in kernel.axes if other != axis])
 
 
 def _load_cost(address: Expr, axis: Axis, cpu: Cpu) -> float:
@@ -69,6 +77,7 @@ def _load_cost(address: Expr, axis: Axis, cpu: Cpu) -> float:
     return cpu.contiguous_cost if step else 0
 
 
+@sizes.tuning()
 def _tiles_for_copies(kernel: Kernel, vector: Axis, copied: Sequence[Rows], cpu: Cpu) -> dict[Axis, int]:
     tiles = dict.fromkeys(kernel.parallel, 1)
     if isinstance(across := copied[0].length, Axis):
@@ -83,22 +92,26 @@ def _tiles_for_copies(kernel: Kernel, vector: Axis, copied: Sequence[Rows], cpu:
         if any(axis in rows.spanned for rows in copied):
             tiles[axis] = axis.extent
         elif not any(rows.start.stride(axis) for rows in copied):
-            tiles[axis] = min(axis.extent, cpu.copy_reuses)
+            tiles[axis] = sizes.smallest(axis.extent, cpu.copy_reuses)
     return tiles
 
 
+@sizes.tuning()
 def _plain_tiles(kernel: Kernel, vector: Axis | None, cpu: Cpu) -> dict[Axis, int]:
     settled = {}
     if vector and not vector.reduced:
         if across := _transposed_axis(kernel, vector, cpu):
-            settled = {vector: _even_tile(vector, cpu.strip, cpu), across: min(across.extent, cpu.transposed_rows)}
+            settled = {
+                vector: _even_tile(vector, cpu.strip, cpu),
+                across: sizes.smallest(across.extent, cpu.transposed_rows),
+            }
         else:
             settled = {vector: _even_tile(vector, _widest_vector_tile(kernel, vector, cpu), cpu)}
     tiles = dict.fromkeys(kernel.parallel, 1) | settled
     for axis in reversed(kernel.parallel):
-        room = cpu.task_points // (math.prod(tiles.values()) * points(kernel.reduced))
+        room = cpu.task_points // sizes.hint(math.prod(tiles.values()) * points(kernel.reduced))
         if axis not in settled and room > 1:
-            tiles[axis] = min(axis.extent, room)
+            tiles[axis] = sizes.smallest(axis.extent, room)
     return tiles
 
 
@@ -118,15 +131,27 @@ def _widest_vector_tile(kernel: Kernel, vector: Axis, cpu: Cpu) -> int:
 
 def _even_tile(axis: Axis, widest: int, cpu: Cpu) -> int:
     """A whole number of vectors that cuts the axis into nearly equal tiles."""
-    is_long = widest >= cpu.fewest_columns_a_task and axis.extent >= cpu.long_axis
-    unit = cpu.fewest_columns_a_task if is_long else cpu.lanes
-    count = -(-axis.extent // widest)
-    even = min(axis.extent, -(-axis.extent // (count * unit)) * unit)
-    # A last tile that can't fill a vector would keep every tile's loops from running in whole steps.
-    for tile in range(even, min(even + cpu.tile_slack, axis.extent + 1), unit):
-        if not 0 < axis.extent % tile < unit:
-            return tile
-    return even
+    widest = sizes.hint(widest)
+    if sizes.is_open(axis.extent) and sizes.most(axis.extent) <= widest:
+        return axis.extent
+    most = -(-widest // cpu.fewest_columns_a_task) * cpu.fewest_columns_a_task + cpu.tile_slack
+    return sizes.computed(_even_tiler(widest, cpu), axis.extent, within=(1, most))
+
+
+@functools.lru_cache(256)
+def _even_tiler(widest: int, cpu: Cpu) -> Callable[[int], int]:
+    def tile_for(extent: int) -> int:
+        is_long = widest >= cpu.fewest_columns_a_task and extent >= cpu.long_axis
+        unit = cpu.fewest_columns_a_task if is_long else cpu.lanes
+        count = -(-extent // widest)
+        even = min(extent, -(-extent // (count * unit)) * unit)
+        # A last tile that can't fill a vector would keep every tile's loops from running in whole steps.
+        for tile in range(even, min(even + cpu.tile_slack, extent + 1), unit):
+            if not 0 < extent % tile < unit:
+                return tile
+        return even
+
+    return tile_for
 
 
 def _transposed_axis(kernel: Kernel, vector: Axis, cpu: Cpu) -> Axis | None:

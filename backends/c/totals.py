@@ -26,10 +26,10 @@ class Total:
         self.start = literal(identity(expr.combine, expr.dtype))
         printer.each_lane(used, *(f"{part} = {self.start};" for part in self.parts))
 
-    def add(self, lane: str, repeated: int, term: str) -> str:
-        """The line that takes in `term`. The first `repeated` lanes hold terms that it has had."""
+    def add(self, lane: str, repeated: str | None, term: str) -> str:
+        """The line that takes in `term`. The lanes below `repeated` hold terms that it has had."""
         if repeated and self.combine not in ("maximum", "minimum"):
-            term = f"((int32_t)lane < {repeated} ? {self.start} : {term})"
+            term = f"((int32_t)lane < (int32_t)({repeated}) ? {self.start} : {term})"
         total = f"{self.name}[{lane}]"
         return f"{total} = {combined(self.combine, self.dtype, total, term)};"
 
@@ -46,7 +46,7 @@ class Total:
         self._settle()
         half = self.width
         while half := half // 2:
-            self.printer.each_lane(str(half), self.add("lane", 0, f"{self.name}[lane + {half}]"))
+            self.printer.each_lane(str(half), self.add("lane", None, f"{self.name}[lane + {half}]"))
         name = self.printer.fresh("v")
         self.printer.writer.line(f"const {c_type(self.dtype)} {name} = {self.name}[0];")
         return name

@@ -11,11 +11,13 @@ from collections import Counter
 from collections.abc import Sequence
 
 from fusee.backends.c.narrowing import fits
+from fusee.ir import sizes
 from fusee.ir.dtypes import I32, I64
-from fusee.ir.index import Atom, Axis, Index, power_of_two
+from fusee.ir.index import Atom, Axis, Index
 from fusee.ir.kernel.builder import Builder
 from fusee.ir.kernel.expr import Branch, Cast, Dynamic, Expr, IndexValue, Load, Variable, in_order, index_of
 from fusee.ir.kernel.kernel import Kernel, distance, stride
+from fusee.ir.sizes import power_of_two
 from fusee.ir.targets.cpu import Cpu
 
 HIDDEN_ZERO = "hidden_zero"
@@ -116,7 +118,12 @@ def without_long_shuffles(kernel: Kernel, vector: Axis, cpu: Cpu) -> Kernel:
 
     def is_wasteful(load: Load, step: int) -> bool:  # two instructions for each vector, against one for each lane
         count = sharing[load.buffer, step]
-        return count > 1 and step == power_of_two(step) and 2 * step > count * cpu.line_bytes // load.dtype.itemsize
+        return (
+            count > 1
+            and not sizes.is_open(step)
+            and step == power_of_two(step)
+            and 2 * step > count * cpu.line_bytes // load.dtype.itemsize
+        )
 
     def with_hidden_stride(builder: Builder, load: Expr) -> Expr:
         index = index_of(load.args[0])

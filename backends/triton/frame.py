@@ -15,10 +15,11 @@ import numpy as np
 from fusee.backends.text import Writer, affine, buffer_names
 from fusee.backends.triton.blocks import Blocks, Side
 from fusee.backends.triton.spelling import literal, triton_type
+from fusee.ir import sizes
 from fusee.ir.dtypes import I32, I64
 from fusee.ir.index import Axis
 from fusee.ir.kernel.buffer import Buffer
-from fusee.ir.kernel.expr import Affine, Argument, Const, Coordinate, Expr
+from fusee.ir.kernel.expr import Affine, Argument, Const, Coordinate, Expr, IndexValue
 from fusee.ir.kernel.kernel import Kernel, bits, points
 from fusee.ir.kernel.statements import is_shift
 from fusee.ir.targets.gpu import Gpu
@@ -33,8 +34,8 @@ class Frame:
     def __init__(self, kernel: Kernel, name: str, blocks: Blocks, gpu: Gpu) -> None:
         self.kernel, self.name, self.blocks, self.gpu = kernel, name, blocks, gpu
         self.pointers = buffer_names(kernel.pointers)
-        self.index_type = I32 if _reach(kernel) < 2**31 - _LARGEST_BLOCK else I64
-        self.in_one_trip = not blocks.sides[-1].is_reduced or not self.may_exceed(blocks.sides[-1], 1)
+        self.index_type = I32 if all(number < 2**31 - _LARGEST_BLOCK for number in _reached(kernel)) else I64
+        self.in_one_trip = not blocks.sides[-1].is_reduced or blocks.sides[-1].trips <= 1
         self.writer = Writer(braces=False)
         self.line = self.writer.line
         self.names: dict[Expr, str] = {}
@@ -67,6 +68,8 @@ class Frame:
                 return f"p{value.number}"
             case Coordinate():
                 return str(value.axis)
+            case Affine(args=[]) if sizes.is_open(value.offset):
+                return f"{value.offset}.to({triton_type(value.dtype)})"
             case Affine(args=[]):
                 return self.constant(value.dtype.type(value.offset))
             case Affine() if is_shift(value):
@@ -75,13 +78,12 @@ class Frame:
 
     def bare(self, value: Expr) -> str:
         """Its text, but a constant is a Python number."""
+        if isinstance(value, IndexValue):  # a size
+            return str(value.index)
         return str(value.value) if isinstance(value, Const) else self.text(value)
 
     def sum(self, value: Affine) -> str:
         return affine(list(zip(map(self.operand, value.args), value.scales)), value.offset)
-
-    def may_exceed(self, side: Side, trips: int) -> bool:
-        return side.trips > trips or (self.kernel.any_shape and bool(side.axes))
 
     def walks_singly(self, side: Side) -> bool:
         return side.is_reduced and side.block == 1 and not self.kernel.is_ordered
@@ -124,8 +126,8 @@ class Frame:
             self.line(f"{axis} = {next(digits)}")
         for number, side in enumerate(sides):
             if not side.is_reduced:
-                digit = next(digits)
-                self.open_side(number, f"{digit} * {side.block} + " if self.may_exceed(side, 1) else "")
+                digit, is_whole = next(digits), sizes.always_at_most(points(side.axes), side.block)
+                self.open_side(number, "" if is_whole else f"{digit} * {side.block} + ")
             elif self.in_one_trip:
                 self.open_side(number, "")
 
@@ -149,25 +151,29 @@ class Frame:
 
     def _liveness(self, side: Side, position: str) -> list[str]:
         count, split, tests = self.count(side.axes), self.kernel.split, []
-        if not isinstance(count, int) or count % side.block:
+        if not isinstance(count, int) or not sizes.always_divides(side.block, count):
             tests.append(f"({position} < {count})")
         if split and side.is_reduced:
             tests.append(f"({split.part} * {self.count([split.axis])} + {split.axis} < {self.bare(split.total)})")
         return tests
 
 
-def _reach(kernel: Kernel) -> int:
-    """The largest number that index arithmetic can meet."""
+def _reached(kernel: Kernel) -> list[int]:
+    """The largest numbers that index arithmetic can meet."""
     indices = [part for index in kernel.indices for part in index.nested()]
-    sums = [abs(i.offset) + sum(abs(scale) * max(-atom.lo, atom.hi) for atom, scale in i.terms) for i in indices]
-    return max([points(kernel.parallel), points(kernel.reduced), *sums])
+    sums = [
+        sizes.largest(i.offset, -i.offset)
+        + sum(abs(scale) * sizes.largest(-atom.lo, atom.hi) for atom, scale in i.terms)
+        for i in indices
+    ]
+    return [points(kernel.parallel), points(kernel.reduced), *sums]
 
 
 def _factors(counts: Sequence[Count]) -> list[str]:
     """The formulas among `counts`, and then the product of the numbers unless it is 1."""
     formulas = [count for count in counts if isinstance(count, str)]
     product = math.prod(count for count in counts if isinstance(count, int))
-    return formulas if product == 1 else [*formulas, str(product)]
+    return formulas if sizes.always_equal(product, 1) else [*formulas, str(product)]
 
 
 def _digits(number: str, bases: Sequence[Count]) -> list[str]:

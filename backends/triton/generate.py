@@ -1,6 +1,6 @@
 """A kernel as a Triton function.
 
-`tiling.py` or `buckets.py` decides on its block. `frame.py` prints the block's coordinates, `statements.py` the
+`tiling.py` decides on its block. `frame.py` prints the block's coordinates, `statements.py` the
 arithmetic and the effects, and `totals.py` the reductions and scans.
 """
 
@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from fusee.backends.triton.accesses import interleaved_buffers
 from fusee.backends.triton.blocks import Blocks
-from fusee.backends.triton.buckets import choose_bucket
 from fusee.backends.triton.frame import Frame
 from fusee.backends.triton.spelling import signature_type
 from fusee.backends.triton.statements import StatementPrinter
@@ -19,6 +18,7 @@ from fusee.ir.kernel.kernel import Kernel
 from fusee.ir.kernel.legalise import legalise, parameter_type, storage_type
 from fusee.ir.kernel.schedule import schedule
 from fusee.ir.kernel.verifier import verify
+from fusee.ir.sizes.facts import name_of, symbols_in
 from fusee.ir.targets import Tuning
 
 HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
@@ -30,11 +30,12 @@ class TritonKernel(NamedTuple):
     signature: dict[str, str]
     aligned: tuple[int, ...]  # the positions of the pointers that are aligned to 16 bytes
     blocks: Blocks
+    symbols: list[int]  # of the sizes that are its last arguments
 
 
 def generate(kernel: Kernel, name: str, fast_math: bool, tuning: Tuning, blocks: Blocks | None = None) -> TritonKernel:
     kernel, gpu = legalise(kernel), tuning.gpu
-    blocks = blocks or tuning.revise(choose_bucket(kernel, gpu) if kernel.any_shape else choose_blocks(kernel, gpu))
+    blocks = blocks or tuning.revise(choose_blocks(kernel, gpu))
     interleaved = interleaved_buffers(kernel, gpu) if len(blocks.sides) == 1 else {}
     frame = Frame(kernel, name, blocks, gpu)
     statements = schedule(kernel, frame.index_type, keep=lambda _: frame.in_one_trip)
@@ -42,13 +43,14 @@ def generate(kernel: Kernel, name: str, fast_math: bool, tuning: Tuning, blocks:
 
     frame.open_program()
     StatementPrinter(frame, interleaved, fast_math).print(statements, None)
-    signature = _signature(frame)
+    symbols = symbols_in("\n".join(frame.body))
+    signature = _signature(frame) | dict.fromkeys(map(name_of, symbols), signature_type(frame.index_type))
     lines = [f"@triton.jit\ndef {helper}(a, b):\n    return {formula}\n\n" for helper, formula in frame.helpers.items()]
     lines.append(f"@triton.jit\ndef {name}({', '.join(signature)}):")
     lines += [f"    {line}" for line in frame.body]
     hinted = kernel.pointers if blocks.vectors else interleaved
     aligned = tuple(kernel.pointers.index(pointer) for pointer in hinted if pointer.aligned)
-    return TritonKernel(name, "\n".join(lines) + "\n", signature, aligned, blocks)
+    return TritonKernel(name, "\n".join(lines) + "\n", signature, aligned, blocks, symbols)
 
 
 def _signature(frame: Frame) -> dict[str, str]:

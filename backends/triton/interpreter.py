@@ -14,6 +14,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from fusee.backends.triton.compiler import triton_version
 from fusee.backends.triton.generate import TritonKernel
 from fusee.backends.triton.ptx import child_process
@@ -26,6 +28,7 @@ _workers: dict[int, subprocess.Popen[bytes]] = {}  # by the process that started
 
 def run(kernel: TritonKernel, programs: int, arguments: Sequence[Any]) -> None:
     """`arguments` has a flat array for each pointer and a NumPy scalar for each other parameter."""
+    arguments = [np.int32(x) if kind == "i32" else x for x, kind in zip(arguments, kernel.signature.values())]
     with _lock:
         worker = _workers.pop(os.getpid(), None) or _start()
         assert worker.stdin and worker.stdout

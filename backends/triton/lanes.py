@@ -11,7 +11,7 @@ import numpy as np
 
 from fusee.backends.text import Writer, affine
 from fusee.backends.triton.spelling import combined, literal, spell, triton_type
-from fusee.ir import dtypes
+from fusee.ir import dtypes, sizes
 from fusee.ir.dtypes import F32, F64, I64, DType
 from fusee.ir.index import Axis
 from fusee.ir.kernel.buffer import Buffer
@@ -185,6 +185,8 @@ class LanePrinter:
                 return scalar_name(value.source)
             case Coordinate():
                 return self._axes[value.axis]
+            case Affine(args=[]) if sizes.is_open(value.offset):
+                return str(value.offset)
             case Affine(args=[]):
                 return self._constant(value.dtype.type(value.offset))
         return f"({self._formula(value, '')})"

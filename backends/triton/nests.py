@@ -14,11 +14,13 @@ from fusee.backends.triton.blocks import Blocks, Side
 from fusee.backends.triton.generate import TritonKernel
 from fusee.backends.triton.lanes import NO_SITE, LanePrinter, scalar_name
 from fusee.backends.triton.spelling import signature_type
+from fusee.ir import sizes
 from fusee.ir.kernel.expr import index_of
 from fusee.ir.kernel.legalise import parameter_type, storage_type
 from fusee.ir.plan.interfaces import arguments_of
 from fusee.ir.plan.nesting import work_of
 from fusee.ir.plan.steps import Body, Choose, Launch, Nest, Place, Repeat, Step
+from fusee.ir.sizes.facts import name_of, symbols_in
 from fusee.ir.targets.gpu import WARP, Gpu
 
 # Keeps the failure of the earliest trip in the record, among all the programs.
@@ -48,12 +50,14 @@ def generate(nest: Nest, name: str, fast_math: bool, gpu: Gpu) -> TritonKernel:
     signature |= {scalar_name(x): signature_type(parameter_type(dtype)) for x, dtype in interface.scalars.items()}
     if nest.sites:
         signature |= {"errors": "*i64", "trip": "i64"}
+    symbols = symbols_in(printer.writer.text + "\n".join(printer.lanes.constants))
+    signature |= dict.fromkeys(map(name_of, symbols), "i64")
     parameters = "".join(f", detail{site}" for site in printer.lanes.details)
     stores = "".join(f"\n        tl.store(errors + {1 + site}, detail{site})" for site in printer.lanes.details)
     lines = [_HAND_IN.format(name=name, parameters=parameters, stores=stores).lstrip()] if nest.earliest else []
     lines.append(f"@triton.jit\ndef {name}({', '.join(signature)}):")
     lines += [f"    {line}" for line in printer.lanes.constants + printer.writer.lines]
-    return TritonKernel(name, "\n".join(lines) + "\n", signature, (), Blocks((Side((), WARP),), 1))
+    return TritonKernel(name, "\n".join(lines) + "\n", signature, (), Blocks((Side((), WARP),), 1), symbols)
 
 
 class _NestPrinter:
@@ -86,7 +90,11 @@ class _NestPrinter:
         )
         outer = [buffer for buffer in self.interface.buffers if buffer not in self.nest.buffers]
         cached = [
-            buffer for buffer in outer if buffer not in in_memory and buffer.size <= self.gpu.largest_inline_kernel
+            buffer
+            for buffer in outer
+            if buffer not in in_memory
+            and not sizes.is_open(buffer.size)
+            and buffer.size <= self.gpu.largest_inline_kernel
         ]
         self.line("number = lane")
         self.line("first = lane == 0")

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from fusee.ir.index import power_of_two
 from fusee.ir.kernel.expr import REDUCED
 from fusee.ir.kernel.kernel import Kernel, bits, points
+from fusee.ir.sizes import power_of_two
 from fusee.ir.targets.gpu import MOST_WARPS, WARP, Gpu, Shape
 
 MOST_THREADS = MOST_WARPS * WARP

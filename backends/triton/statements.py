@@ -8,7 +8,6 @@ from typing import NamedTuple, assert_never
 from fusee.backends.triton.frame import FIRST, SECOND, Frame
 from fusee.backends.triton.spelling import spell
 from fusee.backends.triton.totals import Totals
-from fusee.ir.index import power_of_two
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.expr import (
     Affine,
@@ -31,6 +30,7 @@ from fusee.ir.kernel.expr import (
 )
 from fusee.ir.kernel.kernel import Check, Effect, Store, bits
 from fusee.ir.kernel.statements import If, Statement, Sweep
+from fusee.ir.sizes import power_of_two
 
 _ATOMICS = {"add": "atomic_add", "maximum": "atomic_max", "minimum": "atomic_min"}
 

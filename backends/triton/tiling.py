@@ -1,27 +1,34 @@
-"""Chooses the block for a kernel of known sizes. `reductions.py` has the cases with a reduced side."""
+"""Chooses the block for a kernel. `reductions.py` has the cases with a reduced side."""
 
 from __future__ import annotations
 
 from fusee.backends.triton.accesses import are_vectors
 from fusee.backends.triton.blocks import Blocks, Side, transposing_axes, with_points_per_thread
 from fusee.backends.triton.reductions import shape_along_rows, shape_down_columns
+from fusee.ir import sizes
 from fusee.ir.dtypes import F32, F64
-from fusee.ir.index import Axis, power_of_two
+from fusee.ir.index import Axis
 from fusee.ir.kernel.expr import IndexValue
 from fusee.ir.kernel.kernel import Kernel, distance, is_contiguous, points
+from fusee.ir.sizes import power_of_two
 from fusee.ir.targets.gpu import WARP, Gpu
 
 
 def choose_blocks(kernel: Kernel, gpu: Gpu) -> Blocks:
-    if kernel.reduced:
-        blocks = _reducing(kernel, gpu)
-    elif across := _transposed_axis(kernel, gpu):
-        blocks = _transposing(kernel, across, gpu)
-    else:
-        blocks = _flat(kernel, gpu)
+    with sizes.tuning(not kernel.rounds_totals):
+        if kernel.reduced:
+            blocks = _reducing(kernel, gpu)
+        elif across := _transposed_axis(kernel, gpu):
+            blocks = _transposing(kernel, across, gpu)
+        else:
+            blocks = _flat(kernel, gpu)
+        blocks = blocks._replace(
+            sides=tuple(Side(axes, int(block)) for axes, block in blocks.sides), warps=int(blocks.warps)
+        )
     return _with_outer_axes(kernel, blocks, gpu)
 
 
+@sizes.tuning()
 def _with_outer_axes(kernel: Kernel, blocks: Blocks, gpu: Gpu) -> Blocks:
     """Leaves the first side only as many axes as it needs to keep its lanes busy."""
     (axes, block), *others = blocks.sides
@@ -50,6 +57,8 @@ def _reducing(kernel: Kernel, gpu: Gpu) -> Blocks:
     rows, length, per_thread = choose(kernel, _per_thread(kernel, gpu), gpu)
     first = Side(kernel.parallel, min(rows, power_of_two(points(kernel.parallel))))
     second = Side(kernel.reduced, min(length, power_of_two(points(kernel.reduced))))
+    if not kernel.parallel:  # a warp's idle lanes cost nothing
+        second = second._replace(block=max(WARP, second.block))
     return with_points_per_thread(per_thread, first, second)
 
 

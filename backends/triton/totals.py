@@ -52,7 +52,7 @@ class Totals:
         sides = frame.sides_along(reduction.axes | (split.part.bit if split else 0))
         start = literal(_identity(reduction), frame.shape(sides | {SECOND}))
         is_float_sum = reduction.combine == "add" and reduction.dtype.kind == "f"
-        is_compensated = is_float_sum and frame.may_exceed(frame.blocks.sides[SECOND], frame.gpu.plain_sum)
+        is_compensated = is_float_sum and frame.blocks.sides[SECOND].trips > frame.gpu.plain_sum
         return frame.fresh("total", start), frame.fresh("lost", start) if is_compensated else None
 
     def _trips(self) -> str:

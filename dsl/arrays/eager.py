@@ -86,7 +86,7 @@ def traced(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[st
 
 @functools.lru_cache(MOST_FUNCTIONS)
 def jitted(function: Callable[..., Any], device: str, backend: str | None = None) -> Dispatcher:
-    settings = Settings(device, backend, (), (), (), fast_math=False, any_shape=True)
+    settings = Settings(device, backend, (), (), (), fast_math=False, expects_changes=True)
 
     def operation(*args: Any, **kwargs: Any) -> Any:
         return traced(function, args, kwargs)

@@ -151,9 +151,11 @@ class Lowered:
         return self._program.plan.stats
 
     def explain(self) -> str:
-        """What became of each loop. Then each step, its source lines, its bytes, and why it wasn't fused further."""
+        """What became of loops and sizes. Then each step, its lines, its bytes, and why it wasn't fused further."""
+        names = self._program.code.names
         loops = [f"The loop at {line} is {what}.\n" for line, what in sorted(self._program.staged.decisions.items())]
-        return "".join(loops) + explain(self._program.plan, self._program.code.names)
+        notes = [f"{note}\n" for note in self._program.staged.general.notes()]
+        return "".join(loops + notes) + explain(self._program.plan, names)
 
     def graphviz(self) -> str:
         """The steps and the buffers between them, in Graphviz's DOT language."""

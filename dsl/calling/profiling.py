@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fusee import modes
+from fusee.ir import sizes
 from fusee.ir.kernel.kernel import points
 from fusee.ir.plan.explain import source_lines
 from fusee.ir.plan.interfaces import arguments_of
 from fusee.ir.plan.steps import Launch, Nest
+from fusee.ir.sizes.resolving import Resolve
 from fusee.programs.program import Program, Run
 from fusee.runtime import streams, timing
 from fusee.runtime.table import Mark, Work
@@ -80,12 +82,12 @@ class Profile:
     def _marks(self, program: Program, name: str, step: Work) -> tuple[Mark, Mark]:
         activity, timeline, started = _activity(program, name, step), self._timeline, threading.local()
 
-        def start() -> None:
+        def start(_: Resolve) -> None:
             started.queue = None if step.device == "cpu" else streams.current(step.device)
             started.at = timeline.stamp(started.queue)
 
         return Mark(start), Mark(
-            lambda: timeline.add(activity, started.queue, started.at, timeline.stamp(started.queue))
+            lambda at: timeline.add(at(activity), started.queue, started.at, timeline.stamp(started.queue))
         )
 
 
@@ -99,7 +101,7 @@ def _activity(program: Program, function: str, step: Work) -> timing.Activity:
         name, reached = program.code.names[step], [(buffer, buffer.size) for buffer in arguments_of(step).buffers]
     else:
         name, reached = step.describe(), [(b, layout.size) for b, layout in (*step.inputs, *step.outputs)]
-    nbytes = sum(min(buffer.size, count) * buffer.dtype.itemsize for buffer, count in reached)
+    nbytes = sum(sizes.smallest(buffer.size, count) * buffer.dtype.itemsize for buffer, count in reached)
     return timing.Activity(f"{function}: {name}", tuple(step.lines), nbytes)
 
 

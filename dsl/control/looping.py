@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusee.control.regions import captured_by, closed, leaves_of, loans_of, stand_in, written_cells
-from fusee.ir import build, integers, ops
+from fusee.ir import build, integers, ops, sizes
 from fusee.ir.control import Loop
 from fusee.ir.control.loop import ENDLESS
 from fusee.ir.dtypes import BOOL, I64, DType
@@ -22,7 +21,7 @@ from fusee.tracing.context import Trace
 from fusee.tracing.operands import converted, lift
 from fusee.tracing.promotion import common_type
 from fusee.tracing.proofs import form_of, integer, traced_integer
-from fusee.tracing.scalars import Scalar
+from fusee.tracing.scalars import Scalar, as_size, is_size
 from fusee.tracing.tracer import Tracer, cell_of, from_node, is_weak, known_value, node_of, weak
 from fusee.values import trees
 from fusee.values.structures import Structure, paths
@@ -63,9 +62,9 @@ def trips_between(lower: Any, upper: Any) -> int | Count:
         context.current(),
         weak(np.subtract(upper, lower)) if Tracer in (type(lower), type(upper)) else upper - lower,
     )
-    stays_open = type(count) is Scalar and trace.device == "cpu" and not trace.orders
+    stays_open = type(count) is Scalar and not is_size(count) and trace.device == "cpu" and not trace.orders
     if not stays_open and (type(count) is not Tracer or known_value(count) is not None):
-        return max(operator.index(count), 0)
+        return max(as_size(count), 0)
     lower, upper = integer(lower), integer(upper)
     form = form_of(upper) - form_of(lower)
     if not form.terms:
@@ -123,7 +122,7 @@ class LoopTracer:
 
     def _most_trips(self) -> int:
         if isinstance(self.trips, Count):
-            return max(0, min(integers.greatest(self.trips.form), ENDLESS))
+            return sizes.largest(0, sizes.smallest(integers.greatest(self.trips.form), ENDLESS))
         return ENDLESS if self.trips is None else self.trips
 
     def _settle(self, given: list[Any]) -> _Trip:

@@ -25,7 +25,7 @@ from fusee.ir.layout import contiguous
 from fusee.tracing import context
 from fusee.tracing.cells import Cell
 from fusee.tracing.operands import contains_traced, converted, lift
-from fusee.tracing.scalars import Scalar, is_number, replayed
+from fusee.tracing.scalars import Scalar, as_size, is_number, replayed
 from fusee.tracing.tracer import Tracer, node_of
 
 
@@ -151,7 +151,7 @@ class _Rows(Fold):
             self.rows[row:], self.table = [element], None
             return None
         value = lift(element)
-        wanted = Type((operator.index(self.count), *value.shape), value.dtype)
+        wanted = Type((as_size(self.count), *value.shape), value.dtype)
         if self.table is None or Type(self.table.shape, self.table.dtype) != wanted:
             self.table = Tracer(Cell(self.trace, self.trace.graph.add(ops.Empty(wanted))), contiguous(wanted.shape))
         self.table[row] = value

@@ -18,7 +18,7 @@ from fusee.functions.checks import check
 from fusee.functions.ragged import Ragged
 from fusee.tracing.methods import Flat
 from fusee.tracing.operands import lift
-from fusee.tracing.scalars import Scalar, replayed
+from fusee.tracing.scalars import Scalar, for_user, replayed
 from fusee.tracing.tracer import Tracer, integer_case, known_value, weak
 
 LONG_LIST = 64  # numbers: a longer list or tuple is gone over like an array
@@ -46,6 +46,11 @@ class Items:
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.item, range(self.count))
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the count comes from an argument, so that unrolling would specialise on that."""
+        return type(self.count) is Scalar
 
     @property
     def is_endless(self) -> bool:
@@ -83,13 +88,13 @@ def items_of(thing: Any, however_short: bool = False) -> Items | None:
     if kind is range:
         return _range(thing.start, thing.stop, thing.step)
     if kind is Flat:
-        return Items(0, len(thing), thing.__getitem__)
+        return Items(0, for_user(thing.base.size), thing.__getitem__)
     is_array = kind in (Tracer, Ragged) or (kind is np.ndarray and thing.dtype.kind in "biufc")
     is_table = kind in (list, tuple) and (
         however_short or (len(thing) > LONG_LIST and not getattr(thing[0], "ndim", 0))
     )
     if (is_array and thing.ndim) or is_table:
-        return Items(0, thing.shape[0] if is_array else len(thing), stores.indexed(thing).__getitem__)
+        return Items(0, for_user(thing.shape[0]) if is_array else len(thing), stores.indexed(thing).__getitem__)
     return None
 
 
@@ -141,7 +146,7 @@ def _zip(*iterables: Any, strict: bool = False) -> Items | None:
         return None
     columns = [each for iterable in iterables if (each := items_of(iterable, however_short=True))]
     counts = [each.count for each in columns]
-    if len(columns) < len(iterables) or (strict and not all(type(n) is int and n == counts[0] for n in counts)):
+    if len(columns) < len(iterables) or (strict and not all(type(n) is not Tracer and n == counts[0] for n in counts)):
         return None
     return Items(0, functools.reduce(_smaller, counts), lambda n: tuple(each.item(n) for each in columns))
 
@@ -158,7 +163,7 @@ def _ndindex(*shape: Any) -> Grid:
 def _ndenumerate(array: Any) -> Grid | None:
     if type(array) not in (Tracer, Ragged, np.ndarray):
         return None
-    return Grid(_ndindex(array.shape).axes, lambda index: (index, stores.indexed(array)[index]))
+    return Grid(_ndindex(for_user(array.shape)).axes, lambda index: (index, stores.indexed(array)[index]))
 
 
 def _product(*iterables: Any, repeat: int = 1) -> Grid:

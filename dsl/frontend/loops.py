@@ -29,7 +29,7 @@ from fusee.ir.source import call_site, user_line
 from fusee.tracing import context
 from fusee.tracing.context import Trace
 from fusee.tracing.length import TooLong
-from fusee.tracing.scalars import Scalar, example
+from fusee.tracing.scalars import Scalar, example, is_changing
 from fusee.tracing.tracer import Tracer
 
 MOST_PEELED = 2  # trips
@@ -69,7 +69,7 @@ class Loop:
             return self._over_endless(items, body)
         count = example(items.count) if type(items.count) is Scalar else items.count
         known, first, why = None if type(count) is Tracer else int(count), 0, policy.SHORT
-        while known is None or known - first > 1 or type(items.count) is Scalar:
+        while known is None or known - first > 1 or items.is_open:
             can_peel = known is not None and first < min(known, MOST_PEELED)
             compile_ = functools.partial(self._compile_for, items, body, first, known, can_peel)
             if (why := self._attempted(compile_, known is not None, can_peel)) is None:  # type: ignore[assignment]
@@ -125,11 +125,11 @@ class Loop:
         if (trips := trips_between(plus(items.start, first), items.stop)) == 0:
             return
         lessons = self._lessons()
-        if known is not None and (why := lessons.unrolled.get(known - first)):
+        if known is not None and not items.is_open and (why := lessons.unrolled.get(known - first)):
             raise policy.Unroll(why)
         count, outcomes = trips.value if isinstance(trips, Count) else trips, []
         review = policy.Review(
-            None if known is None else known - first, type(items.count) is Scalar, self.variables, lessons
+            None if known is None else known - first, items.is_open, self.variables, lessons, is_changing(items.count)
         )
 
         def trip(number: Tracer) -> None:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusee.frontend.carries import Lessons, Variables
-from fusee.ir import ops
+from fusee.ir import ops, sizes
 from fusee.ir.control import Loop
 from fusee.ir.dtypes import I64
 from fusee.ir.errors import FuseeError, UnsupportedError
@@ -58,6 +58,7 @@ class Review:
     is_count_open: bool  # it comes from an argument, so unrolling would specialise on that
     variables: Variables
     lessons: Lessons
+    is_count_changing: bool = False  # it has been seen to
     may_stay_python: bool = False  # for a `while`
 
     def __call__(self, region: Trace) -> None:
@@ -85,9 +86,14 @@ class Review:
             and operations < MOST_OPERATIONS
         ):
             return "a derivative needs a fixed number of trips"
-        if self.trips and not loops and operations <= EXACT_OPERATIONS and _checks_own_ints(region):
+        if (
+            self.trips
+            and not (loops or self.is_count_changing)
+            and operations <= EXACT_OPERATIONS
+            and _checks_own_ints(region)
+        ):
             return "its ints may outgrow 64 bits"
-        if loops or self.trips is None:
+        if loops or self.trips is None or self.is_count_changing:
             return None
         if region.orders and operations <= FUSED_OPERATIONS:
             return "its derivative then recomputes nothing"
@@ -116,12 +122,13 @@ def _checks_own_ints(region: Trace) -> bool:
     return False
 
 
+@sizes.tuning()
 def _updates_whole_arrays(nodes: list[Node]) -> bool:
     is_picking = any(
         isinstance(node.op, ops.Update)
         and node.inputs[2:]
         and node.inputs[2].size < LARGE_ARRAY
-        and node.inputs[1].size < node.size / 2
+        and node.inputs[1].size * 2 < node.size
         for node in nodes
     )
     is_large = any(

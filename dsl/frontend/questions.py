@@ -73,7 +73,7 @@ def _getattr(owner: Any, name: str, /, *default: Any) -> Any:
 def _len(value: Any, /) -> Any:
     if part := reaching.elements(value):
         return part.length()
-    return value.shape[0] if type(value) is Ragged else len(reaching.filled(value))
+    return value.shape[0] if type(value) in (Ragged, Tracer) and value.ndim else len(reaching.filled(value))
 
 
 def _source(value: Any) -> Source | None:

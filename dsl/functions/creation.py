@@ -15,14 +15,14 @@ from fusee.functions import shapes
 from fusee.functions.assigning import fitted
 from fusee.functions.shapes import memory_axes, shape_of
 from fusee.ir import dtypes, ops
-from fusee.ir.dtypes import F64, I64
+from fusee.ir.dtypes import F32, F64, I64
 from fusee.ir.errors import ShapeError
 from fusee.ir.graph import Type
-from fusee.ir.layout import NDArray, Shape
+from fusee.ir.layout import NDArray, Shape, steps_in
 from fusee.tracing import context, dispatch
 from fusee.tracing.dispatch import implements
 from fusee.tracing.operands import constant, contains_traced, converted, copied, lift
-from fusee.tracing.scalars import Scalar, is_number, replayed
+from fusee.tracing.scalars import Scalar, as_size, is_number, replayed
 from fusee.tracing.tracer import Tracer, from_node, is_scalar, is_writeable
 
 MOST_PARAMETERS = 64  # of one array: more of Python's numbers are handed to the program as an array
@@ -133,7 +133,7 @@ def _nested(value: Any, dtype: Any) -> Tracer:
     if len(numbers) > MOST_PARAMETERS and outside and not modes.current.get().exports:
         return copied(outside.handed_in(replayed(functools.partial(_packed, shape, dtype), *numbers)))
     rows = [_nested(row, dtype) for row in value]
-    if len({row.shape for row in rows}) > 1:
+    if any(row.shape != rows[0].shape for row in rows):
         raise ShapeError("setting an array element with a sequence: the rows have different shapes.")
     return copied(shapes.stack(rows))
 
@@ -198,16 +198,13 @@ def arange(
 ) -> Any:
     bounds = [0, start, step] if stop is None else [start, stop, step]
     if all(isinstance(bound, int) or bound is None for bound in bounds):
-        first, last, stride = (1 if bound is None else operator.index(bound) for bound in bounds)
-        if (
-            stride
-            and max(abs(first), abs(last)) < 2**62
-            and (dtype is None or np.dtype(dtype).kind in "iu" or max(abs(first), abs(last)) < 2**11)
-        ):
-            np.arange(
-                first, first + stride * min(2, len(range(first, last, stride))), stride, dtype=dtype
-            )  # NumPy's checks
-            counted = iota(len(range(first, last, stride))) * stride + first
+        first, last, stride = as_size(bounds[0]), as_size(bounds[1]), 1 if step is None else operator.index(step)
+        is_exact = dtype is None or np.dtype(dtype).kind in "iu" or np.dtype(dtype) == F64
+        largest = 2**53 if is_exact else 2**24 if np.dtype(dtype) == F32 else 2**11
+        if stride and all(-largest < bound < largest for bound in (first, last)):
+            if dtype is not None:  # for NumPy's checks
+                np.arange(first, first + stride * min(2, steps_in(first, last, stride)), stride, dtype=dtype)
+            counted = iota(steps_in(first, last, stride)) * stride + first
             return placed(converted(counted, I64 if dtype is None else dtypes.supported(dtype)), device)
     return placed(dispatch.on_constants(np.arange, "np.arange of a traced bound", bounds, {"dtype": dtype}), device)
 

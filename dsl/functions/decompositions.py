@@ -14,12 +14,13 @@ from numpy.linalg import LinAlgError
 from fusee.functions import library
 from fusee.functions.creation import eye
 from fusee.functions.shapes import broadcast_to, moveaxis
-from fusee.ir import dtypes
+from fusee.ir import dtypes, sizes
 from fusee.ir.dtypes import C64, F64, I32, I64, DType
 from fusee.ir.errors import DataDependentError, ShapeError
 from fusee.ir.layout import Shape
 from fusee.tracing.dispatch import implements, unsupported
 from fusee.tracing.operands import broadcast_shape, converted, lift
+from fusee.tracing.scalars import for_user
 from fusee.tracing.tracer import Tracer
 
 _UNSET: Any = object()
@@ -191,7 +192,7 @@ def _largest(values: Any) -> Any:
 
 
 def _default_tolerance(x: Tracer, dtype: DType) -> Any:
-    return max(x.shape[-2:]) * np.finfo(dtype).eps
+    return for_user(sizes.largest(*x.shape[-2:])) * np.finfo(dtype).eps
 
 
 @implements(np.linalg.matrix_rank)
@@ -224,7 +225,7 @@ def pinv(a: Any, rcond: Any = None, hermitian: Any = False, *, rtol: Any = _UNSE
 def lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
     """Whether there are residuals depends on the rank, so they are held as if selected by a mask."""
     matrix, known = _for_lapack(lift(a), lift(b))
-    if matrix.ndim != 2 or known.ndim not in (1, 2) or len(known) != len(matrix):
+    if matrix.ndim != 2 or known.ndim not in (1, 2) or known.shape[0] != matrix.shape[0]:
         raise LinAlgError(f"Incompatible dimensions: lstsq can't fit shape {matrix.shape} to shape {known.shape}")
     dtype, real, (m, n) = matrix.dtype, dtypes.real_part(matrix.dtype), matrix.shape
     wide = np.result_type(dtype, F64)  # as in NumPy, where this decides the rank of a float32 matrix

@@ -97,7 +97,7 @@ def fill_diagonal(a: Any, val: Any, wrap: Any = False) -> None:
     x = dispatch.writable(a)
     if x.ndim < 2:
         raise ShapeError("array must be at least 2-d")
-    if x.ndim > 2 and len(set(x.shape)) > 1:
+    if x.ndim > 2 and any(extent != x.shape[0] for extent in x.shape):
         raise ShapeError("All dimensions of input must be of equal length")
     if wrap and x.shape[0] > x.shape[1]:
         put(x, np.arange(0, x.size, x.shape[1] + 1), val)
@@ -111,6 +111,6 @@ def vander(x: Any, N: Any = None, increasing: Any = False) -> Any:
     x = lift(x)
     if x.ndim != 1:
         raise ShapeError("x must be a one-dimensional array or sequence.")
-    (count,) = shape_of(len(x) if N is None else N)
+    (count,) = shape_of(x.shape[0] if N is None else N)
     factors = np.where(iota(count) == 0, 1, converted(x, np.promote_types(x.dtype, int))[:, None])
     return np.cumprod(factors, 1) if increasing else np.cumprod(factors, 1)[:, ::-1].copy()

@@ -16,14 +16,14 @@ from fusee.tracing.tracer import Tracer, layout_of
 
 
 def _windows(x: Tracer, width: int) -> Tracer:
-    return strided(x, (len(x) - width + 1, width), layout_of(x).strides * 2)
+    return strided(x, (x.shape[0] - width + 1, width), layout_of(x).strides * 2)
 
 
 def _overhanging(signal: Tracer, taps: Tracer, start: int, stop: int) -> Any:
     """The sums for windows that begin at `start` to `stop` and stick out of the signal."""
-    places = iota(stop - start + len(taps) - 1) + start
-    inside = _windows((places >= 0) & (places < len(signal)), len(taps))
-    values = _windows(signal[np.clip(places, 0, len(signal) - 1)], len(taps))
+    places = iota(stop - start + taps.shape[0] - 1) + start
+    inside = _windows((places >= 0) & (places < signal.shape[0]), taps.shape[0])
+    values = _windows(signal[np.clip(places, 0, signal.shape[0] - 1)], taps.shape[0])
     return sum_of_products(np.where(inside, values, False), np.where(inside, taps, False), -1)  # 0 * inf is NaN
 
 
@@ -32,12 +32,12 @@ def _convolved(a: Tracer, v: Tracer, mode: Any, leans_right: bool) -> Any:
     if mode not in ("full", "same", "valid"):
         raise ValueError(f"mode must be one of 'valid', 'same', or 'full' (got {mode!r})")
     dtype = np.result_type(a.dtype, v.dtype)
-    signal, taps = (converted(x, dtype) for x in ((a, v) if len(a) >= len(v) else (v, a)))
-    taps, reach = taps[::-1], len(taps) - 1
+    signal, taps = (converted(x, dtype) for x in ((a, v) if a.shape[0] >= v.shape[0] else (v, a)))
+    taps, reach = taps[::-1], taps.shape[0] - 1
     before = {"full": reach, "same": (reach + (not leans_right)) // 2, "valid": 0}[mode]
-    after, count = reach - before if mode == "same" else before, len(signal) - reach
+    after, count = reach - before if mode == "same" else before, signal.shape[0] - reach
     parts = [_overhanging(signal, taps, -before, 0)] if before else []
-    parts.append(sum_of_products(_windows(signal, len(taps)), taps, -1))
+    parts.append(sum_of_products(_windows(signal, taps.shape[0]), taps, -1))
     parts += [_overhanging(signal, taps, count, count + after)] if after else []
     return np.concatenate(parts)
 
@@ -58,4 +58,4 @@ def convolve(a: Any, v: Any, mode: Any = "full") -> Any:
 @implements(np.correlate)
 def correlate(a: Any, v: Any, mode: Any = "valid") -> Any:
     first, second = _signal(a), _signal(v)
-    return _convolved(first, second.conj()[::-1], mode, leans_right=len(second) > len(first))
+    return _convolved(first, second.conj()[::-1], mode, leans_right=second.shape[0] > first.shape[0])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from fusee.ir import dtypes
 from fusee.ir.dtypes import C64, F32, F64
 from fusee.tracing.dispatch import implements, into
 from fusee.tracing.operands import converted, lift
+from fusee.tracing.scalars import as_size
 from fusee.tracing.tracer import Tracer
 
 Lengths = Sequence[tuple[int, int]]  # each axis to transform, with the number of points along it
@@ -91,7 +91,7 @@ def _lengths(name: str, x: Tracer, axes: list[int], s: Any) -> list[tuple[int, i
         sizes[-1] = 2 * (x.shape[axes[-1]] - 1)
     elif name == "irfft":
         _check_points(x.shape[axes[-1]])
-    lengths = [(axis, x.shape[axis] if n is None or n == -1 else operator.index(n)) for axis, n in zip(axes, sizes)]
+    lengths = [(axis, x.shape[axis] if n is None or n == -1 else as_size(n)) for axis, n in zip(axes, sizes)]
     for _, size in lengths:
         _check_points(size)
     return lengths
@@ -154,7 +154,7 @@ def _in_cycles(counts: Any, n: int, spacing: Any, device: Any) -> Any:
 def _window_length(n: Any) -> int:
     if not isinstance(n, (int, np.integer)) or n < 0:
         raise ValueError("n should be an integer, and not negative")
-    return operator.index(n)
+    return as_size(n)
 
 
 @implements(np.fft.fftfreq, creates=True)

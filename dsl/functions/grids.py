@@ -21,7 +21,7 @@ from fusee.tracing import dispatch
 from fusee.tracing.dispatch import implements
 from fusee.tracing.operands import converted, copied, lift
 from fusee.tracing.promotion import common_type, operand, promoted
-from fusee.tracing.scalars import answer, is_number
+from fusee.tracing.scalars import answer, as_size, is_number
 from fusee.tracing.tracer import Tracer
 
 
@@ -48,7 +48,7 @@ def linspace(
     *,
     device: Any = None,
 ) -> Any:
-    count = operator.index(num)
+    count = as_size(num)
     if count < 0:
         raise ValueError(f"Number of samples, {count}, must be non-negative.")
     first, last, _ = promoted(start, stop, 1.0)
@@ -87,8 +87,8 @@ def geomspace(start: Any, stop: Any, num: Any = 50, endpoint: Any = True, dtype:
     check((first != 0) & (last != 0), "Geometric sequence cannot include zero", ValueError)
     sign = np.sign(first)
     values = logspace(np.log10(first / sign), np.log10(last / sign), num, endpoint) * sign
-    numbers = along(iota(len(values)), 0, values.ndim)
-    values = np.where(numbers == len(values) - 1, last, values) if endpoint else values
+    numbers = along(iota(values.shape[0]), 0, values.ndim)
+    values = np.where(numbers == values.shape[0] - 1, last, values) if endpoint else values
     values = shapes.moveaxis(np.where(numbers == 0, first, values), 0, axis)
     return values if dtype is None else converted(values, dtypes.supported(dtype))
 

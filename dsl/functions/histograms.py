@@ -18,6 +18,7 @@ from fusee.tracing import dispatch
 from fusee.tracing.dispatch import implements
 from fusee.tracing.operands import converted, lift
 from fusee.tracing.promotion import common_type, operand
+from fusee.tracing.scalars import as_size
 from fusee.tracing.tracer import Tracer, known_value, node_of, write
 
 
@@ -32,7 +33,7 @@ def _tally(slots: Tracer, length: int, weights: Tracer | None, dtype: DType) -> 
 
 @implements(np.bincount)
 def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
-    values, length = lift(x), operator.index(minlength)
+    values, length = lift(x), as_size(minlength)
     if values.ndim != 1 or (weights is not None and lift(weights).shape != values.shape):
         raise ShapeError("bincount takes one vector, and weights of the same length. Use ravel.")
     if values.dtype.kind not in "biu":

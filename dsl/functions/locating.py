@@ -14,11 +14,12 @@ from fusee.ir import ops
 from fusee.ir.dtypes import BOOL, I64
 from fusee.ir.errors import ShapeError
 from fusee.ir.graph import Node
-from fusee.ir.layout import MOST_AXES, Layout, NDArray, Shape
+from fusee.ir.layout import MOST_AXES, Layout, NDArray, Shape, steps_in
+from fusee.ir.sizes import Size
 from fusee.tracing.cells import Pick
 from fusee.tracing.operands import broadcast_shape, lift
 from fusee.tracing.proofs import in_range, traced_integer
-from fusee.tracing.scalars import Scalar, answer, replayed
+from fusee.tracing.scalars import Scalar, answer, as_size, is_changing, is_size, replayed
 from fusee.tracing.tracer import Tracer, cell_of, integer_case, is_scalar, known_value, layout_of, node_at, viewed
 
 _BAD_INDEX = "only integers, slices, `...`, None and integer or boolean arrays are valid indices"
@@ -114,6 +115,9 @@ class _Locator:
     def _slice(self, entry: slice) -> None:
         _, (extent, stride) = next(self.axes)
         start, stop, step = map(_bound, _bounds(entry))
+        if any(map(is_changing, (extent, start, stop))):
+            self._general_slice(start, stop, 1 if step is None else operator.index(step), _Dimension(extent, stride))
+            return
         length, step = answer(_slice_form, start, stop, step, extent)
         self.kept.append(_Dimension(length, stride * step))
         if not length:
@@ -124,6 +128,18 @@ class _Locator:
         self.offset += backward * stride
         if extent - reach > 1:  # otherwise it fills the axis
             self._move(lowest, _Dimension(extent - reach, stride))
+
+    def _general_slice(self, start: Any, stop: Any, step: int, along: _Dimension) -> None:
+        if not step:
+            raise ValueError("slice step cannot be zero")
+        lowest, highest = (0, along.extent) if step > 0 else (-1, along.extent - 1)
+        ends = [lowest, highest] if step > 0 else [highest, lowest]
+        for number, bound in enumerate((start, stop)):
+            if bound is not None:
+                place = as_size(bound)
+                ends[number] = max(place + along.extent, lowest) if place < 0 else min(place, highest)
+        self.kept.append(_Dimension(length := steps_in(ends[0], ends[1], step), along.stride * step))
+        self.offset += ends[0] * along.stride if length else 0
 
     def _run(self, entry: slice | Run) -> None:
         _, (extent, stride) = next(self.axes)
@@ -144,7 +160,8 @@ class _Locator:
 
     def _integer(self, entry: Any) -> None:
         axis, along = next(self.axes)
-        if not answer(_is_inside, entry, along.extent):
+        entry = as_size(entry) if is_size(entry) else entry
+        if not (answer(_is_inside, entry, along.extent) if type(entry) is Scalar else _is_inside(entry, along.extent)):
             raise IndexError(f"index {entry} is out of bounds for axis {axis} with size {along.extent}")
         self._move(entry, along)
 
@@ -152,7 +169,7 @@ class _Locator:
         if type(place) is Scalar:
             self.picks.append(Pick(place, *along))
         else:
-            self.offset += along.stride * (place % along.extent)
+            self.offset += along.stride * (place + along.extent if place < 0 else place)
 
     def _traced(self, entry: Tracer) -> None:
         axis, along = next(self.axes)
@@ -201,7 +218,7 @@ def _broadcast_indices(arrays: Sequence[Tracer]) -> list[Node]:
 
 def _entry(item: Any) -> Any:
     """None, Ellipsis, a slice, an integer, a traced integer array, or a known boolean array."""
-    if item is None or item is Ellipsis or type(item) in (int, slice, Run):
+    if item is None or item is Ellipsis or type(item) in (int, Size, slice, Run):
         return item
     if hasattr(type(item), "_takes_over"):
         raise TracedMask
@@ -255,7 +272,7 @@ def _is_unknown(bound: Any) -> bool:
 
 
 def _bound(bound: Any) -> Any:
-    return bound if bound is None or type(bound) is Scalar else operator.index(bound)
+    return bound if bound is None or type(bound) in (Scalar, Size) else operator.index(bound)
 
 
 def check_mask_shape(shape: Shape, axes: Sequence[tuple[int, int]]) -> None:

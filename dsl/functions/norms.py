@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from fusee.functions.creation import eye
 from fusee.functions.decompositions import inv, matrices, svdvals
 from fusee.functions.reductions import axes_of, keeping
 from fusee.functions.shapes import integers, moveaxis
@@ -94,6 +95,6 @@ def cond(x: Any, p: Any = None) -> Any:
         ratio = values[..., -1] / values[..., 0] if p == -2 else values[..., 0] / values[..., -1]
     else:  # a singular matrix has an infinite condition number, where inverting it would raise
         singular = np.linalg.slogdet(array).sign == 0
-        inverse = inv(np.where(singular[..., None, None], np.eye(array.shape[-1], dtype=bool), array))
+        inverse = inv(np.where(singular[..., None, None], eye(array.shape[-1], dtype=bool), array))
         ratio = np.where(singular, np.inf, matrix_norm(array, ord=p) * matrix_norm(inverse, ord=p))
     return np.where(np.isnan(ratio) & ~np.any(np.isnan(array), axis=(-2, -1)), np.inf, ratio)[()]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusee.functions.checks import check
-from fusee.ir import dtypes, integers
+from fusee.ir import dtypes, integers, sizes
 from fusee.ir.dtypes import F64, DType
 from fusee.tracing import dispatch
 from fusee.tracing.operands import converted, lift
@@ -27,7 +27,7 @@ _GROWING = {
 
 def _range_of(x: Any) -> tuple[int, int]:
     form = form_of(integer(x))
-    if max(-form.lo, form.hi) <= SMALL:
+    if sizes.always_at_most(sizes.largest(-form.lo, form.hi), SMALL):
         return form.lo, form.hi
     return -integers.greatest(form * -1), integers.greatest(form)
 
@@ -37,11 +37,13 @@ def _is_int(x: Any) -> bool:
 
 
 def _may_overflow(name: str, a: Any, b: Any) -> bool:
-    first, second = (max(map(abs, _range_of(x))) for x in (a, b))
+    first, second = (sizes.largest(-low, high) for low, high in map(_range_of, (a, b)))
     if name in ("add", "sub"):
-        return min(first, second) > SMALL and first + second > LARGEST
+        return first + second > int(LARGEST) and min(first, second) > SMALL
+    if name == "mul":
+        return first * second > int(LARGEST)
     with np.errstate(over="ignore"):
-        return bool(_GROWING[name](float(first), float(second)) > LARGEST)
+        return bool(_GROWING[name](float(sizes.most(first)), float(sizes.most(second))) > LARGEST)
 
 
 def check_fits(value: Any) -> None:
@@ -57,7 +59,7 @@ def _check_operands(name: str, a: Any, b: Any) -> None:
     if name in ("truediv", "floordiv", "mod"):
         if type(b) is not Tracer and not b:
             raise ZeroDivisionError("division by zero")
-        if type(b) is Tracer and not (_is_int(b) and 0 not in range(_range_of(b)[0], _range_of(b)[1] + 1)):
+        if type(b) is Tracer and not (_is_int(b) and not _range_of(b)[0] <= 0 <= _range_of(b)[1]):
             check(np.not_equal(b, 0), "division by zero", ZeroDivisionError)
     if name in ("lshift", "rshift") and _is_int(a) and _is_int(b) and _range_of(b)[0] < 0:
         check(lift(b >= 0), "negative shift count", ValueError)

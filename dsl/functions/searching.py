@@ -9,7 +9,7 @@ import numpy as np
 
 from fusee.functions.checks import check
 from fusee.functions.sorting import argsort, sort
-from fusee.ir import dtypes, ops
+from fusee.ir import dtypes, ops, sizes
 from fusee.ir.dtypes import C128, F64, I64
 from fusee.ir.errors import ShapeError
 from fusee.ir.layout import contiguous
@@ -38,12 +38,17 @@ def _sorts_before(a: Any, b: Any) -> Any:
 
 def _leading(table: Tracer, holds: Callable[[Any], Any], like: Tracer) -> Any:
     """For each element of `like`, the length of the prefix of `table` that `holds` is true of."""
-    count, remaining = np.zeros_like(like, I64, "C"), len(table)
-    while remaining:
-        step = max(remaining // 2, 1)
+    count, remaining = np.zeros_like(like, I64, "C"), table.shape[0]
+    for _ in range(_halvings(sizes.most(remaining)) if remaining else 0):
+        step = sizes.smallest(remaining, sizes.largest(remaining // 2, 1))
         count = np.where(holds(entry_of(table, count + (step - 1))), count + step, count)
         remaining -= step
     return count[()]
+
+
+def _halvings(length: int) -> int:
+    """Steps after the last that a shorter table needs are of length 0."""
+    return (length - 1).bit_length() + 1
 
 
 def _vector(value: Any, what: str) -> Tracer:
@@ -75,12 +80,12 @@ def digitize(x: Any, bins: Any, right: Any = False) -> Any:
     if values.dtype.kind == "c":
         raise TypeError("x may not be complex")
     side = "left" if right else "right"
-    if len(edges) < 2:
+    if edges.shape[0] < 2:
         return searchsorted(edges, values, side)
     rises = ~(edges[:-1] > edges[1:]).any()
     check(rises | ~(edges[:-1] < edges[1:]).any(), "bins must be monotonically increasing or decreasing", ValueError)
     found = searchsorted(np.where(rises, edges, edges[::-1]), values, side)
-    return np.where(rises, found, len(edges) - found)[()]
+    return np.where(rises, found, edges.shape[0] - found)[()]
 
 
 @implements(np.isin)
@@ -92,13 +97,13 @@ def isin(element: Any, test_elements: Any, assume_unique: Any = False, invert: A
         found = np.any(values[..., None] == candidates, axis=-1)
     else:
         table = sort(candidates)
-        found = entry_of(table, np.minimum(searchsorted(table, values), len(table) - 1)) == values
+        found = entry_of(table, np.minimum(searchsorted(table, values), table.shape[0] - 1)) == values
     return np.copy(~found if invert else found)
 
 
 def _interpolated(x: Any, knots: Any, heights: Any, left: Any, right: Any) -> Any:
     inside = heights[0]
-    if len(knots) > 1:
+    if knots.shape[0] > 1:
         start = _leading(knots[1:-1], lambda knot: knot <= x, x)
         x0, x1, y0, y1 = (entry_of(table, start + shift) for table in (knots, heights) for shift in (0, 1))
         slope = (y1 - y0) / (x1 - x0)
@@ -116,9 +121,9 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
     knots: Any = _vector(xp, "xp").astype(F64, casting="safe", copy=False)
     heights: Any = _vector(fp, "fp")
     heights = converted(heights, C128 if heights.dtype.kind == "c" else F64)
-    if len(knots) != len(heights):
+    if knots.shape[0] != heights.shape[0]:
         raise ShapeError("fp and xp are not of the same length.")
-    if not len(knots):
+    if not knots.shape[0]:
         raise ValueError("array of sample points is empty")
     if period is not None:
         period, left, right = abs(converted(period, F64)), None, None
@@ -131,5 +136,5 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
     if heights.dtype == F64:
         return _interpolated(points, knots, heights, *ends)
     parts = [_interpolated(points, knots, *map(part, (heights, *ends))) for part in (np.real, np.imag)]
-    parts[1] = np.where(np.isnan(points) & (len(knots) > 1), 0.0, parts[1])
+    parts[1] = np.where(np.isnan(points) & (knots.shape[0] > 1), 0.0, parts[1])
     return elementwise("complex", *parts)

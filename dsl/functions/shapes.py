@@ -18,7 +18,7 @@ from fusee.tracing import context, dispatch
 from fusee.tracing.dispatch import Function, implements, into
 from fusee.tracing.operands import broadcast_shape, contains_traced, copied, lift
 from fusee.tracing.promotion import promoted
-from fusee.tracing.scalars import Scalar, example
+from fusee.tracing.scalars import Scalar, as_size, example, for_user, is_changing
 from fusee.tracing.tracer import (
     Tracer,
     from_node,
@@ -57,7 +57,7 @@ def makes(real: Callable[..., Any]) -> Callable[[Function], Function]:
 def integers(value: Any) -> Shape:
     """A shape or some axes, from one integer or a sequence of them."""
     is_sequence = isinstance(value, (tuple, list, range)) or getattr(value, "ndim", 0) > 0
-    return tuple(map(operator.index, value)) if is_sequence else (operator.index(value),)
+    return tuple(map(as_size, value)) if is_sequence else (as_size(value),)
 
 
 def shape_of(value: Any) -> Shape:
@@ -84,7 +84,10 @@ def memory_axes(x: Tracer, order: Any) -> Shape | None:
     return tuple(range(x.ndim))[::-1] if is_fortran else None
 
 
-@implements(np.shape)
+implements(np.shape)(lambda a: for_user(shape(a)))
+implements(np.size)(lambda a, axis=None: for_user(size(a, axis)))
+
+
 def shape(a: Any) -> Shape:
     return () if type(a) is Scalar else lift(a).shape
 
@@ -94,7 +97,6 @@ def ndim(a: Any) -> int:
     return len(shape(a))
 
 
-@implements(np.size)
 def size(a: Any, axis: Any = None) -> int:
     return math.prod(shape(a) if axis is None else [shape(a)[each] for each in integers(axis)])
 
@@ -283,7 +285,7 @@ def concatenate(
 @makes(np.stack)
 def stack(arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind") -> Any:
     parts = list(map(lift, arrays))
-    if len({x.shape for x in parts}) != 1:
+    if not parts or any(x.shape != parts[0].shape for x in parts):
         raise ShapeError("all input arrays must have the same shape" if parts else "need at least one array to stack")
     return concatenate([expand_dims(x, axis) for x in parts], axis, out, dtype=dtype, casting=casting)
 
@@ -302,9 +304,14 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Tracer:
         extent = x.shape[along]
         if type(distance) is Tracer and known_value(distance) is None:
             result = np.take(result, (dispatch.IMPLEMENTATIONS[np.arange](extent) - distance) % extent, along)
-        elif cut := int(-distance % extent):
+        elif cut := _cut_for(distance, extent):
             result = concatenate([narrow(result, along, cut, extent), narrow(result, along, 0, cut)], along)
     return result
+
+
+def _cut_for(distance: Any, extent: int) -> int:
+    shift = as_size(distance) if is_changing(distance) else int(distance)
+    return extent - shift if 0 < shift <= extent else -shift if 0 <= -shift < extent else -shift % extent
 
 
 def strided(x: Tracer, shape: Sequence[int], strides: Sequence[int], writeable: bool = False) -> Tracer:

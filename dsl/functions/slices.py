@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusee.functions.checks import check
-from fusee.ir import integers
+from fusee.ir import integers, sizes
 from fusee.ir.dtypes import U64
+from fusee.ir.sizes import Size
 from fusee.tracing.proofs import Integer, distance, form_of, integer, proves_at_most
-from fusee.tracing.scalars import Scalar
+from fusee.tracing.scalars import Scalar, as_size, is_size
 from fusee.tracing.tracer import Tracer, integer_case
 
 
@@ -44,7 +45,9 @@ def resolve(entry: slice, extent: Integer, capacity: int) -> Run:
     is_forward = isinstance(step, Tracer) or step > 0
     first, last = _ends(start, stop, extent, is_forward)
     reach = _at_least(last - first if is_forward else first - last, 0)
-    most = max(0, min(capacity, integers.greatest(form_of(reach))))  # in a loop that never runs, it can be less
+    most = sizes.largest(
+        0, sizes.smallest(capacity, integers.greatest(form_of(reach)))
+    )  # in a loop that never runs, it can be less
     if isinstance(step, Tracer):
         return Run(first, step, _steps(reach, step), most)
     asked = None if start is None or stop is None else distance(start, stop) if is_forward else distance(stop, start)
@@ -59,6 +62,8 @@ def resolve(entry: slice, extent: Integer, capacity: int) -> Run:
 def _bound(value: Any) -> Integer:
     refusal = TypeError("slice indices must be integers or None or have an __index__ method")
     value = integer_case(value, refusal)
+    if type(value) is Size or is_size(value):
+        return as_size(value)
     if type(value) not in (Tracer, Scalar):
         return max(-integers.MOST, min(operator.index(value), integers.MOST))
     if np.ndim(value) or np.result_type(value).kind not in "biu":
@@ -87,11 +92,19 @@ def _clamped(bound: Integer, extent: Integer, lowest: int, highest: Integer) -> 
 
 
 def _at_most(x: Integer, limit: Integer) -> Any:
-    return x if proves_at_most(x, limit) else limit if proves_at_most(limit, x) else np.minimum(x, limit)
+    return x if proves_at_most(x, limit) else limit if proves_at_most(limit, x) else _extreme(np.minimum, x, limit)
 
 
 def _at_least(x: Integer, limit: Integer) -> Any:
-    return x if proves_at_most(limit, x) else limit if proves_at_most(x, limit) else np.maximum(x, limit)
+    return x if proves_at_most(limit, x) else limit if proves_at_most(x, limit) else _extreme(np.maximum, x, limit)
+
+
+def _extreme(ufunc: np.ufunc, a: Any, b: Any) -> Any:
+    return (
+        ufunc(a, b)
+        if Tracer in (type(a), type(b))
+        else (sizes.smallest if ufunc is np.minimum else sizes.largest)(a, b)
+    )
 
 
 def _steps(reach: Any, step: Any) -> Any:

@@ -19,6 +19,7 @@ from fusee.ir.errors import ShapeError
 from fusee.tracing import dispatch
 from fusee.tracing.dispatch import implements, into
 from fusee.tracing.operands import converted, copied, elementwise, lift
+from fusee.tracing.scalars import for_user
 from fusee.tracing.tracer import Tracer, is_weak, order_of
 
 
@@ -103,7 +104,7 @@ def lexsort(keys: Any, axis: Any = -1) -> Any:
     columns = [lift(key) for key in keys]
     if not columns:
         raise TypeError("need sequence of keys with len > 0 in lexsort")
-    if len({key.shape for key in columns}) > 1:
+    if any(key.shape != columns[0].shape for key in columns):
         raise ShapeError("all keys need to be the same shape")
     if not columns[0].ndim:
         return lift(np.int64(0))
@@ -196,7 +197,7 @@ def _quantile(real: Any, whole: int, skips_nan: bool) -> Any:
                 raise IndexError("an empty array has no quantiles")
             return into(out, np.full_like(x, np.nan, dtype, shape=levels.shape + samples.shape[:-1])[()])
         levels = (converted(levels, F64) / whole)[(..., *[None] * (samples.ndim - 1))]
-        position = levels * np.maximum(_valid_count(samples, skips_nan) - 1, 0)
+        position = levels * np.maximum(for_user(_valid_count(samples, skips_nan)) - 1, 0)
         is_exact = (
             method == "linear" and lift(q).dtype.kind in "biu" and whole == 1
         )  # only 0 and 1: nothing to interpolate

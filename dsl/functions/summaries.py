@@ -91,7 +91,7 @@ def cov(
     trust = None if aweights is None else _weights(aweights, "aweights", samples)
     weights = trust if counts is None else counts if trust is None else counts * trust
     mean, total = average(x, 1, weights, returned=True, keepdims=True)
-    total = lift(float(samples)) if weights is None else np.sum(weights)
+    total = converted(samples, F64) if weights is None else np.sum(weights)
     freedom = total - (ddof if trust is None else ddof * np.sum(weights * trust) / total)
     centred = converted(x - mean, x.dtype)
     products = centred @ (centred if weights is None else centred * weights).T.conj()

@@ -25,7 +25,7 @@ from fusee.ir.errors import ShapeError
 from fusee.ir.layout import Shape
 from fusee.namespaces.threefry import Words, encrypt
 from fusee.tracing.context import active_trace
-from fusee.tracing.operands import converted, lift
+from fusee.tracing.operands import broadcast_shape, converted, lift
 from fusee.tracing.scalars import answer, is_number, replayed
 
 __all__ = [
@@ -97,7 +97,7 @@ def _dtype(dtype: Any, default: DType, kinds: str) -> DType:
 
 def _covering(shape: ShapeLike | None, **parameters: Shape) -> Shape:
     """The result's shape, which each parameter must broadcast to so that no two elements share a draw."""
-    result = np.broadcast_shapes(*parameters.values()) if shape is None else shape_of(shape)
+    result = broadcast_shape((), *parameters.values()) if shape is None else shape_of(shape)
     for name, own in parameters.items():
         if len(own) > len(result) or any(n not in (1, m) for n, m in zip(own[::-1], result[::-1])):
             raise ShapeError(f"{name} has shape {own}, which doesn't broadcast to shape={result}. Pass the full shape.")

@@ -124,6 +124,11 @@ def _is_addressable(x: Any) -> bool:
     return isinstance(x, ArrayBase) or is_regular(x)
 
 
+def general_group(x: Any, position: int, shape: Shape, strides: Shape) -> Group:
+    layout, span = storage.layout_of(shape, strides, x.itemsize)
+    return Group([Member(position, layout)], _natural_shape(layout, span), dtypes.supported(x.dtype))
+
+
 def lone_group(x: Any, position: int, uploads: bool, is_written_copy: bool) -> Group:
     dtype = dtypes.supported(x.dtype)
     layout, span = storage.layout_of(x.shape, x.strides, dtype.itemsize)

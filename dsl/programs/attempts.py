@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fusee.programs.arguments import Group, Overlaps
+from fusee.programs.general import Place, Relation
 
 
 class Known(enum.IntEnum):
@@ -25,6 +26,8 @@ class Attempt(NamedTuple):
     overlaps: Overlaps = ()
     shared: Sequence[Group] = ()  # of the arrays that overlap
     written_copies: frozenset[int] = frozenset()  # the positions of written arrays that the program sees a copy of
+    is_general: bool = True  # the sizes that have changed are symbols
+    relations: Mapping[Place, Relation] = {}
 
 
 class Moved(BaseException):
@@ -34,8 +37,12 @@ class Moved(BaseException):
 class History:
     """The first value that a function's traces saw in each place, as a hash."""
 
-    def __init__(self) -> None:
+    def __init__(self, expects_changes: bool = False) -> None:
+        self._expects_changes = expects_changes
         self._first: dict[object, int | None] = {}
+
+    def is_steady_size(self, place: object, size: object) -> bool:
+        return self.is_steady(place, size) and not self._expects_changes
 
     def is_steady(self, place: object, value: object) -> bool:
         if self._first.setdefault(place, hash(value)) != hash(value):

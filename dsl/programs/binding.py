@@ -34,7 +34,7 @@ class Settings(NamedTuple):
     static_argnames: tuple[str, ...]
     donate_argnums: tuple[int, ...]
     fast_math: bool
-    any_shape: bool = False  # for eager operations: a new shape is planned anew, but needs no new machine code
+    expects_changes: bool = False  # for eager operations: even the first call's sizes are taken to change
     freezes_state: bool = False  # only the arguments are read again
 
 

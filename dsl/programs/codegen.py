@@ -135,17 +135,17 @@ class Code:
             for each in kernels:
                 address = library.address(self.names[each])
                 if isinstance(each, Nest):
-                    machines[each] = CpuNest(address, self.c_nests[each].calls)
+                    machines[each] = CpuNest(address, self.c_nests[each].calls, self.c_nests[each].symbols)
                 else:
-                    machines[each] = CpuKernel(address, self.c[each].tiling.tasks)
+                    machines[each] = CpuKernel(address, self.c[each].tiling.tasks, self.c[each].symbols)
         for number, (kernel, code) in enumerate(self.triton.items()):
             programs = functools.partial(_programs, kernel, code)
             if self.is_interpreted:
-                machines[kernel] = PythonKernel(functools.partial(_interpret, code, programs))
+                machines[kernel] = PythonKernel(functools.partial(interpreter.run, code), programs, code.symbols)
             else:
                 cubin = cubins[number]
                 function = _gpu_function(self._device(kernel), cubin.code, code.name, cubin.shared_bytes)
-                machines[kernel] = GpuKernel(function, cubin.threads, cubin.shared_bytes, programs)
+                machines[kernel] = GpuKernel(function, cubin.threads, cubin.shared_bytes, programs, code.symbols)
         return machines
 
 
@@ -154,12 +154,6 @@ _gpu_function = functools.lru_cache(1024)(devices.GpuFunction)
 
 def _programs(kernel: Kernel | Nest, code: triton.TritonKernel, extents: Sequence[int]) -> int:
     return kernel.programs if isinstance(kernel, Nest) else code.blocks.programs(extents)
-
-
-def _interpret(
-    code: triton.TritonKernel, programs: Callable[[Sequence[int]], int], extents: Sequence[int], arguments: list[Any]
-) -> None:
-    interpreter.run(code, programs(extents), arguments)
 
 
 def _in_parallel(jobs: Sequence[Callable[[], Any]]) -> list[Any]:

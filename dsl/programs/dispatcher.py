@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import traceback
 import warnings
@@ -50,7 +51,7 @@ class Dispatcher:
         """Forgets the compiled programs and the counts. Machine code stays in the disk cache."""
         self._programs: dict[object, tuple[Program, ...]] = {}
         self._recent: tuple[Run, ...] = ()
-        self._history = History()
+        self._history = History(self._settings.expects_changes or bool(os.environ.get("FZGENERAL")))
         self._hits = self._misses = 0
 
     def cache_info(self) -> CacheInfo:
@@ -88,7 +89,7 @@ class Dispatcher:
         return mode.repeatable, mode.fills, mode.tuning, *shapes
 
     def _find(self, args: Args, kwargs: Kwargs, mode: modes.Mode) -> Program | None:
-        programs = self._programs.get(self._key(args, mode), ())
+        programs = (*self._programs.get(self._key(args, mode), ()), *self._programs.get(self._key((), mode), ()))
         return next((program for program in programs if not program.miss(args, kwargs)), None)
 
     def _found(self, args: Args, kwargs: Kwargs, mode: modes.Mode) -> Program | None:
@@ -115,7 +116,7 @@ class Dispatcher:
         self._misses += 1
         if self._misses == WARN_AFTER + 1 and package(getattr(self._callee.function, "__module__", None)) != "fusee":
             self._warn(args, kwargs)
-        key, programs = self._key(args, mode), dict(self._programs)
+        key, programs = self._key(() if program.facts else args, mode), dict(self._programs)
         programs[key] = (program, *programs.pop(key, ()))[:MOST_PROGRAMS]
         programs = {key: live for key, each in programs.items() if (live := tuple(x for x in each if x.can_match))}
         while sum(map(len, programs.values())) > MOST_PROGRAMS:

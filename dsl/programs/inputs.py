@@ -22,6 +22,7 @@ from fusee.ir.source import Line, user_line
 from fusee.programs import arguments, replay, resident
 from fusee.programs.arguments import Group, device_of
 from fusee.programs.attempts import Attempt, History, Known, Moved
+from fusee.programs.general import GeneralSizes
 from fusee.runtime.executable import Header
 from fusee.tracing.cells import Cell
 from fusee.tracing.context import Trace
@@ -31,7 +32,9 @@ from fusee.values.array_base import ArrayBase, adopt
 from fusee.values.structures import Static
 
 SMALL_TABLE = 1024  # elements: comparing them on each call costs about as much as one more argument
-_RESHAPED = "keeps changing its shape, strides or dtype. Pad it to a few fixed shapes."
+_RESHAPED = "keeps changing its shape, strides or dtype."
+_RETYPED = "keeps changing its dtype or its number of axes."
+_OTHER_GENERAL = "type({0}) is not {1} or {0}.ndim != {2} or {0}.dtype != {3} or not {0}.flags.aligned"
 _OTHER_NUMPY = "type({0}) is not {1} or {0}.shape != {2} or {0}.strides != {3} or {0}.flags.aligned is not {5}"
 _OTHER_NUMPY += " or {0}.dtype is not {4} and {0}.dtype != {4}"
 
@@ -39,6 +42,7 @@ _OTHER_NUMPY += " or {0}.dtype is not {4} and {0}.dtype != {4}"
 class _DeviceArrayType(NamedTuple):
     shape: Shape
     strides: Shape
+    ndim: int
     dtype: DType
     device: str
     is_pinned: bool
@@ -47,7 +51,7 @@ class _DeviceArrayType(NamedTuple):
 
 def _type_of(x: ArrayBase) -> _DeviceArrayType:
     is_aligned = x.device == "cpu" or x._span.address % 16 == 0
-    x._leaf_type = found = _DeviceArrayType(x.shape, x.strides, x.dtype, x.device, x.is_pinned, is_aligned)
+    x._leaf_type = found = _DeviceArrayType(x.shape, x.strides, x.ndim, x.dtype, x.device, x.is_pinned, is_aligned)
     return found
 
 
@@ -83,6 +87,8 @@ class Inputs:
         self._numbers: dict[Node | Cell, int] = {}  # of the groups
         self._originals: dict[int, Source] = {}  # by the identity of a stand-in
         self._tables: set[int] = set()  # the groups whose contents Python may have for the asking
+        self.general = GeneralSizes(trace, reads, history.is_steady_size, attempt.relations)
+        self.general.add_number = self._add_number
         self._shared = {p: group for group in map(dataclasses.replace, attempt.shared) for p in group.positions}
 
     def stand_in(self, source: Source) -> Any:
@@ -119,6 +125,19 @@ class Inputs:
         return self.live_number(source)
 
     def live_number(self, source: Source) -> Scalar:
+        stand_in = self._add_number(source)
+        if not self._has_not_changed(source, Static(source.value)) or source.role is Role.STATE:
+            self.trace.prologue.changing.update([stand_in._number] if self.attempt.is_general else [])
+        return stand_in
+
+    def size_of(self, number: int) -> int:
+        titles = [self.sources[self.scalars[each]].label for each in self.trace.prologue.arguments_behind([number])]
+        return self.general.of_number(number, titles[0] if number in self.scalars else f"a size from {titles[0]}")
+
+    def scalar_of(self, size: int) -> Any:
+        return self.general.scalar_of(size)
+
+    def _add_number(self, source: Source) -> Scalar:
         number = self.trace.prologue.argument(source.value)
         self.scalars[number] = len(self.sources)
         self.sources.append(source)
@@ -133,19 +152,24 @@ class Inputs:
             self.could_know.add(Known.ALL)
         if not self._is_within_reach(source := self._adopted(original)):
             return None
-        self._guard_type(source)
-        self._originals[id(stand_in := self._add_array(source, scalar))] = original
+        position = len(self.sources)
+        group = self._shared.get(position) or self._lone_group(source, position)
+        may_change = self.attempt.is_general and not (group.copy or position in self._shared)
+        if form := self.general.of_array(source, may_change and not self.reads.is_frozen(source)):
+            group = arguments.general_group(source.value, position, *form)
+        self._guard_type(source, is_general=bool(form))
+        self._originals[id(stand_in := self._add_array(source, group, scalar))] = original
         return stand_in
 
     def handed_in(self, array: Scalar) -> Tracer:
         dtypes.supported(answer(operator.attrgetter("dtype"), array))
         self.made[len(self.sources)] = array
-        return self._add_array(Source(self.reads.script.fresh(), example(array), "a list of numbers", Role.ARGUMENT))
+        source = Source(self.reads.script.fresh(), example(array), "a list of numbers", Role.ARGUMENT)
+        return self._add_array(source, self._lone_group(source, len(self.sources)))
 
-    def _add_array(self, source: Source, scalar: type | None = None) -> Tracer:
+    def _add_array(self, source: Source, group: Group, scalar: type | None = None) -> Tracer:
         position = len(self.sources)
         self.sources.append(source)
-        group = self._shared.get(position) or self._lone_group(source, position)
         met = (n for n, each in enumerate(self.groups) if each is group) if position in self._shared else iter(())
         cell = self.cells[number] if (number := next(met, None)) is not None else self._add_input(group, source)
         self.stand_ins.append(stand_in := argument(cell, dict(group.members)[position], scalar))
@@ -171,9 +195,14 @@ class Inputs:
             )
         return False
 
-    def _guard_type(self, source: Source) -> None:
+    def _guard_type(self, source: Source, is_general: bool) -> None:
         x, reads = source.value, self.reads
-        if type(x) is np.ndarray:
+        if is_general and type(x) is np.ndarray:
+            reads.miss_if(source, _OTHER_GENERAL, np.ndarray, x.ndim, x.dtype, why=_RETYPED)
+        elif is_general:
+            is_other = "type({0}) is not {1} or ({0}._leaf_type or {2}({0}))[2:] != {3}"
+            reads.miss_if(source, is_other, type(x), _type_of, _type_of(x)[2:], why=_RETYPED)
+        elif type(x) is np.ndarray:
             header = Header(x.shape, x.strides, x.dtype)
             line = reads.miss_if(source, _OTHER_NUMPY, np.ndarray, *header, x.flags.aligned, why=_RESHAPED)
             if source.role is Role.STATE and x.flags.aligned:
@@ -273,6 +302,8 @@ class Inputs:
     def corrected(self) -> Attempt | None:
         """What should have been assumed, if that differs. Overlaps matter only once it is known what is written."""
         attempt, leaves = self.attempt, [source.value for source in self.sources]
+        if relations := self.general.corrected():
+            return attempt._replace(relations=relations)
         found = arguments.overlaps(leaves, self.array_positions, self.watched)
         copies = [group for group in self.groups if group.is_written and group.copy]
         written = attempt.written_copies | {group.first.position for group in copies}
@@ -284,6 +315,7 @@ class Inputs:
     def write_prologue(self) -> replay.Replay:
         script, made = self.reads.script, {position: prologue_number(x) for position, x in self.made.items()}
         replayed = replay.write(script, self.trace.prologue, {n: self.sources[p] for n, p in self.scalars.items()})
+        self.general.write_given(replayed.values)
         for position, number in made.items():
             script.line(f"{self.sources[position].name} = {replayed.values[number]}")
         return replayed
@@ -298,6 +330,7 @@ class Inputs:
             )
 
     def close(self) -> None:
+        self.general.close()
         for table in (self.sources, self.stand_ins, self._originals):
             table.clear()
 

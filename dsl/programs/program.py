@@ -31,6 +31,7 @@ class Program:
         self.staged, self.settings, self.array_class = staged, settings, array_class
         self.tuning, self.repeatable = mode.tuning, mode.repeatable
         self.is_reference = settings.backend == "numpy"
+        self.facts = staged.general.facts if staged.general.given else None
         self._load: Callable[[], dict[Kernel | Nest, Machine]] | None = None
         self._loaded: Loaded | None = None
         self._executable: AnyExecutable | None = None
@@ -40,7 +41,7 @@ class Program:
     @cached_property
     def plan(self) -> Plan:
         interprets = self.settings.backend == "triton-interpreter"
-        options = Options(self.staged.device, self.tuning, interprets, self.repeatable, self.settings.any_shape)
+        options = Options(self.staged.device, self.tuning, interprets, self.repeatable, self.facts)
         with progress.shown(lambda: "planning kernels"):
             return make_plan(self.staged.graph, options)
 
@@ -58,7 +59,10 @@ class Program:
     @cached_property
     def miss(self) -> Callable[[tuple[Any, ...], dict[str, Any]], Miss | None]:
         """Says why the program doesn't apply to a call, and runs nothing."""
-        return self.staged.reads.script.continued().function()
+        script = self.staged.reads.script.continued()
+        if self.facts:
+            self.staged.general.write_guard(script)
+        return script.function()
 
     @property
     def can_match(self) -> bool:
@@ -68,6 +72,7 @@ class Program:
     def executable(self) -> AnyExecutable:
         with self._lock:
             self._executable = self._executable or self._new_executable(None)
+            vars(self).pop("miss", None)  # its table may have added guards
         return self._executable
 
     @property
@@ -92,8 +97,9 @@ class Program:
             devices.require(device)
         assert self._load
         self._loaded = self._loaded or Loaded(self._load())
+        parameters = len(self.staged.prologue.parameters)
         if device != "cpu":
-            return GpuExecutable(plan, self._loaded, stopwatch, device)
+            return GpuExecutable(plan, self._loaded, stopwatch, parameters, device)
         for buffer, group in zip(plan.arguments, self.staged.groups):
             buffer.offset = -group.first.layout.offset * group.dtype.itemsize
-        return CpuExecutable(plan, self._loaded, stopwatch, len(self.staged.prologue.parameters))
+        return CpuExecutable(plan, self._loaded, stopwatch, parameters)

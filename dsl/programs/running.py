@@ -17,16 +17,18 @@ from fusee.frontend.state.script import tuple_of
 from fusee.ir.errors import located
 from fusee.ir.layout import Layout, NDArray
 from fusee.ir.plan.steps import Place
+from fusee.ir.sizes.resolving import unchanged
 from fusee.ir.source import user_line
 from fusee.programs import replay
 from fusee.programs.arguments import Group
 from fusee.programs.outputs import Argument, Computed, Fixed, Output, Replayed, ViewOfGroup, ViewOfResult
 from fusee.programs.reference import Reference
 from fusee.programs.replay import Word
+from fusee.programs.sized import Sized
 from fusee.programs.staging import Staged
 from fusee.runtime import storage
 from fusee.runtime.checks import Outcome
-from fusee.runtime.executable import UNEXPECTED, CpuExecutable, Header
+from fusee.runtime.executable import UNEXPECTED, CpuExecutable, Header, allocator
 from fusee.runtime.gpu_executable import GpuExecutable
 from fusee.values.array_base import ArrayBase, wrap_numpy
 
@@ -64,6 +66,7 @@ class _Writer:
         self.gives_numpy = not self.on_gpu and not any(leaf.is_ours and leaf.is_argument for leaf in staged.leaves)
         self.values, self.words = staged.replay
         self.results: list[str] = []
+        self.sized = Sized(self.script, staged.general)
 
     def function(self, careful: Callable[[], Run] | None) -> Run:
         script, groups = self.script, self.staged.groups
@@ -81,6 +84,7 @@ class _Writer:
             script.line(f"{self.leaves[position]}._memory.is_donated = True")
         for line in self.staged.ending:
             script.line(line)
+        self.sized.finish()
         return script.function()
 
     def _check_writeable(self, group: Group) -> None:
@@ -103,8 +107,14 @@ class _Writer:
         match executable:
             case CpuExecutable():
                 arrays = self._on_host(inputs)
-                fresh = [script.define(script.call(allocate)) for allocate in executable.allocators]
+                makers = [
+                    self.sized.made(functools.partial(allocator, dtype=dtype), shape)
+                    for shape, dtype in executable.allocations
+                ]
+                fresh = [script.define(f"{make}()") for make in makers]
                 words = replay.packed(script, [*(Word("P", f"id({name})") for name in (*arrays, *fresh)), *self.words])
+                if sized := executable.table.layout.sized:
+                    words += f" + {self.sized.packed(sized)}"
                 start = script.call(executable.start, script.constant(executable.shape(self.expected)), words)
                 script.line(f"if slots := {start}:")
                 if careful:
@@ -114,10 +124,16 @@ class _Writer:
             case GpuExecutable():
                 spans = [self._span(x, group) for x, group in zip(inputs, self.staged.groups)]
                 memories, addresses = tuple_of(span[0] for span in spans), tuple_of(span[1] for span in spans)
-                run = script.call(executable.run, memories, addresses, replay.as_ints(script, self.words))
+                words = replay.as_ints(script, self.words)
+                if sized := executable.table.layout.sized:
+                    words += f" + {self.sized.made(tuple, tuple(sized))}"
+                run = script.call(executable.run, memories, addresses, words, self.sized.made(tuple, executable.nbytes))
                 script.line(f"results, outcome = {run}")
             case Reference():
-                run = script.call(executable.run, tuple_of(self._on_host(inputs)), replay.as_ints(script, self.words))
+                at = self.sized.values() if self.sized.is_general else script.constant(unchanged)
+                run = script.call(
+                    executable.run, tuple_of(self._on_host(inputs)), replay.as_ints(script, self.words), at
+                )
                 script.line(f"results = {run}")
             case _:
                 assert_never(executable)
@@ -153,7 +169,7 @@ class _Writer:
                 assert_never(output)
 
     def _window(self, layout: Layout, shift: Replayed | Computed | None) -> str:
-        fixed = self.script.constant(layout)
+        fixed = self.sized.made(Layout._make, tuple(layout))
         if shift is None:
             return fixed
         offset = self.values[shift.number] if type(shift) is Replayed else f"{self.results[shift.number]}.item()"
@@ -162,7 +178,7 @@ class _Writer:
     def _view_of_group(self, output: ViewOfGroup) -> str:
         script, group = self.script, self.staged.groups[output.number]
         position = group.first.position
-        operands = self.leaves[position], script.constant(group), self._window(output.layout, output.shift)
+        operands = self.leaves[position], self.sized.resolved(group), self._window(output.layout, output.shift)
         if position in self.ours:
             view = script.call(_view_of_ours, *operands, str(output.writeable), str(position in self.donated))
         else:
@@ -178,14 +194,15 @@ class _Writer:
         script, layout, is_whole, result = self.script, output.layout, output.is_whole, self.results[output.number]
         place: Place | None = None if isinstance(self.executable, Reference) else self.executable.results[output.number]
         if place and place.layout.size != place.buffer.size:
-            layout, is_whole = _shifted(layout, place.layout.offset), False
-        window = self._window(layout, output.shift)
+            layout, is_whole = layout._replace(offset=layout.offset + place.layout.offset), False
         if place and self.on_gpu:
+            window = self._window(layout, output.shift)
             return script.call(
                 self.array_class, result, window, script.constant(place.buffer.dtype), str(output.writeable)
             )
-        view = result if is_whole else script.call(_view_of_result, result, window, str(output.writeable))
-        return self._from_numpy(view, output.scalar)
+        if not is_whole:
+            result = script.call(_view_of_result, result, self._window(layout, output.shift), str(output.writeable))
+        return self._from_numpy(result, output.scalar)
 
     def _from_numpy(self, array: str, scalar: type | None) -> str:
         if not self.gives_numpy:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,7 @@ from fusee.programs import progress, replay
 from fusee.programs.arguments import Group, is_read_only
 from fusee.programs.attempts import Attempt, History, Moved
 from fusee.programs.binding import Binder, Settings
+from fusee.programs.general import GeneralSizes
 from fusee.programs.inputs import Inputs
 from fusee.programs.outputs import Output, OutputFinder
 from fusee.programs.rebuilding import Rebuilder
@@ -35,7 +37,7 @@ from fusee.tracing.context import Trace
 from fusee.tracing.prologue import Prologue
 from fusee.values.array_base import ArrayBase
 
-MOST_CORRECTIONS = 8
+MOST_CORRECTIONS = 16
 
 
 @dataclass
@@ -62,6 +64,7 @@ class Staged:
     prologue: Prologue
     scalars: dict[int, int]  # the position of each of the prologue's arguments
     replay: replay.Replay
+    general: GeneralSizes
     outputs: list[Output]
     output_labels: list[str]
     ending: list[str]  # the lines that make the changes and return the result
@@ -87,10 +90,20 @@ def stage(bind: Binder, settings: Settings, history: History, array_class: type[
             continue
         if isinstance(outcome, Staged) and (not outcome.error or stager.is_error_raised_by_user):
             return outcome
+        if stager.inputs.general.places:  # an error must show this call's own numbers
+            relations = stager.inputs.general.corrected()
+            attempt = attempt._replace(relations=relations or {}, is_general=bool(relations))
+            if os.environ.get("FZDEBUG") and not relations:
+                import traceback
+
+                traceback.print_exception(outcome.error if isinstance(outcome, Staged) else outcome)
+            continue
         failures.append(outcome)
         if not (further := [known for known in stager.inputs.could_know if known > attempt.known]):
             break
-        attempt = Attempt(attempt.device, attempt.is_device_given, attempt.can_move, min(further))
+        attempt = Attempt(
+            attempt.device, attempt.is_device_given, attempt.can_move, min(further), is_general=attempt.is_general
+        )
     first = (
         failures[0] if failures else UnsupportedError("the function reads other arrays each time that it is traced.")
     )
@@ -158,8 +171,8 @@ class _Stager:
         ]
         return Staged(
             trace.graph, trace.device, self.reads, leaves, inputs.headers, inputs.groups, trace.prologue,
-            inputs.scalars, replayed, outputs, rebuilder.labels, rebuilder.lines, list(map(_described, changes)),
-            current_reader().decisions, error,
+            inputs.scalars, replayed, inputs.general, outputs, rebuilder.labels, rebuilder.lines,
+            list(map(_described, changes)), current_reader().decisions, error,
         )  # fmt: skip
 
     def _called(self, bind: Binder, mirrors: Mirrors) -> tuple[Any, Exception | None]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fusee.ir import build, ops
+from fusee.ir import build, ops, sizes
 from fusee.ir.dtypes import I64, DType
 from fusee.ir.errors import UnsupportedError
 from fusee.ir.graph import Node
@@ -61,7 +61,7 @@ class Cell:
         """The window `layout`, whose leading axes `indices` pick along."""
         self.require_trace()
         is_own = type(self) is Cell and self.trace is context.active_trace()
-        if is_own and not picks and not indices and layout == contiguous(self.node.shape):
+        if is_own and not picks and not indices and sizes.always_same(layout, contiguous(self.node.shape)):
             return self.node  # no node is added, so the user's line needn't be found
         trace = context.current()
         base = self.node_in(trace)

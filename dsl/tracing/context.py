@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from fusee import modes
-from fusee.ir import ops
+from fusee.ir import ops, sizes
 from fusee.ir.control import Cond, Loop
 from fusee.ir.errors import DeviceError, EscapedTracerError, FuseeError, UnsupportedError, located
 from fusee.ir.graph import Graph, Node, Op, Type
@@ -72,6 +72,11 @@ class Outside(Protocol):
 
     def handed_in(self, array: Any) -> Any:
         """The stand-in for an array that the prologue makes."""
+
+    def size_of(self, number: int) -> int:
+        """A new symbol, for one of the prologue's ints."""
+
+    def scalar_of(self, size: int) -> Any: ...
 
 
 class Trace:
@@ -204,8 +209,10 @@ class Trace:
     def _recipe(self, node: Node, is_for_loop: bool, at_any_cost: bool) -> _Recipe | None:
         if node in self._origins:
             return _Recipe([self._origins[node]])
+        if not at_any_cost and (sizes.is_open(node.size) or isinstance(node.op, ops.Extent)):
+            return None
         if isinstance(node.op, ops.Result) and isinstance(op := node.inputs[0].op, (Cond, Loop)):
-            if not at_any_cost and (isinstance(op, Cond) or op.most_trips > MOST_EVALUATED):
+            if not at_any_cost and (isinstance(op, Cond) or not sizes.always_at_most(op.most_trips, MOST_EVALUATED)):
                 return None
             graph, operands = one_result(node.inputs[0], node.op.number)
             return (
@@ -237,8 +244,9 @@ def _cost(graph: Graph) -> float:
     total = 0.0
     for node in graph.nodes:
         trips = node.op.most_trips if isinstance(node.op, Loop) else 1
-        own = math.inf if node.op.has_effects else MOST_EVALUATED if isinstance(node.op, ops.Parameter) else 1
-        total += own + max(trips, 1) * sum(map(_cost, node.op.regions))
+        is_given = isinstance(node.op, (ops.Parameter, ops.Extent)) or sizes.is_open(node.size, trips)
+        own = math.inf if node.op.has_effects else MOST_EVALUATED if is_given else 1
+        total += own + max(sizes.example(trips), 1) * sum(map(_cost, node.op.regions))
     return total
 
 
@@ -248,7 +256,7 @@ def _is_modest(value: Any) -> bool:
 
 def is_made_from_nothing(node: Node) -> bool:
     source = node.inputs[0] if isinstance(node.op, ops.View) else node
-    return isinstance(source.op, (ops.Constant, ops.Parameter, ops.Iota))
+    return isinstance(source.op, (ops.Constant, ops.Parameter, ops.Extent, ops.Iota))
 
 
 def made_again(node: Node, graph: Graph) -> Node | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +12,10 @@ from fusee.ir import build, dtypes, ops
 from fusee.ir.dtypes import DType
 from fusee.ir.errors import ShapeError, UnsupportedError
 from fusee.ir.layout import Layout, NDArray, Shape, memory_order
+from fusee.ir.sizes import Size
 from fusee.tracing import context, dispatch
 from fusee.tracing.methods import Flat
-from fusee.tracing.scalars import Scalar, answer, example, parameter_node
+from fusee.tracing.scalars import Scalar, answer, example, for_user, parameter_node
 from fusee.tracing.tracer import (
     Tracer,
     as_scalar,
@@ -52,9 +54,9 @@ def constant(value: NDArray) -> Tracer:
 
 def lift(value: Any) -> Tracer:
     """Anything that NumPy would make an array of, as a traced array."""
-    kind = type(value)
-    if kind is Tracer:
+    if type(value) is Tracer:
         return value
+    kind = type(value := for_user(value))
     if kind is Scalar:
         result = converted(value, dtypes.supported(_default_dtype(value)))
     elif isinstance(value, (list, tuple)) and contains_traced(value):
@@ -87,12 +89,12 @@ def check_plain(value: Any) -> None:
 def contains_traced(value: Any) -> bool:
     if isinstance(value, (list, tuple)):
         return any(map(contains_traced, value))
-    return type(value.base if type(value) is Flat else value) in (Tracer, Scalar)
+    return type(value.base if type(value) is Flat else value) in (Tracer, Scalar, Size)
 
 
 def converted(value: Any, dtype: DType) -> Tracer:
     """`value` as `dtype`, without a copy if it has it. A Python int that doesn't fit raises, as in NumPy."""
-    if type(value) is Scalar:
+    if type(value := for_user(value)) is Scalar:
         if dtype.kind == "c":
             parts = [converted(part, dtypes.real_part(dtype)) for part in (value.real, value.imag)]
             return elementwise("complex", *parts)
@@ -123,7 +125,7 @@ def broadcast_shape(*shapes: Shape) -> Shape:
     if all(shape == longest or not shape for shape in shapes):
         return longest
     try:
-        return np.broadcast_shapes(*shapes)
+        return _broadcast_sizes(shapes) if Size in map(type, sum(shapes, ())) else np.broadcast_shapes(*shapes)
     except ValueError as error:
         if "mismatch" not in str(error):  # the result would be too large
             raise
@@ -132,6 +134,16 @@ def broadcast_shape(*shapes: Shape) -> Shape:
             f"operands could not be broadcast together with shapes {listed}. "
             "Counted from the end, their lengths must be equal or 1: reshape one, or add an axis with None."
         ) from None
+
+
+def _broadcast_sizes(shapes: Sequence[Shape]) -> Shape:
+    result = []
+    for extents in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        first, *others = [extent for extent in extents if extent != 1] or [1]
+        if any(other != first for other in others):
+            raise ValueError("shape mismatch")
+        result.append(first)
+    return tuple(reversed(result))
 
 
 def elementwise(name: str, *operands: Tracer) -> Tracer:

@@ -6,16 +6,22 @@ holds the answer that the trace asked for, such as `dt > 0`, rather than the num
 
 from __future__ import annotations
 
+import operator
 import struct
 from collections.abc import Callable, Iterable
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fusee.ir import sizes
 from fusee.ir.dtypes import F64, DType
 from fusee.tracing.length import Length
 
 _DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
+_OF_SIZES: dict[Any, Any] = {each: each for each in (operator.add, operator.sub, operator.mul, operator.neg)}
+_OF_SIZES |= {each: each for each in (operator.floordiv, operator.mod)} | {min: sizes.smallest, max: sizes.largest}
+_OF_SIZES |= {int: operator.pos, operator.index: operator.pos}
 _RAISED = (ArithmeticError, ValueError, TypeError)
 
 
@@ -53,6 +59,8 @@ class Prologue:
         self.arguments: set[int] = set()
         self.steps: dict[int, Step] = {}
         self.parameters: list[tuple[int, DType]] = []
+        self.changing: set[int] = set()  # the values that differed in an earlier call, or come from such
+        self.sizes: dict[int, int] = {}  # the values that are sizes
         self._known: dict[Any, int] = {}
 
     def argument(self, value: Any) -> int:
@@ -80,7 +88,25 @@ class Prologue:
                 raise
             self._known[step] = self._append(value)
             self.steps[self._known[step]] = step
+            if not self.changing.isdisjoint(operands):
+                self.changing.add(self._known[step])
         return self._known[step]
+
+    def as_size(self, number: int, of_other: Callable[[int], int | None]) -> int | None:
+        """Sums, products and quotients keep their form. `of_other` gives the size for any other changing int."""
+        if number in self.sizes or not isinstance(self.values[number], Integral):
+            return self.sizes.get(number)
+        step = self.steps.get(number)
+        if not step and number not in self.arguments:
+            return int(self.values[number])
+        if step and step.function in _OF_SIZES and all(type(self.values[n]) is int for n in step.operands):
+            operands = [self.as_size(operand, of_other) for operand in step.operands]
+            size = None if any(each is None for each in operands) else _OF_SIZES[step.function](*operands)
+        else:
+            size = of_other(number)
+        if size is not None:
+            self.sizes[number] = size
+        return size
 
     def ask(self, question: Callable[..., Any], *operands: int) -> Any:
         """The answer for this call. The program will serve only calls that give the same one."""

@@ -9,6 +9,7 @@ import numpy as np
 from fusee.ir import dtypes
 from fusee.ir.dtypes import DType
 from fusee.tracing.operands import converted, lift
+from fusee.tracing.scalars import for_user
 from fusee.tracing.tracer import Tracer, is_weak
 
 _WEAK_KINDS = {"i": int, "f": float, "c": complex}
@@ -16,7 +17,7 @@ _WEAK_KINDS = {"i": int, "f": float, "c": complex}
 
 def operand(value: Any) -> Any:
     """A traced array, or a Python scalar, which stays one until its dtype is known."""
-    return value if type(value) is Tracer or is_weak(value) else lift(value)
+    return for_user(value) if type(value) is Tracer or is_weak(value) else lift(value)
 
 
 def promotion_type(value: Any) -> Any:

@@ -5,21 +5,24 @@ What depends on a scalar argument is settled by a guard: for `x[i]` with i in ra
 
 from __future__ import annotations
 
-import functools
+import itertools
 from typing import Any, TypeAlias
 
 from fusee.ir import integers, ops
 from fusee.ir.dtypes import I64
 from fusee.ir.index import ZERO, Index
+from fusee.ir.sizes import Size
 from fusee.tracing import context
 from fusee.tracing.operands import converted
-from fusee.tracing.scalars import Scalar
+from fusee.tracing.scalars import Scalar, answer, as_size, is_size
 from fusee.tracing.tracer import Tracer, from_node, node_of
 
 Integer: TypeAlias = int | Tracer  # a traced one is an int64 scalar
 
 
 def integer(value: Any) -> Integer:
+    if type(value) is Size or is_size(value):
+        return as_size(value)
     return traced_integer(value) if type(value) in (Tracer, Scalar) else int(value)
 
 
@@ -48,17 +51,16 @@ def proves_at_most(a: Integer, b: Integer, slack: int = 0) -> bool:
     ceilings = integers.ceilings(excess)
     if max(map(integers.example_of, ceilings)) > 0:
         return False
-    prologue = context.current().prologue
+    trace = context.current()
     for ceiling in (each for each in ceilings if each.hi > 0):
         symbols, scales = zip(*integers.symbols_of(ceiling))
-        values = [prologue.source_of(symbol.node.op.number) for symbol in symbols]
-        prologue.ask(_is_not_positive(scales, ceiling.offset), *values)
+        values = [Scalar(trace, trace.prologue.source_of(symbol.node.op.number)) for symbol in symbols]
+        answer(_is_not_positive, ceiling.offset, *itertools.chain(*zip(scales, values)))
     return True
 
 
-@functools.lru_cache(1024)
-def _is_not_positive(scales: tuple[int, ...], offset: int) -> Any:
-    return lambda *values: offset + sum(scale * int(value) for scale, value in zip(scales, values)) <= 0
+def _is_not_positive(offset: int, *factors: int) -> bool:
+    return offset + sum(scale * int(value) for scale, value in zip(factors[::2], factors[1::2])) <= 0
 
 
 def in_range(index: Tracer, extent: int) -> Tracer:

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from fusee.ir import ops
+from fusee.ir import build, ops
 from fusee.ir.dtypes import DType
 from fusee.ir.graph import Node, Type
+from fusee.ir.sizes import Size
 from fusee.tracing import context, dispatch
 from fusee.tracing.context import Trace
 
@@ -124,7 +125,7 @@ def _numbers(trace: Trace, operands: tuple[Any, ...]) -> list[int]:
     active, prologue = context.active_trace(), trace.prologue
     if active is None or any(type(x) is Scalar and x._trace.prologue is not active.prologue for x in operands):
         raise context.escaped(None)
-    return [x._number if type(x) is Scalar else prologue.constant(x) for x in operands]
+    return [x._number if type(x) is Scalar else prologue.constant(x) for x in map(for_user, operands)]
 
 
 def example(x: Scalar) -> Any:
@@ -152,12 +153,50 @@ def passed_on(value: Any) -> Any:
 
 def parameter_node(x: Scalar, dtype: DType) -> Node:
     trace = context.current()
+    if dtype.itemsize == 8 or dtype.kind == "f":
+        if (size := trace.prologue.as_size(_numbers(trace, (x,))[0], lambda _: None)) is not None:
+            return build.scalar(trace.graph, size, dtype)
     return trace.graph.add(ops.Parameter(Type((), dtype), trace.prologue.parameter(prologue_number(x), dtype)))
+
+
+def is_size(x: Any) -> bool:
+    """Whether it is made from the sizes of arrays."""
+    return type(x) is Scalar and x._trace.prologue.as_size(x._number, lambda _: None) is not None
+
+
+def is_changing(x: Any) -> bool:
+    return type(x) is Size or (type(x) is Scalar and x._number in x._trace.prologue.changing)
+
+
+def as_size(x: Any) -> int:
+    """`operator.index` for a length or a bound. It stays open if it has been seen to change."""
+    if type(x) is Size:
+        return x
+    if not is_changing(x) or not isinstance(example(x), (int, np.integer)):
+        return operator.index(x)
+    prologue, outside = x._trace.prologue, x._trace.outside
+
+    def of_other(number: int) -> int:
+        return outside.size_of(number) if number in prologue.changing else operator.index(prologue.specialise(number))
+
+    size: int = prologue.as_size(*_numbers(x._trace, (x,)), of_other)
+    return size
+
+
+def for_user(x: Any) -> Any:
+    """A size, or a tuple of them, as something that does all that an int does."""
+    if type(x) is tuple and Size in map(type, x):
+        return tuple(map(for_user, x))
+    if type(x) is not Size:
+        return x
+    outside = context.current().outside
+    assert outside
+    return outside.scalar_of(x)
 
 
 def replayed(function: Callable[..., Any], *operands: Any) -> Any:
     """`function` of some numbers, computed again on each call if any of them comes from an argument."""
-    trace = next((x._trace for x in operands if type(x) is Scalar), None)
+    trace = _trace_of(operands)
     if trace is None:
         return function(*operands)
     result = Scalar(trace, trace.prologue.apply(function, *_numbers(trace, operands)))
@@ -168,8 +207,12 @@ def replayed(function: Callable[..., Any], *operands: Any) -> Any:
 
 def answer(question: Callable[..., Any], *operands: Any) -> Any:
     """`question` of some numbers, as a plain value that the program may depend on."""
-    trace = next((x._trace for x in operands if type(x) is Scalar), None)
+    trace = _trace_of(operands)
     return question(*operands) if trace is None else trace.prologue.ask(question, *_numbers(trace, operands))
+
+
+def _trace_of(operands: tuple[Any, ...]) -> Trace | None:
+    return next((x._trace for x in map(for_user, operands) if type(x) is Scalar), None)
 
 
 def _binary(function: Callable[[Any, Any], Any], flipped: bool = False) -> Callable[[Scalar, Any], Any]:

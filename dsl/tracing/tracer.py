@@ -21,12 +21,13 @@ from fusee.ir.dtypes import I64, DType
 from fusee.ir.errors import UnsupportedError
 from fusee.ir.graph import Node, Type
 from fusee.ir.layout import Layout, NDArray, Shape, contiguous, inverse, memory_order
+from fusee.ir.sizes import Size
 from fusee.ir.source import Line, is_library, package_of
 from fusee.tracing import context, dispatch
 from fusee.tracing.advice import Purpose, unknown_value
 from fusee.tracing.cells import BitsCell, Cell, PartCell, Pick, with_picked_axes
 from fusee.tracing.methods import ArrayMethods
-from fusee.tracing.scalars import NUMBERS, Scalar
+from fusee.tracing.scalars import NUMBERS, Scalar, for_user
 
 
 class _StandsFor(enum.Enum):
@@ -66,7 +67,7 @@ class Tracer(ArrayMethods, dispatch.Traced):
         return scalar_type(self) or (Tracer if is_library(caller.f_globals.get("__name__")) else np.ndarray)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        if any(getattr(x, "_takes_over", False) for x in inputs if type(x) not in (Tracer, Scalar)):
+        if any(getattr(x, "_takes_over", False) for x in inputs if type(x) not in (Tracer, Scalar, Size)):
             return NotImplemented
         self._cell.require_trace()
         return dispatch.call_ufunc(ufunc, method, inputs, options)
@@ -136,6 +137,24 @@ class Tracer(ArrayMethods, dispatch.Traced):
         return [row.tolist() for row in self] if self.ndim else self.item()
 
     @property
+    def shape(self) -> Shape:
+        shape = self._layout.shape
+        return for_user(shape) if Size in map(type, shape) and _is_read_by_user() else shape
+
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        ArrayMethods.shape.fset(self, shape)  # type: ignore[attr-defined]
+
+    @property
+    def size(self) -> int:
+        size = self._layout.size
+        return for_user(size) if type(size) is Size and _is_read_by_user() else size
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.dtype.itemsize) * for_user(self._layout.size)
+
+    @property
     def device(self) -> str:
         return self._cell.node.device or self._cell.trace.device
 
@@ -150,7 +169,7 @@ class Tracer(ArrayMethods, dispatch.Traced):
 
     @property
     def strides(self) -> Shape:
-        return tuple(stride * (2 if is_part(self) else 1) for stride in super().strides)
+        return for_user(tuple(stride * (2 if is_part(self) else 1) for stride in super().strides))
 
     def _is_contiguous(self, axes: Sequence[int] | None = None) -> bool:
         return super()._is_contiguous(axes) and (not is_part(self) or self.size < 2)
@@ -161,6 +180,11 @@ class Tracer(ArrayMethods, dispatch.Traced):
                 "the shape of an array from outside can't be set under jit. Write x = x.reshape(...)."
             )
         self._layout = layout
+
+
+def _is_read_by_user() -> bool:
+    caller = sys._getframe(2)
+    return package_of(caller) != "fusee" or "RAISES_AS_PYTHON" in caller.f_globals
 
 
 @dataclass(frozen=True)

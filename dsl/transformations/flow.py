@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,8 +15,9 @@ from fusee.frontend import raising
 from fusee.ir import build
 from fusee.ir.dtypes import DType
 from fusee.ir.graph import Node
+from fusee.ir.sizes import Size
 from fusee.tracing.operands import lift
-from fusee.tracing.scalars import Scalar
+from fusee.tracing.scalars import Scalar, as_size, for_user
 from fusee.tracing.tracer import Tracer, from_node, is_scalar, is_weak, node_of, weak
 from fusee.transformations.regions import copies, staged
 from fusee.values import trees
@@ -113,7 +113,9 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_
     if any(lift(bound).dtype.kind not in "iu" or np.ndim(bound) for bound in (lower, upper)):
         raise TypeError("fori_loop's bounds must be integer scalars")
     # As for range, the bounds' own dtypes don't matter: in those, the count could wrap around.
-    lower, upper = (weak(x) if type(x) is Tracer else x if type(x) is Scalar else int(x) for x in (lower, upper))
+    lower, upper = (
+        weak(x) if type(x) is Tracer else for_user(x) if type(x) in (Scalar, Size) else int(x) for x in (lower, upper)
+    )
 
     def step(number: Tracer, carry: Any, _: list[Tracer]) -> tuple[Any, None]:
         return _next_carry(functools.partial(body_fun, weak(np.add(number, lower))), carry), None
@@ -124,14 +126,14 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_
 def _length(sequences: Sequence[Any], length: Any) -> int:
     if not all(np.ndim(x) for x in sequences):
         raise ValueError("scan got a value with no leading axis to scan over")
-    lengths = {x.shape[0] for x in sequences} | ({operator.index(length)} if length is not None else set())
-    if len(lengths) != 1:
+    lengths = [x.shape[0] for x in sequences] + ([as_size(length)] if length is not None else [])
+    if not lengths or any(each != lengths[0] for each in lengths):
         raise ValueError(
-            f"scan got values with different leading axis sizes: {sorted(lengths)}"
+            f"scan got values with different leading axis sizes: {sorted(set(lengths))}"
             if lengths
             else "scan needs xs or length"
         )
-    return int(lengths.pop())
+    return lengths[0]
 
 
 def _plain_scan(

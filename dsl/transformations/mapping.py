@@ -15,6 +15,7 @@ from fusee.ir.errors import ShapeError
 from fusee.ir.graph import Linear
 from fusee.tracing import context
 from fusee.tracing.operands import lift
+from fusee.tracing.scalars import as_size
 from fusee.tracing.tracer import from_node, node_of
 from fusee.transformations.regions import copies, trace_region, transformed
 from fusee.values import trees
@@ -60,13 +61,11 @@ def vmap(
                         "Give it None in in_axes."
                     )
                 stacks[position] = node_of(np.moveaxis(x, axis, 0))
-        sizes = {x.shape[0] for x in stacks.values()} | (
-            {operator.index(axis_size)} if axis_size is not None else set()
-        )
-        if len(sizes) != 1:
+        sizes = [x.shape[0] for x in stacks.values()] + ([as_size(axis_size)] if axis_size is not None else [])
+        if not sizes or any(each != sizes[0] for each in sizes):
             found = ", ".join(f"{x.shape[0]} for argument {places[position][3:]}" for position, x in stacks.items())
             raise ShapeError(f"vmap needs one size for the mapped axis, and got {found or 'none'}. Check in_axes.")
-        batch = Batch(sizes.pop(), is_differentiated=context.current().orders > 0)
+        batch = Batch(sizes[0], is_differentiated=context.current().orders > 0)
 
         def of_elements(elements: list[Any]) -> Any:
             given = dict(zip(stacks, elements))

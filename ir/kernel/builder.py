@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from fusee.ir import sizes
 from fusee.ir.dtypes import BOOL, I64, DType
-from fusee.ir.index import Atom, Axis, Index
+from fusee.ir.index import ZERO, Atom, Axis, Index
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.expr import (
     Apply,
@@ -58,6 +59,8 @@ class Builder:
         return expr
 
     def const(self, value: Any, dtype: DType) -> Expr:
+        if sizes.is_open(value):
+            return self.cast(self.index(ZERO + value), dtype)
         return self.add(Const(dtype, (), np.array(value, dtype).tobytes()))
 
     def index(self, index: Index) -> Expr:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
-from fusee.ir.dtypes import DType
+from fusee.ir.dtypes import DType, is_inexact
 from fusee.ir.index import Axis, Index
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.builder import Builder, Rewriter
@@ -77,8 +77,6 @@ class Kernel:
     scalars: tuple[DType, ...] = ()
     # It is queued in a loop that can't stop at once, so its checks must not hide an earlier trip's failure.
     in_loop: bool = False
-    # Every axis has a limit, and the code must depend on the extents only through a few classes of size.
-    any_shape: bool = False
     gate: Buffer | None = None  # it does nothing while this holds false
 
     @cached_property
@@ -151,6 +149,12 @@ class Kernel:
     @property
     def scatters(self) -> bool:
         return any(store.scatters for store in self.stores)
+
+    @property
+    def rounds_totals(self) -> bool:
+        """Whether the order of its reductions shows in its results."""
+        totals = [expr for expr in self.exprs if isinstance(expr, (Reduce, Scan))]
+        return any(total.combine in ("add", "multiply") and is_inexact(total.dtype) for total in totals)
 
     @property
     def is_ordered(self) -> bool:

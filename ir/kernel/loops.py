@@ -6,6 +6,8 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from fusee.ir import dtypes, sizes
+from fusee.ir.dtypes import I64
 from fusee.ir.index import ZERO, Axis, Div, Index, Mod
 from fusee.ir.kernel.builder import Builder, Rewriter
 from fusee.ir.kernel.expr import Expr, Guard, Reduce
@@ -13,7 +15,7 @@ from fusee.ir.kernel.kernel import Kernel, points
 from fusee.ir.targets.target import Target
 
 
-def normalise(kernel: Kernel, builder: Builder, target: Target, unroll: bool = True) -> Kernel:
+def normalise(kernel: Kernel, builder: Builder, target: Target) -> Kernel:
     """Removes divisions from indices, merges axes that run as one, and unrolls tiny axes."""
     for _ in range(target.most_cuts):
         cut = next(_cuts(kernel), None)
@@ -21,7 +23,7 @@ def normalise(kernel: Kernel, builder: Builder, target: Target, unroll: bool = T
             break
         kernel = _cut(kernel, builder, *cut)
     kernel = _coalesce(kernel, builder)
-    while unroll and (axis := next((a for a in reversed(kernel.axes) if _should_unroll(kernel, a, target)), None)):
+    while axis := next((a for a in reversed(kernel.axes) if _should_unroll(kernel, a, target)), None):
         kernel = _coalesce(_unroll(kernel, builder, axis), builder)
     return kernel
 
@@ -35,9 +37,13 @@ def _cuts(kernel: Kernel) -> Iterator[tuple[Axis, int]]:
     divisions = [atom for index in _indices(kernel) for atom, _ in index.terms if isinstance(atom, (Div, Mod))]
     for division in divisions:
         for axis, scale in division.operand.terms:
-            inner, rest = divmod(division.divisor, abs(scale))
-            if isinstance(axis, Axis) and not rest and 1 < inner < axis.extent and axis.extent % inner == 0:
-                if axis not in kernel.limits:
+            if (
+                isinstance(axis, Axis)
+                and axis not in kernel.limits
+                and sizes.always_divides(abs(scale), division.divisor)
+            ):
+                inner = division.divisor // abs(scale)
+                if sizes.always_divides(inner, axis.extent) and 1 < inner < axis.extent:
                     yield axis, inner
 
 
@@ -73,6 +79,8 @@ def _coalesce(kernel: Kernel, builder: Builder) -> Kernel:
 
 
 def _should_unroll(kernel: Kernel, axis: Axis, target: Target) -> bool:
+    if sizes.is_open(axis.extent) and not (axis.reduced and kernel.rounds_totals and not kernel.is_ordered):
+        return False
     if (
         axis in kernel.limits
         or axis.extent > target.tiny_axis
@@ -94,16 +102,18 @@ def _should_unroll(kernel: Kernel, axis: Axis, target: Target) -> bool:
 def unrolled(kernel: Kernel, builder: Builder) -> Kernel:
     """With as few axes left as can be."""
     for axis in reversed(kernel.axes):
-        if axis not in kernel.limits and not (axis.reduced and kernel.is_ordered):
+        if axis not in kernel.limits and not sizes.is_open(axis.extent) and not (axis.reduced and kernel.is_ordered):
             kernel = _unroll(kernel, builder, axis)
     return kernel
 
 
 def _unroll(kernel: Kernel, builder: Builder, axis: Axis) -> Kernel:
-    copies = [Rewriter(builder, {axis: ZERO + step}) for step in range(axis.extent)]
+    extent = int(axis.extent) if any(store.combine for store in kernel.stores) else axis.extent
+    copies = [Rewriter(builder, {axis: ZERO + step}) for step in steps_along(extent)]
     for expr in kernel.exprs:
         if isinstance(expr, Reduce) and axis.reduced:
-            total = combined(builder, expr.combine, [copy.new[expr.args[0]] for copy in copies])
+            terms = [term_at(builder, expr.combine, copy.new[expr.args[0]], n, extent) for n, copy in enumerate(copies)]
+            total = combined(builder, expr.combine, terms)
             if len(kernel.reduced) > 1:
                 total = builder.add(expr.with_args((total,)))
             for copy in copies:
@@ -117,6 +127,19 @@ def _unroll(kernel: Kernel, builder: Builder, axis: Axis) -> Kernel:
         for copy in (copies if kernel.axes_of(effect) & axis.bit else copies[:1])
     ]
     return replace(kernel, axes=tuple(other for other in kernel.axes if other != axis), effects=tuple(effects))
+
+
+def steps_along(extent: int) -> list[int]:
+    """For unrolling. If the extent is open, any steps past its end repeat the last."""
+    return [sizes.smallest(step, extent - 1) for step in range(sizes.most(extent))]
+
+
+def term_at(builder: Builder, combine: str, term: Expr, step: int, extent: int) -> Expr:
+    """A step past the end adds nothing."""
+    if sizes.always_at_most(step + 1, extent):
+        return term
+    nothing = builder.const(dtypes.identity(combine, term.dtype), term.dtype)
+    return builder.call("where", builder.call("less", step, builder.const(extent, I64)), term, nothing)
 
 
 def combined(builder: Builder, combine: str, values: Sequence[Expr]) -> Expr:

@@ -14,6 +14,7 @@ from fusee.ir.index import Atom, Div, Index, Mod
 from fusee.ir.kernel.expr import Apply, Branch, Const, Dynamic, Expr, Guard, index_of
 from fusee.ir.kernel.kernel import Access, Kernel, Store, operands
 from fusee.ir.layout import NDArray
+from fusee.ir.sizes import example
 
 POINTS = 512
 
@@ -49,8 +50,8 @@ class Sample:
     def _existing_points(self) -> NDArray:
         if not (split := self.kernel.split):
             return np.ones(POINTS, bool)
-        assert isinstance(split.total, Const)
-        return self._atom(split.part) * split.axis.extent + self._atom(split.axis) < split.total.value
+        total = split.total.value if isinstance(split.total, Const) else self._index(index_of(split.total))
+        return self._atom(split.part) * split.axis.extent + self._atom(split.axis) < total
 
     def _where_computed(self) -> dict[Expr, NDArray]:
         computed = dict.fromkeys(operands(self.kernel.effects), self._exists)
@@ -70,18 +71,22 @@ class Sample:
         return self._condition(expr.args[0]) & self._condition(expr.args[1])
 
     def _index(self, index: Index) -> Any:
-        return sum((scale * self._atom(atom) for atom, scale in index.terms), np.full(POINTS, index.offset))
+        return sum(
+            (example(scale) * self._atom(atom) for atom, scale in index.terms), np.full(POINTS, example(index.offset))
+        )
 
     def _atom(self, atom: Atom) -> NDArray:
         if isinstance(atom, Div):
-            return self._index(atom.operand) // atom.divisor
+            return self._index(atom.operand) // example(atom.divisor)
         if isinstance(atom, Mod):
-            return self._index(atom.operand) % atom.divisor
+            return self._index(atom.operand) % example(atom.divisor)
         if atom in self.kernel.limits:  # only the first step is sure to be in range
             return np.zeros(POINTS, int)
         if atom not in self._values:
-            edges = [-guard.offset // guard.stride(atom) for guard in self._guards if guard.stride(atom)]
-            near = [middle + step for middle in (atom.lo, atom.hi, *edges) for step in (-1, 0, 1)]
-            anywhere = self._random.integers(atom.lo, atom.hi + 1, 3)
-            self._values[atom] = self._random.choice(np.clip([*near, *anywhere], atom.lo, atom.hi), POINTS)
+            lo, hi = example(atom.lo), example(atom.hi)
+            crossing = [(example(guard.offset), example(guard.stride(atom))) for guard in self._guards]
+            edges = [-offset // stride for offset, stride in crossing if stride]
+            near = [middle + step for middle in (lo, hi, *edges) for step in (-1, 0, 1)]
+            anywhere = self._random.integers(lo, hi + 1, 3)
+            self._values[atom] = self._random.choice(np.clip([*near, *anywhere], lo, hi), POINTS)
         return self._values[atom]

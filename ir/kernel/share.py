@@ -2,8 +2,7 @@
 
 A kernel is taken apart into a skeleton, which has no buffers or sizes in it, and a list of numbers.
 Launches with one skeleton get one kernel: a number that they agree on stays a constant, and one
-that they don't becomes an argument. With `any_shape` every number does, divisors included, so
-that a plan for other shapes comes to the same source.
+that they don't becomes an argument. A size that differs between calls is part of the skeleton.
 """
 
 from __future__ import annotations
@@ -15,7 +14,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from fusee.ir.dtypes import BOOL, I32, I64, DType, real_part
+from fusee.ir import sizes
+from fusee.ir.dtypes import I64, DType
 from fusee.ir.index import Atom, Axis, Div, Index, Mod, linear
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.builder import Builder
@@ -62,30 +62,30 @@ class Binding(NamedTuple):
     extents: tuple[int, ...]
 
 
-def share(kernels: Sequence[Kernel], specialised_sizes: int, any_shape: bool) -> list[Binding]:
+def share(kernels: Sequence[Kernel], specialised_sizes: int) -> list[Binding]:
     """A binding for each of `kernels`. A skeleton with few sizes gets a kernel for each, which can be tuned to it."""
-    skeletons = [_Skeleton(kernel, any_shape) for kernel in kernels]
+    skeletons = [_Skeleton(kernel) for kernel in kernels]
     families: dict[Hashable, dict[tuple[int, ...], list[_Skeleton]]] = {}
     for skeleton in skeletons:
         families.setdefault(skeleton.key, {}).setdefault(tuple(skeleton.sizes), []).append(skeleton)
     bindings: dict[_Skeleton, Binding] = {}
     for by_size in families.values():
         groups = list(by_size.values())
-        if any_shape or len(groups) > specialised_sizes:
+        if len(groups) > specialised_sizes:
             groups = [[member for group in groups for member in group]]
         for members in groups:
-            bindings.update(zip(members, _Sharer(members, any_shape).bindings()))
+            bindings.update(zip(members, _Sharer(members).bindings()))
     return [bindings[skeleton] for skeleton in skeletons]
 
 
-def _is_number(constant: Const, any_shape: bool) -> bool:
+def _is_number(constant: Const) -> bool:
     """Whether a constant is one of a skeleton's numbers, rather than a part of its key."""
-    return constant.dtype != BOOL if any_shape else constant.dtype.kind != "c"
+    return constant.dtype.kind != "c"
 
 
 class _Skeleton:
-    def __init__(self, kernel: Kernel, any_shape: bool) -> None:
-        self.kernel, self.any_shape = kernel, any_shape
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
         self.buffers: dict[Buffer, int] = {}
         self.parameters: list[Parameter] = []
         self.numbers: list[int | bytes] = [axis.extent for axis in kernel.axes]
@@ -101,6 +101,7 @@ class _Skeleton:
             kernel.checks_in_loop,
             tuple([axis.number for axis in kernel.limits]),
             tuple([self._buffer(buffer) for buffer in kernel.controls]),
+            tuple([x if sizes.is_open(x) else None for x in self.numbers]),
         )
 
     def _expr(self, expr: Expr) -> object:
@@ -114,7 +115,7 @@ class _Skeleton:
                 return self._index(expr.index, is_guarded=expr in self._guarded)
             case Load():
                 return self._buffer(expr.buffer)
-            case Const() if not _is_number(expr, self.any_shape):
+            case Const() if not _is_number(expr):
                 return expr.bits
             case Const():
                 self.numbers.append(expr.bits)
@@ -146,9 +147,6 @@ class _Skeleton:
             self.numbers.append(atom.hi)
             return self._positions[atom.expr], atom.lo
         assert isinstance(atom, (Div, Mod))
-        if self.any_shape:
-            self.numbers.append(atom.divisor)
-            return type(atom), self._index(atom.operand, is_guarded=False)
         terms = tuple((self._atom(inner), scale) for inner, scale in atom.operand.terms)
         return type(atom), atom.divisor, atom.operand.offset, terms
 
@@ -165,8 +163,8 @@ class _Sharer:
     It walks the first one's kernel as `_Skeleton` did, so it meets the numbers in the same order.
     """
 
-    def __init__(self, members: Sequence[_Skeleton], any_shape: bool) -> None:
-        self.members, self.any_shape, self.builder = members, any_shape, Builder()
+    def __init__(self, members: Sequence[_Skeleton]) -> None:
+        self.members, self.builder = members, Builder()
         self.columns: Iterator[Column] = zip(*(member.numbers for member in members))
         self.scalars: list[list[Scalar]] = [[each.source for each in member.parameters] for member in members]
         self.scalar_types = [parameter.dtype for parameter in members[0].parameters]
@@ -183,8 +181,8 @@ class _Sharer:
         ]
 
     def _pointer(self, buffers: Sequence[Buffer]) -> Buffer:
-        first, size = buffers[0], max(buffer.size for buffer in buffers)
-        aligned = not self.any_shape and all(buffer.aligned for buffer in buffers)
+        first, size = buffers[0], sizes.largest(*(buffer.size for buffer in buffers))
+        aligned = all(buffer.aligned for buffer in buffers)
         return Buffer(first.dtype, size, first.device, "pointer", first.label, aligned=aligned)
 
     def _kernel(self, model: Kernel) -> Kernel:
@@ -207,16 +205,15 @@ class _Sharer:
             pointers=tuple(self.pointers.values()),
             scalars=tuple(self.scalar_types),
             in_loop=model.checks_in_loop,
-            any_shape=self.any_shape,
             gate=model.gate and self.pointers[model.gate],
         )
 
     def _varies(self, column: Column) -> bool:
-        return self.any_shape or len(set(column)) > 1
+        return len(set(column)) > 1
 
     def _pass(self, column: Column, dtype: DType) -> int:
         """The number of an argument that has these values."""
-        if self.any_shape or (column, dtype) not in self.passed:  # numbers may be equal just for this shape
+        if (column, dtype) not in self.passed:
             self.passed[column, dtype] = len(self.scalar_types)
             self.scalar_types.append(dtype)
             for scalars, number in zip(self.scalars, column):
@@ -234,17 +231,13 @@ class _Sharer:
                 return self.builder.index(self._index(expr.index))
             case Load():
                 return self.builder.add(Load(expr.dtype, args, self.pointers[expr.buffer]))
-            case Const() if _is_number(expr, self.any_shape):
+            case Const() if _is_number(expr):
                 return self._constant(expr, next(self.columns))
             case Parameter():
                 return self.builder.add(Argument(expr.dtype, (), self.members[0].parameters.index(expr)))
         return self.builder.add(expr.with_args(args))
 
     def _constant(self, constant: Const, column: Column) -> Expr:
-        if constant.dtype.kind == "c":
-            real = real_part(constant.dtype)
-            parts = zip(*(np.frombuffer(number, real) for number in column))
-            return self.builder.call("complex", *(self._argument(part, real) for part in parts))
         if self._varies(column):
             return self._argument(column, constant.dtype)
         return self.builder.add(constant.with_args(()))
@@ -252,13 +245,12 @@ class _Sharer:
     def _index(self, index: Index) -> Index:
         parts = [self._term(self._atom(atom), scale) for atom, scale in index.terms]
         offsets = next(self.columns)
+        if not self._varies(offsets):
+            return linear(parts, offsets[0])
         least = min(offsets)
-        if self.any_shape:  # a range of one value would fold to a constant
-            return linear([*parts, (Dynamic(self._argument(offsets, I64), least, max(offsets) + 1).index, 1)])
-        if step := math.gcd(*(offset - least for offset in offsets)):
-            steps = tuple((offset - least) // step for offset in offsets)
-            parts.append((Dynamic(self._argument(steps, I64), 0, max(steps)).index, step))
-        return linear(parts, least)
+        step = math.gcd(*(offset - least for offset in offsets))
+        steps = tuple((offset - least) // step for offset in offsets)
+        return linear([*parts, (Dynamic(self._argument(steps, I64), 0, max(steps)).index, step)], least)
 
     def _term(self, variable: Index, scale: int) -> tuple[Index, int]:
         if abs(scale) == 1:
@@ -266,11 +258,11 @@ class _Sharer:
         column = next(self.columns)
         if not self._varies(column):
             return variable, scale
-        factor = 1 if self.any_shape else math.gcd(*column)  # kept in sight, since alignment depends on it
+        factor = math.gcd(*column)  # kept in sight, since alignment depends on it
         scales = tuple(number // factor for number in column)
         product = self.builder.call("multiply", self._argument(scales, I64), self.builder.index(variable))
         ends = [a * b for a in (min(scales), max(scales)) for b in (variable.lo, variable.hi)]
-        return Dynamic(product, min(ends), max(ends)).index, factor
+        return Dynamic(product, sizes.smallest(*ends), sizes.largest(*ends)).index, factor
 
     def _atom(self, atom: Atom) -> Index:
         if isinstance(atom, Axis):
@@ -278,16 +270,5 @@ class _Sharer:
         if isinstance(atom, Dynamic):
             return Dynamic(self.new[atom.expr], atom.lo, max(next(self.columns))).index
         assert isinstance(atom, (Div, Mod))
-        if self.any_shape:
-            return self._division(atom)
         operand = linear([(self._atom(inner), scale) for inner, scale in atom.operand.terms], atom.operand.offset)
         return type(atom)(operand, atom.divisor).index
-
-    def _division(self, atom: Div | Mod) -> Index:
-        builder, divisors = self.builder, next(self.columns)
-        operand = self._index(atom.operand)
-        dtype = I32 if max(operand.hi, *divisors) < 2**31 else I64  # a 64-bit division is much slower
-        function = "quotient" if isinstance(atom, Div) else "modulo"
-        result = builder.call(function, builder.cast(builder.index(operand), dtype), self._argument(divisors, dtype))
-        highest = operand.hi // min(divisors) if isinstance(atom, Div) else max(divisors) - 1
-        return Dynamic(builder.cast(result, I64), 0, max(highest, 1)).index

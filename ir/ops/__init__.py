@@ -16,7 +16,7 @@ from fusee.ir.ops.extents import InRange, Live, Span
 from fusee.ir.ops.library import Draw, Entry, Library, Print, Result
 from fusee.ir.ops.products import Matmul
 from fusee.ir.ops.reductions import Cumulative, Reduce
-from fusee.ir.ops.sources import Constant, Empty, Input, Iota, Parameter, Trip, Undefined
+from fusee.ir.ops.sources import Constant, Empty, Extent, Input, Iota, Parameter, Trip, Undefined
 from fusee.ir.ops.windows import Concatenate, Gather, Part, Update, View
 
 __all__ = [
@@ -31,6 +31,7 @@ __all__ = [
     "Elementwise",
     "Empty",
     "Entry",
+    "Extent",
     "Gather",
     "InRange",
     "Input",

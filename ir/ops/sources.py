@@ -53,6 +53,20 @@ class Parameter(Source):
 
 
 @dataclass(frozen=True)
+class Extent(Source):
+    """A size that differs between calls, as a value."""
+
+    size: int
+    type = Type((), I64)
+
+    def evaluate(self, *inputs: Any) -> Any:
+        return int(self.size)
+
+    def describe(self) -> str:
+        return f"extent {self.size}"
+
+
+@dataclass(frozen=True)
 class Trip(Source):
     """The number of a loop's present trip. Only planning adds it."""
 

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fusee.ir import sizes
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.plan.steps import Body, Nest, Plan, Repeat
 
@@ -29,9 +30,9 @@ def pack_temporaries(plan: Plan) -> None:
         else:
             buffer.offset = arena.take(size)
     plan.arenas = {device: arena.size for device, arena in arenas.items()}
-    nbytes = max([*plan.arenas.values(), *(place.buffer.nbytes for place in plan.results)], default=0)
+    nbytes = sizes.largest(0, *plan.arenas.values(), *(place.buffer.nbytes for place in plan.results))
     if nbytes > MOST_BYTES:
-        raise MemoryError(f"the function needs {nbytes:,} bytes at once, which no machine has")
+        raise MemoryError(f"the function needs {sizes.example(nbytes):,} bytes at once, which no machine has")
 
 
 class _Life(NamedTuple):
@@ -51,7 +52,11 @@ def _lives(body: Body, clock: Iterator[int], small: int) -> dict[Buffer, _Life]:
             touched |= {buffer: whole for buffer in [*step.shared, *step.reads] if buffer in touched}
         if isinstance(step, Nest):  # it may copy a small buffer in at its start, and out at its end
             whole = _Life(start, next(clock))
-            touched |= {buffer: whole for buffer in touched if buffer.size <= small or buffer in step.buffers}
+            touched |= {
+                buffer: whole
+                for buffer in touched
+                if sizes.always_at_most(buffer.size, small) or buffer in step.buffers
+            }
         _extend(lives, touched)
     return lives
 
@@ -70,22 +75,25 @@ class _Arena:
         """The offset of the smallest gap that fits, or else of new memory at the end."""
         gaps = self._gaps
         searched = range(len(gaps))[-SEARCHED_GAPS:]
-        if fitting := [n for n in searched if gaps[n][1] - gaps[n][0] >= size]:
-            position = min(fitting, key=lambda n: gaps[n][1] - gaps[n][0])
+        if fitting := [n for n in searched if sizes.always_at_most(size, gaps[n][1] - gaps[n][0])]:
+            position = min(fitting, key=lambda n: sizes.example(gaps[n][1] - gaps[n][0]))
             start, end = gaps.pop(position)
-            if start + size < end:
+            if not sizes.always_equal(start + size, end):
                 gaps.insert(position, (start + size, end))
             return start
-        start = gaps.pop()[0] if gaps and gaps[-1][1] == self.size else self.size
-        self.size = start + size
+        start = gaps.pop()[0] if gaps and sizes.always_equal(gaps[-1][1], self.size) else self.size
+        self.size = sizes.largest(start + size, self.size)
         return start
 
     def release(self, start: int, size: int) -> None:
-        end, position = start + size, bisect.bisect(self._gaps, (start, start))
-        if position < len(self._gaps) and self._gaps[position][0] == end:
+        end, position = (
+            start + size,
+            bisect.bisect(self._gaps, sizes.example(start), key=lambda gap: sizes.example(gap[0])),
+        )
+        if position < len(self._gaps) and sizes.always_equal(self._gaps[position][0], end):
             end = self._gaps.pop(position)[1]
-        if position and self._gaps[position - 1][1] == start:
+        if position and sizes.always_equal(self._gaps[position - 1][1], start):
             position -= 1
             start = self._gaps.pop(position)[0]
-        if start < end:
+        if not sizes.always_equal(start, end):
             self._gaps.insert(position, (start, end))

@@ -25,7 +25,7 @@ from fusee.ir.kernel.expr import (
     Scan,
 )
 from fusee.ir.kernel.kernel import Check, Effect, Kernel, Store
-from fusee.ir.kernel.loops import combined
+from fusee.ir.kernel.loops import combined, steps_along, term_at
 from fusee.ir.layout import Layout, Shape
 from fusee.ir.plan.demand import Demand, Lengths
 from fusee.ir.plan.versions import Version
@@ -187,6 +187,8 @@ class Inliner:
                 return self.builder.add(Const(node.dtype, (), op.value.tobytes()))
             case ops.Parameter(_, number):
                 return self.builder.add(Parameter(node.dtype, (), CallParameter(number)))
+            case ops.Extent(size):
+                return self.builder.index(ZERO + size)
             case ops.Trip(loop):
                 return self.builder.add(Parameter(node.dtype, (), LoopCounter(loop)))
             case ops.Iota():
@@ -207,10 +209,14 @@ class Inliner:
 
     def _unrolled(self, terms: Node, op: ops.Reduce, at: Coordinates) -> Rule:
         values = []
-        for steps in itertools.product(*(range(terms.shape[axis]) for axis in op.axes)):
-            fixed, kept = dict(zip(op.axes, steps)), iter(at)
+        extents = [terms.shape[axis] for axis in op.axes]
+        for steps in itertools.product(*(enumerate(steps_along(extent)) for extent in extents)):
+            fixed, kept = {axis: place for axis, (_, place) in zip(op.axes, steps)}, iter(at)
             full = [ZERO + fixed[axis] if axis in fixed else next(kept) for axis in range(len(terms.shape))]
-            values.append((yield terms, tuple(full)))
+            value = yield terms, tuple(full)
+            for (step, _), extent in zip(steps, extents):
+                value = term_at(self.builder, op.combine, value, step, extent)
+            values.append(value)
         return combined(self.builder, op.combine, values)
 
     def _is_live(self, position: Index, length: Node) -> Rule:

@@ -67,8 +67,10 @@ def _fft(graph: Graph, op: ops.Library, x: Node, norm: str, **where: Any) -> _Re
     for step, axis, n in [*plain, (name, *last)] if name == "irfft" else [(name, *last), *plain[::-1]]:
         x, back = _last(graph, x, axis)
         real = dtypes.real_part(x.dtype)
-        divisor = np.sqrt(real.type(n)) if norm == "ortho" else n if (norm == "forward") != (step[0] == "i") else 1
-        factor = build.full(graph, x.shape[:-1], 1 / real.type(divisor), real)
+        divisor = build.Term(
+            graph, build.scalar(graph, n if norm == "ortho" or (norm == "forward") != (step[0] == "i") else 1, real)
+        )
+        factor = build.broadcast(graph, (1 / (divisor.sqrt() if norm == "ortho" else divisor)).node, x.shape[:-1])
         function = getattr(pocketfft, f"rfft_n_{'odd' if n % 2 else 'even'}" if step == "rfft" else step)
         shape = (*x.shape[:-1], n // 2 + 1 if step == "rfft" else n)
         result = Type(shape, real if step == "irfft" else np.result_type(real, np.complex64))

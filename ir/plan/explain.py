@@ -9,6 +9,7 @@ from fusee.ir.index import Axis
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.kernel import Kernel
 from fusee.ir.plan.steps import Call, Launch, Nest, Plan, Repeat, Step, Transfer
+from fusee.ir.sizes import example
 from fusee.ir.source import Line
 
 Names: TypeAlias = Mapping[Kernel | Nest, str]
@@ -69,7 +70,7 @@ class _Explainer:
     def _buffers(self, buffers: Sequence[Buffer]) -> str:
         names = [b.label or self.names.setdefault(b, f"{b.role}{len(self.names)}") for b in buffers]
         return ", ".join(
-            f"{name} ({b.nbytes:,} {'pinned ' if b.is_pinned else ''}bytes)" for name, b in zip(names, buffers)
+            f"{name} ({example(b.nbytes):,} {'pinned ' if b.is_pinned else ''}bytes)" for name, b in zip(names, buffers)
         )
 
     def lines(self, steps: Sequence[Step]) -> Iterator[str]:

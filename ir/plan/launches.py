@@ -6,13 +6,14 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from fusee.ir import sizes
 from fusee.ir.dtypes import BOOL, I64
 from fusee.ir.errors import UnsupportedError
 from fusee.ir.index import ZERO, Axis
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.builder import Builder
 from fusee.ir.kernel.expr import index_of
-from fusee.ir.kernel.kernel import Kernel, Store
+from fusee.ir.kernel.kernel import Access, Kernel, Store
 from fusee.ir.kernel.loops import normalise
 from fusee.ir.kernel.share import share
 from fusee.ir.plan.steps import Launch, Nest, Plan, Product, Repeat, Step, walk
@@ -23,7 +24,7 @@ MOST_DISTINCT_KERNELS = 1000
 
 
 def normalised(kernel: Kernel, plan: Plan, device: str) -> Kernel:
-    return normalise(kernel, plan.builder, plan.options.target(device), unroll=not plan.options.any_shape)
+    return normalise(kernel, plan.builder, plan.options.target(device))
 
 
 def normalise_loops(plan: Plan) -> None:
@@ -91,14 +92,14 @@ def add_scratch(plan: Plan) -> None:
         for nest in [step for step in body.steps if isinstance(step, Nest)]:
             if isinstance(gpu := plan.options.target(nest.device), Gpu):
                 _size_lanes(nest, gpu)
-                if nest.has_checks and nest.programs > 1:
+                if nest.has_checks and not sizes.always_equal(nest.programs, 1):
                     body.steps.insert(body.steps.index(nest), _clearing_earliest(nest, plan.builder))
 
 
 def _size_lanes(nest: Nest, gpu: Gpu) -> None:
     """A local stays in registers if every access to it has a constant address."""
     accesses = [access for step in nest.steps if isinstance(step, Launch) for access in step.kernel.accesses]
-    in_memory = dict.fromkeys(a.buffer for a in accesses if a.buffer.role == "local" and index_of(a.address).terms)
+    in_memory = dict.fromkeys(a.buffer for a in accesses if a.buffer.role == "local" and _moves(a))
     in_memory |= {
         b: None
         for step in nest.steps
@@ -108,10 +109,15 @@ def _size_lanes(nest: Nest, gpu: Gpu) -> None:
     }
     # Independent trips write apart, so there are seldom more than elements. Each program takes more if there are.
     elements = sum(buffer.size for buffer in {buffer for step in nest.steps for buffer in step.writes})
-    programs = -(-min(math.prod(loop.most_trips for loop in nest.parallel_loops), elements) // WARP)
-    affordable = gpu.most_scratch_bytes // max(1, WARP * sum(buffer.nbytes for buffer in in_memory))
-    nest.programs = max(1, min(programs, gpu.most_lane_programs, affordable))
+    programs = -(-sizes.smallest(math.prod(loop.most_trips for loop in nest.parallel_loops), elements) // WARP)
+    affordable = gpu.most_scratch_bytes // sizes.largest(1, WARP * sum(buffer.nbytes for buffer in in_memory))
+    nest.programs = sizes.largest(1, sizes.smallest(programs, gpu.most_lane_programs, affordable))
     nest.scratch = {b: Buffer(b.dtype, b.size * WARP * nest.programs, b.device, note=b.note) for b in in_memory}
+
+
+def _moves(access: Access) -> bool:
+    address = index_of(access.address)
+    return bool(address.terms) or sizes.is_open(address.offset, access.buffer.size)
 
 
 def _clearing_earliest(nest: Nest, builder: Builder) -> Launch:
@@ -128,9 +134,7 @@ def share_kernels(plan: Plan) -> None:
     for device in {launch.device for launch in everything}:
         launches = [launch for launch in everything if launch.device == device]
         kernels = [launch.kernel for launch in launches]
-        for launch, binding in zip(
-            launches, share(kernels, options.target(device).specialised_sizes, options.any_shape)
-        ):
+        for launch, binding in zip(launches, share(kernels, options.target(device).specialised_sizes)):
             launch.binding = binding
     if (count := len({launch.binding.kernel for launch in everything})) > MOST_DISTINCT_KERNELS:
         raise UnsupportedError(

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-from fusee.ir import ops
+from fusee.ir import ops, sizes
 from fusee.ir.control import Cond, Loop
 from fusee.ir.dtypes import I64
 from fusee.ir.graph import Graph, Node, Type
@@ -312,7 +312,7 @@ class _Region:
         self.shared.unindexed_writes += buffers
         for buffer, is_aligned in zip(buffers, itertools.repeat(all(buffer.aligned for buffer in buffers))):
             buffer.aligned = is_aligned
-        if loop.trips is not None and loop.trips % len(cycle) == 0:
+        if loop.trips is not None and sizes.always_divides(len(cycle), loop.trips):
             return versions
         axis = Axis(0, buffers[0].size)
         values = [builder.load(buffer, axis.index) for buffer in buffers]

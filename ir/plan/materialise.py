@@ -6,7 +6,7 @@ store again.
 
 from __future__ import annotations
 
-from fusee.ir import ops
+from fusee.ir import dtypes, ops, sizes
 from fusee.ir.graph import Graph, Node, users_of
 from fusee.ir.inheritance import inheritance
 from fusee.ir.plan.recomputing import Recomputing
@@ -38,7 +38,7 @@ class Materialised:
         depths: dict[Node, int] = {}  # of each update in its chain
         widest: dict[Node, int] = {}  # the largest array in memory that each value is computed from
         for node in self.graph.nodes:
-            widest[node] = max([x.size if x in self.stored else widest[x] for x in node.inputs], default=1)
+            widest[node] = sizes.largest(*[x.size if x in self.stored else widest[x] for x in node.inputs] or [1])
             match node.op:
                 case op if op.is_always_stored:
                     self._store(node, op.stored_because)
@@ -57,8 +57,12 @@ class Materialised:
 
     def _place_reduction(self, node: Node, widest_source: int) -> None:
         terms, target = node.inputs[0].size, self.target
-        is_over_pairs = target.pairs_growth * widest_source <= terms
-        if terms <= node.size * (target.short_sum if is_over_pairs else target.tiny_axis):
+        length = terms // node.size if node.size else 0
+        if sizes.is_open(length) and not dtypes.is_inexact(node.dtype):  # no order of its terms need be matched
+            self._store(node, "it is a reduction")
+        elif length <= target.tiny_axis or (
+            length <= target.short_sum and target.pairs_growth * widest_source <= terms
+        ):
             self._short.add(node)
         else:
             self._store(node, "it is a reduction")

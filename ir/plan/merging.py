@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from fusee.ir import sizes
 from fusee.ir.index import Axis, Index, flatten, unflatten
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.builder import Builder, Rewriter
@@ -53,7 +54,7 @@ def with_checks(kernel: Kernel, checks: Kernel, builder: Builder, target: Target
     if len(kernel.exprs) > 2 * target.most_expressions:
         return None
     for axes in itertools.islice(_subsets(kernel.axes), target.check_placements):
-        if points(axes) != checks.size:
+        if not sizes.always_equal(points(axes), checks.size):
             continue
         try:
             _require_same_limits(checks, kernel, axes)
@@ -76,13 +77,13 @@ def _divisions(kernel: Kernel) -> int:
     return sum(not index.is_affine for index in kernel.indices)
 
 
-def _pattern(axes: Sequence[Axis]) -> list[tuple[bool, int]]:
-    return [(reduced, points(list(run))) for reduced, run in itertools.groupby(axes, lambda axis: axis.reduced)]
+def _pattern(axes: Sequence[Axis]) -> tuple[tuple[bool, int], ...]:
+    return tuple((reduced, points(list(run))) for reduced, run in itertools.groupby(axes, lambda axis: axis.reduced))
 
 
 def _in_step(axes: Sequence[Axis], others: Sequence[Axis]) -> dict[Axis, Index]:
     """Each of `axes` in terms of `others`, such that both count through their points together."""
-    if [axis.extent for axis in axes] == [axis.extent for axis in others]:
+    if sizes.always_same(*(tuple([axis.extent for axis in each]) for each in (axes, others))):
         return {axis: other.index for axis, other in zip(axes, others) if axis != other}
     position = flatten([axis.index for axis in others], [axis.extent for axis in others])
     return dict(zip(axes, unflatten(position, [axis.extent for axis in axes])))
@@ -100,12 +101,12 @@ def _require_same_limits(guest: Kernel, receiver: Kernel, axes: Sequence[Axis]) 
 def _fit(guest: Kernel, receiver: Kernel) -> dict[Axis, Index]:
     """The guest's axes in terms of the receiver's."""
     if guest.reduced:
-        if _pattern(guest.axes) == _pattern(receiver.axes):
+        if sizes.always_same(_pattern(guest.axes), _pattern(receiver.axes)):
             _require_same_limits(guest, receiver, receiver.axes)
             return _in_step(guest.parallel, receiver.parallel) | _in_step(guest.reduced, receiver.reduced)
     else:
         for axes in (receiver.axes, receiver.parallel):
-            if points(axes) == guest.size:
+            if sizes.always_equal(points(axes), guest.size):
                 _require_same_limits(guest, receiver, axes)
                 return _in_step(guest.axes, axes)
     raise Refusal("their loops differ")

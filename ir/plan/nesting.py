@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+from fusee.ir import sizes
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.kernel import Kernel, points
 from fusee.ir.kernel.loops import unrolled
@@ -46,13 +47,13 @@ def work_of(steps: Sequence[Step]) -> float:
     for step in steps:
         match step:
             case Launch():
-                total += step.kernel.size * (1 + sum(expr.cost for expr in step.kernel.exprs))
+                total += sizes.hint(step.kernel.size) * (1 + sum(expr.cost for expr in step.kernel.exprs))
             case Repeat():
-                total += step.most_trips * (1 + work_of(step.body.steps))
+                total += sizes.hint(step.most_trips) * (1 + work_of(step.body.steps))
             case Choose():
                 total += max(work_of(body.steps) for body in step.bodies)
             case _:  # a library's work grows at most with the cube of a side
-                total += sum(buffer.size for buffer in step.buffers) ** 1.5
+                total += sum(sizes.hint(buffer.size) for buffer in step.buffers) ** 1.5
     return total
 
 
@@ -61,11 +62,13 @@ def _on_cpu(control: Repeat | Choose, cpu: Cpu) -> bool:
         return False
     for step in walk([control]):
         if isinstance(step, Launch):
-            step.is_inline = step.kernel.size <= cpu.largest_inline_kernel
+            with sizes.tuning(not step.kernel.rounds_totals):
+                step.is_inline = step.kernel.size <= cpu.largest_inline_kernel
     _choose_threads([control], cpu)
     return True
 
 
+@sizes.tuning()
 def _choose_threads(steps: Sequence[Step], cpu: Cpu) -> None:
     """The outermost independent loops that are worth it, unless they are short and have others inside."""
     for step in steps:
@@ -96,7 +99,7 @@ def _on_gpu(control: Repeat | Choose, gpu: Gpu, plan: Plan) -> bool:
         return False
     for launch in launches:
         launch.is_inline = True
-        if launch.kernel.size <= gpu.largest_inline_kernel:
+        if sizes.always_at_most(launch.kernel.size, gpu.largest_inline_kernel):
             launch.kernel = unrolled(launch.kernel, plan.builder)
     return True
 
@@ -118,6 +121,7 @@ def _lanes(loop: Repeat) -> list[Repeat]:
     return [loop, *_lanes(last)]
 
 
+@sizes.tuning()
 def _suits_lanes(launches: Sequence[Launch], lanes: int, gpu: Gpu) -> bool:
     """One thread runs a whole kernel of each trip, so there must be more trips than a kernel has points."""
     largest = max((_usual_points(launch.kernel, lanes) for launch in launches), default=0)
@@ -130,6 +134,7 @@ def _usual_points(kernel: Kernel, lanes: int) -> int:
     return kernel.size if lanes < WARP * WARP else fixed * min(WARP ** len(kernel.limits), kernel.size // fixed)
 
 
+@sizes.tuning()
 def _suits_one_thread(control: Step, launches: Sequence[Launch], gpu: Gpu) -> bool:
     inner = [step for step in walk([control]) if isinstance(step, Repeat) and not step.dependence]
     if any(loop.most_trips > gpu.most_serial_trips for loop in inner):
@@ -150,7 +155,9 @@ def _place_locals(plan: Plan) -> None:
     for buffer, around in scopes.items():
         if buffer.is_in_arena and any(isinstance(step, Nest) for step in around):
             is_private = any(isinstance(step, Repeat) and step.is_parallel for step in around)
-            if is_private or buffer.size <= plan.options.target(buffer.device).largest_local:
+            if is_private or (
+                not sizes.is_open(buffer.size) and buffer.size <= plan.options.target(buffer.device).largest_local
+            ):
                 buffer.role = "local"
                 around[-1].bodies[0].locals.append(buffer)
 

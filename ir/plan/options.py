@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fusee.ir.sizes import Facts
 from fusee.ir.targets import DEFAULT, Tuning
 from fusee.ir.targets.target import Target
 
@@ -12,7 +13,7 @@ class Options:
     tuning: Tuning = DEFAULT
     interprets_triton: bool = False  # GPU kernels run on host memory
     deterministic: bool = False
-    any_shape: bool = False  # sizes are launch parameters, so that other shapes can run the same machine code
+    facts: Facts | None = None  # about the sizes that differ between calls, if there are any
     in_loop: bool = False  # the graph is part of a loop's body
 
     def target(self, device: str | None = None) -> Target:

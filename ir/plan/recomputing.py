@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable, Mapping, Sequence, Set
 from typing import NamedTuple, TypeAlias
 
-from fusee.ir import ops
+from fusee.ir import ops, sizes
 from fusee.ir.graph import Graph, Node
 from fusee.ir.targets.target import Target
 
@@ -43,6 +43,7 @@ class Recomputing:
         self.kernel_sizes: dict[Node, int] = {}  # for each stored node, so far
         self.cuts: set[Hashable] = set()  # the lines and ops at which long chains were cut
 
+    @sizes.tuning()
     def store_what_pays(self) -> None:
         """Walks back from the stored values, and adds to them."""
         for node in self.graph.nodes:
@@ -53,7 +54,7 @@ class Recomputing:
                 if reason := self._reason_to_store(node, own) or self._reason_to_cut(node, own):
                     self.stored[node] = reason
             if node in self.stored:
-                own = {(node, 0): node.inputs[0].size if isinstance(node.op, ops.Assert) else node.size}
+                own = {(node, 0): sizes.hint(node.inputs[0].size if isinstance(node.op, ops.Assert) else node.size)}
                 self.kernel_sizes[node] = 0
             for root, _ in own:
                 self.kernel_sizes[root] += self.target.weight(node.op.cost)
@@ -71,7 +72,7 @@ class Recomputing:
             nodes += cost.nodes
         work += node.op.cost
         if isinstance(node.op, ops.Reduce):
-            terms = node.inputs[0].size // max(node.size, 1)
+            terms = sizes.hint(node.inputs[0].size) // max(sizes.hint(node.size), 1)
             work, loads, nodes = work * terms, loads * terms, nodes * terms
         elif isinstance(node.op, ops.View) and node.size > node.inputs[0].size:
             work, loads = min(work, self.target.costly) + loads, 0  # a broadcast operand stays in cache

@@ -8,8 +8,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fusee.ir import sizes
 from fusee.ir.dtypes import I64
-from fusee.ir.index import Axis, Index, flatten, power_of_two
+from fusee.ir.index import Axis, Index, flatten
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.builder import Builder, Rewriter
 from fusee.ir.kernel.expr import Reduce, in_order
@@ -17,6 +18,7 @@ from fusee.ir.kernel.kernel import Kernel, Split, Store, operands, points
 from fusee.ir.plan.launches import normalised
 from fusee.ir.plan.steps import Launch, Plan, Step
 from fusee.ir.plan.versions import Read, Use, Version, Write
+from fusee.ir.sizes import power_of_two
 from fusee.ir.targets.target import Target
 
 
@@ -30,8 +32,8 @@ def starves(kernel: Kernel, target: Target) -> bool:
     pieces = _pieces(kernel, target.fewest_columns)
     return (
         not kernel.limits
-        and pieces < target.parallelism // target.starved_by
         and kernel.size // pieces > target.starved_by * target.piece
+        and pieces < target.parallelism // target.starved_by
     )
 
 
@@ -57,18 +59,24 @@ def _parts(step: Step, plan: Plan) -> list[Step]:
 
 def _choose_cut(kernel: Kernel, target: Target) -> tuple[Axis, int] | None:
     """The axis to cut, and the length of its parts."""
-    if not kernel.reduced or kernel.limits or kernel.size < target.fewest_parts * target.piece:
+    if not kernel.reduced or kernel.limits or kernel.is_ordered or not kernel.is_single_sweep:
         return None
-    if kernel.is_ordered or not kernel.is_single_sweep:
+    if points(kernel.reduced) * (target.columns if kernel.reduces_columns else 1) < target.fewest_parts * target.piece:
+        return None
+    if kernel.size < target.fewest_parts * target.piece:
         return None
     pieces = _pieces(kernel, target.columns)
-    wanted = min(-(-target.parallelism // pieces), kernel.size // pieces // target.piece)
+    wanted = sizes.smallest(-(-target.parallelism // pieces), kernel.size // pieces // target.piece)
     # The parts of an outer axis are the longer runs of memory.
     axis = next((outer for outer in kernel.reduced[:-1] if outer.extent >= 2 * wanted), None)
     if axis is None:
         axis = max(kernel.reduced, key=lambda each: each.extent)
-        wanted = min(wanted, axis.extent // target.shortest_part)
-    return (axis, power_of_two(-(-axis.extent // wanted))) if wanted >= target.fewest_parts else None
+        wanted = sizes.smallest(wanted, axis.extent // target.shortest_part)
+    return (axis, _part_length(axis, wanted)) if wanted >= target.fewest_parts else None
+
+
+def _part_length(axis: Axis, parts: int) -> int:
+    return int(power_of_two(-(-axis.extent // parts)))
 
 
 class _Halves:
@@ -95,7 +103,8 @@ class _Halves:
         effects = [effect.rebuilt(new) for effect in kernel.swept_effects]
         address = builder.index(self._position([shifted[old] for old in kernel.parallel], part))
         effects += [Store(partial, address, new[reduction]) for reduction, partial in self.partials.items()]
-        split = Split(part, shifted[axis], builder.const(axis.extent, I64)) if axis.extent % self.length else None
+        is_even = sizes.always_divides(self.length, axis.extent)
+        split = None if is_even else Split(part, shifted[axis], builder.const(axis.extent, I64))
         return replace(kernel, axes=(part, *shifted.values()), effects=tuple(effects), split=split)
 
     def second(self) -> Kernel:

@@ -17,6 +17,8 @@ from fusee.ir.kernel.share import Binding
 from fusee.ir.layout import Layout, Shape
 from fusee.ir.plan.options import Options
 from fusee.ir.plan.versions import Use, Version
+from fusee.ir.sizes import example
+from fusee.ir.sizes.resolving import Resolve
 from fusee.ir.source import Line
 
 
@@ -238,10 +240,10 @@ class Site(NamedTuple):
     details: int = 0  # the sites after it, which hold the halves of its exception's words
     is_detail: bool = False
 
-    def failure(self, reports: Sequence[int]) -> Exception:
+    def failure(self, reports: Sequence[int], at: Resolve) -> Exception:
         """From the record, starting at its own slot."""
         if not isinstance(self.op, ops.Raise):
-            return self.op.failure(int(reports[0]), self.shape)
+            return at(self.op).failure(int(reports[0]), at(self.shape))
         halves = np.asarray(reports[1 : 1 + self.details]).astype("<u4")
         return self.op.make(halves.view("<i8").tolist())
 
@@ -304,7 +306,7 @@ class Plan:
             copies=sum(launch.kernel.only_moves_data for launch in launches),
             fills=self.fills,
             transfers=len(transfers),
-            temp_bytes=sum(self.arenas.values()) + sum(b.nbytes for b in apart if b.role == "temporary"),
+            temp_bytes=example(sum(self.arenas.values()) + sum(b.nbytes for b in apart if b.role == "temporary")),
         )
 
 

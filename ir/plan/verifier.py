@@ -24,6 +24,7 @@ from fusee.ir.kernel.kernel import Access, Kernel
 from fusee.ir.kernel.sampling import Sample
 from fusee.ir.plan.steps import Body, Call, Choose, Launch, Nest, Plan, Repeat, Step, Transfer
 from fusee.ir.plan.versions import Read, Use, Version, Write
+from fusee.ir.sizes import example
 
 
 def _require(condition: object, what: str, *buffers: Buffer) -> None:
@@ -54,7 +55,9 @@ def _verify_kernel(kernel: Kernel) -> None:
     for access in unproved:
         addresses = sample.addresses(access)
         _require(
-            np.all((0 <= addresses) & (addresses < access.buffer.size)), "{} is accessed out of range", access.buffer
+            np.all((0 <= addresses) & (addresses < example(access.buffer.size))),
+            "{} is accessed out of range",
+            access.buffer,
         )
     for load, store in apart:
         meet = sample.meet_across_iterations(load, store)

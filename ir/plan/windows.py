@@ -6,7 +6,7 @@ import functools
 from collections.abc import Container
 from typing import NamedTuple
 
-from fusee.ir import ops
+from fusee.ir import ops, sizes
 from fusee.ir.graph import Node
 from fusee.ir.layout import Layout, Shape, axes_of, coordinate_map
 
@@ -20,6 +20,7 @@ class Box(NamedTuple):
 
 
 @functools.lru_cache(1024)
+@sizes.tuning(False)
 def box_of(layout: Layout, shape: Shape) -> Box | None:
     coordinates = coordinate_map(layout, shape)
     moving = {axis: index for axis, index in enumerate(coordinates) if index.terms}

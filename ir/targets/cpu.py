@@ -70,7 +70,6 @@ class Cpu(Target):
     # Lanes and totals: c/lanes.py and c/vector.py
     totals_bytes: int = 256  # of one total's lanes: four vectors hide an addition's latency, and fit in registers
     fewest_total_lanes: int = 8  # one AVX2 vector
-    short_row: int = 256  # elements: a shorter row gets half the lanes, since folding them would take too much of it
     short_loop: int = 2048  # lanes: in a longer loop, the scalar end doesn't matter
     narrowest_step: int = 4  # lanes, and the inverse share of a vector: a narrower step is slower than a scalar end
     shortest_cut_loop: int = 32  # lanes: in a loop this short the CPU overlaps slow functions by itself

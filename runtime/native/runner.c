@@ -33,6 +33,10 @@ int64_t fz_run(const int64_t *table, int64_t *slots) {
             slots[at[1]] = *(const int64_t *)(slots[at[2]] + at[3]);
             at += 4;
             break;
+        case SUM:
+            slots[at[1]] = slots[at[2]] + slots[at[3]];
+            at += 4;
+            break;
         case PICK: {
             const int64_t *operand = at + 4 + 2 * (slots[at[2]] % at[3]);
             slots[at[1]] = slots[operand[0]] + operand[1];
