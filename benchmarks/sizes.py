@@ -64,9 +64,7 @@ def main():
         exact, general = map(min, zip(*rounds))
         ratios.append(general / exact)
         first_calls = ", ".join(f"{each:.2f}" for each in firsts)
-        print(
-            f"| {name} | {1e3 * exact:.3f} | {1e3 * general:.3f} | {ratios[-1]:.2f} | {firsts[0]:.2f}, {firsts[1]:.2f} |"
-        )
+        print(f"| {name} | {1e3 * exact:.3f} | {1e3 * general:.3f} | {ratios[-1]:.2f} | {first_calls} |")
     print(f"Geometric mean: {statistics.geometric_mean(ratios):.2f}")
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fusee.backends.text import nested
-from fusee.ir.dtypes import BOOL, F16, F32, F64, DType
+from fusee.ir.dtypes import BOOL, F16, F32, F64, I64, DType
 from fusee.ir.kernel.expr import Apply, Arithmetic, Bitcast, Cast, Const, Expr
 from fusee.ir.kernel.legalise import combination
 
@@ -110,6 +110,8 @@ def spell(expr: Arithmetic, operands: Sequence[str]) -> str:
             return f"fz_round_to_f16({operands[0]})"
         case Apply(function="invert") if dtype == BOOL:
             return f"!{operands[0]}"
+        case Apply(function="modulo") if dtype == I64 and not isinstance(expr.args[1], Const):
+            return f"fz_modulo({', '.join(operands)})"
         case Apply(function="quotient" | "modulo") if dtype.itemsize <= 4 and not isinstance(expr.args[1], Const):
             return _divided_as_doubles(expr.function, dtype, *operands)
     template = SPELLINGS[expr.function]

@@ -91,6 +91,8 @@ class Strides:
                 return steps[0] - steps[1]
             case Apply(function="multiply", args=[Const() as factor, _] | [_, Const() as factor]) if expr.dtype == I64:
                 return sum(steps) * int(factor.value)
+            case Apply(function="multiply", args=[IndexValue(args=[]) as size, _] | [_, IndexValue(args=[]) as size]):
+                return None if size.axes else sum(steps) * size.index.offset
         return None
 
 

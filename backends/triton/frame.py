@@ -126,7 +126,7 @@ class Frame:
             self.line(f"{axis} = {next(digits)}")
         for number, side in enumerate(sides):
             if not side.is_reduced:
-                digit, is_whole = next(digits), sizes.always_at_most(points(side.axes), side.block)
+                digit, is_whole = next(digits), not sizes.is_open(side.trips) and side.trips == 1
                 self.open_side(number, "" if is_whole else f"{digit} * {side.block} + ")
             elif self.in_one_trip:
                 self.open_side(number, "")

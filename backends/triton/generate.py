@@ -1,6 +1,6 @@
 """A kernel as a Triton function.
 
-`tiling.py` decides on its block. `frame.py` prints the block's coordinates, `statements.py` the
+`tiling.py` or `buckets.py` decides on its block. `frame.py` prints the block's coordinates, `statements.py` the
 arithmetic and the effects, and `totals.py` the reductions and scans.
 """
 
@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from fusee.backends.triton.accesses import interleaved_buffers
 from fusee.backends.triton.blocks import Blocks
+from fusee.backends.triton.buckets import choose_bucket
 from fusee.backends.triton.frame import Frame
 from fusee.backends.triton.spelling import signature_type
 from fusee.backends.triton.statements import StatementPrinter
@@ -35,7 +36,7 @@ class TritonKernel(NamedTuple):
 
 def generate(kernel: Kernel, name: str, fast_math: bool, tuning: Tuning, blocks: Blocks | None = None) -> TritonKernel:
     kernel, gpu = legalise(kernel), tuning.gpu
-    blocks = blocks or tuning.revise(choose_blocks(kernel, gpu))
+    blocks = blocks or tuning.revise(choose_bucket(kernel, gpu) if gpu.has_few_blocks else choose_blocks(kernel, gpu))
     interleaved = interleaved_buffers(kernel, gpu) if len(blocks.sides) == 1 else {}
     frame = Frame(kernel, name, blocks, gpu)
     statements = schedule(kernel, frame.index_type, keep=lambda _: frame.in_one_trip)

@@ -26,7 +26,7 @@ class Attempt(NamedTuple):
     overlaps: Overlaps = ()
     shared: Sequence[Group] = ()  # of the arrays that overlap
     written_copies: frozenset[int] = frozenset()  # the positions of written arrays that the program sees a copy of
-    is_general: bool = True  # the sizes that have changed are symbols
+    why_exact: str = ""  # otherwise the sizes that have changed are symbols
     relations: Mapping[Place, Relation] = {}
 
 

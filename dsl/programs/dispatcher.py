@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import traceback
 import warnings
@@ -51,7 +50,7 @@ class Dispatcher:
         """Forgets the compiled programs and the counts. Machine code stays in the disk cache."""
         self._programs: dict[object, tuple[Program, ...]] = {}
         self._recent: tuple[Run, ...] = ()
-        self._history = History(self._settings.expects_changes or bool(os.environ.get("FZGENERAL")))
+        self._history = History(self._settings.expects_changes)
         self._hits = self._misses = 0
 
     def cache_info(self) -> CacheInfo:

@@ -31,12 +31,17 @@ class Relation(NamedTuple):
 
 class GeneralSizes:
     def __init__(
-        self, trace: Trace, reads: Reads, is_steady: Callable[[object, object], bool], known: Mapping[Place, Relation]
+        self,
+        trace: Trace,
+        reads: Reads,
+        is_steady: Callable[[object, object], bool],
+        known: Mapping[Place, Relation],
+        why_exact: str,
     ) -> None:
         self.trace, self.reads, self.facts = trace, reads, Facts()
         self.given: list[tuple[str | int, Any]] = []  # a formula or the number of a prologue's value, and its sizes
         self.places: dict[int, Place] = {}  # of the symbols that are read
-        self.relations = dict(known)
+        self.relations, self._why_exact = dict(known), why_exact
         self._is_steady, self._counts = is_steady, collections.Counter[str]()
         self._sizes: dict[Place, int] = {}
         self._numbers: dict[int, str | int] = {}  # where the prologue finds each symbol
@@ -171,7 +176,7 @@ class GeneralSizes:
         """For `explain`."""
         names = self.facts.names
         notes = [f"{names[number]} is {title}." for number, (title, _) in self.places.items()]
-        return [*notes, *self.forced()]
+        return [*notes, *self.forced(), *filter(None, [self._why_exact])]
 
     def forced(self) -> list[str]:
         exact = [(place, each.line) for place, each in self.relations.items() if type(each.value) is int]

@@ -87,7 +87,7 @@ class Inputs:
         self._numbers: dict[Node | Cell, int] = {}  # of the groups
         self._originals: dict[int, Source] = {}  # by the identity of a stand-in
         self._tables: set[int] = set()  # the groups whose contents Python may have for the asking
-        self.general = GeneralSizes(trace, reads, history.is_steady_size, attempt.relations)
+        self.general = GeneralSizes(trace, reads, history.is_steady_size, attempt.relations, attempt.why_exact)
         self.general.add_number = self._add_number
         self._shared = {p: group for group in map(dataclasses.replace, attempt.shared) for p in group.positions}
 
@@ -126,8 +126,9 @@ class Inputs:
 
     def live_number(self, source: Source) -> Scalar:
         stand_in = self._add_number(source)
-        if not self._has_not_changed(source, Static(source.value)) or source.role is Role.STATE:
-            self.trace.prologue.changing.update([stand_in._number] if self.attempt.is_general else [])
+        is_changing = not self._has_not_changed(source, Static(source.value)) or source.role is Role.STATE
+        if is_changing and not self.attempt.why_exact:
+            self.trace.prologue.changing.add(stand_in._number)
         return stand_in
 
     def size_of(self, number: int) -> int:
@@ -154,7 +155,7 @@ class Inputs:
             return None
         position = len(self.sources)
         group = self._shared.get(position) or self._lone_group(source, position)
-        may_change = self.attempt.is_general and not (group.copy or position in self._shared)
+        may_change = not (self.attempt.why_exact or group.copy or position in self._shared)
         if form := self.general.of_array(source, may_change and not self.reads.is_frozen(source)):
             group = arguments.general_group(source.value, position, *form)
         self._guard_type(source, is_general=bool(form))
@@ -196,7 +197,7 @@ class Inputs:
         return False
 
     def _guard_type(self, source: Source, is_general: bool) -> None:
-        x, reads = source.value, self.reads
+        x, reads, reshaped = source.value, self.reads, f"{_RESHAPED} {self.attempt.why_exact}".strip()
         if is_general and type(x) is np.ndarray:
             reads.miss_if(source, _OTHER_GENERAL, np.ndarray, x.ndim, x.dtype, why=_RETYPED)
         elif is_general:
@@ -204,12 +205,12 @@ class Inputs:
             reads.miss_if(source, is_other, type(x), _type_of, _type_of(x)[2:], why=_RETYPED)
         elif type(x) is np.ndarray:
             header = Header(x.shape, x.strides, x.dtype)
-            line = reads.miss_if(source, _OTHER_NUMPY, np.ndarray, *header, x.flags.aligned, why=_RESHAPED)
+            line = reads.miss_if(source, _OTHER_NUMPY, np.ndarray, *header, x.flags.aligned, why=reshaped)
             if source.role is Role.STATE and x.flags.aligned:
                 self.headers[len(self.sources)] = header, line
         else:
             is_other = "type({0}) is not {1} or ({0}._leaf_type or {2}({0})) != {3}"
-            reads.miss_if(source, is_other, type(x), _type_of, _type_of(x), why=_RESHAPED)
+            reads.miss_if(source, is_other, type(x), _type_of, _type_of(x), why=reshaped)
         if source.is_donated:
             self._guard_writeable(source)
 

@@ -12,6 +12,7 @@ from fusee.ir.kernel.kernel import Kernel
 from fusee.ir.plan.options import Options
 from fusee.ir.plan.planner import make_plan
 from fusee.ir.plan.steps import Nest, Plan
+from fusee.ir.targets import EAGER
 from fusee.programs import progress, running
 from fusee.programs.binding import Settings
 from fusee.programs.codegen import Code
@@ -29,7 +30,7 @@ from fusee.values.array_base import ArrayBase
 class Program:
     def __init__(self, staged: Staged, settings: Settings, mode: modes.Mode, array_class: type[ArrayBase]) -> None:
         self.staged, self.settings, self.array_class = staged, settings, array_class
-        self.tuning, self.repeatable = mode.tuning, mode.repeatable
+        self.tuning, self.repeatable = EAGER if settings.expects_changes else mode.tuning, mode.repeatable
         self.is_reference = settings.backend == "numpy"
         self.facts = staged.general.facts if staged.general.given else None
         self._load: Callable[[], dict[Kernel | Nest, Machine]] | None = None

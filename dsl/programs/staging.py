@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +20,7 @@ from fusee.ir import dtypes, ops
 from fusee.ir.errors import UnsupportedError, located
 from fusee.ir.graph import Graph, Node
 from fusee.ir.simplify import simplify
-from fusee.ir.source import Line
+from fusee.ir.source import Line, failing_line
 from fusee.ir.verifier import verify
 from fusee.programs import progress, replay
 from fusee.programs.arguments import Group, is_read_only
@@ -90,19 +89,14 @@ def stage(bind: Binder, settings: Settings, history: History, array_class: type[
             continue
         if isinstance(outcome, Staged) and (not outcome.error or stager.is_error_raised_by_user):
             return outcome
-        if stager.inputs.general.places:  # an error must show this call's own numbers
-            relations = stager.inputs.general.corrected()
-            attempt = attempt._replace(relations=relations or {}, is_general=bool(relations))
-            if os.environ.get("FZDEBUG") and not relations:
-                import traceback
-
-                traceback.print_exception(outcome.error if isinstance(outcome, Staged) else outcome)
+        if stager.inputs.general.places:
+            attempt = _less_general(attempt, stager.inputs.general, outcome)
             continue
         failures.append(outcome)
         if not (further := [known for known in stager.inputs.could_know if known > attempt.known]):
             break
         attempt = Attempt(
-            attempt.device, attempt.is_device_given, attempt.can_move, min(further), is_general=attempt.is_general
+            attempt.device, attempt.is_device_given, attempt.can_move, min(further), why_exact=attempt.why_exact
         )
     first = (
         failures[0] if failures else UnsupportedError("the function reads other arrays each time that it is traced.")
@@ -110,6 +104,17 @@ def stage(bind: Binder, settings: Settings, history: History, array_class: type[
     if isinstance(first, Exception):
         raise first
     return first
+
+
+def _less_general(attempt: Attempt, general: GeneralSizes, failure: Staged | Exception) -> Attempt:
+    """An error must show this call's own numbers. Or it may be that some code can't take a size for an int."""
+    if relations := general.corrected():
+        return attempt._replace(relations=relations)
+    error = failure.error if isinstance(failure, Staged) else failure
+    assert error
+    line = failing_line(error.__traceback__)[0]
+    why = f"Each shape has its own program, because the line at {line} fails on a size that may change."
+    return attempt._replace(relations={}, why_exact=why)
 
 
 def _first_attempt(settings: Settings) -> Attempt:

@@ -72,11 +72,7 @@ def _choose_cut(kernel: Kernel, target: Target) -> tuple[Axis, int] | None:
     if axis is None:
         axis = max(kernel.reduced, key=lambda each: each.extent)
         wanted = sizes.smallest(wanted, axis.extent // target.shortest_part)
-    return (axis, _part_length(axis, wanted)) if wanted >= target.fewest_parts else None
-
-
-def _part_length(axis: Axis, parts: int) -> int:
-    return int(power_of_two(-(-axis.extent // parts)))
+    return (axis, power_of_two(-(-axis.extent // wanted))) if wanted >= target.fewest_parts else None
 
 
 class _Halves:

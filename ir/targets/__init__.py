@@ -27,3 +27,4 @@ class Tuning:
 
 
 DEFAULT = Tuning()
+EAGER = Tuning(gpu=Gpu(has_few_blocks=True, tiny_axis=1, short_sum=1))  # which unrolls nothing

@@ -96,6 +96,13 @@ class Gpu(Target):
     streamed_trips: int = 8  # that a long row should take, so that loads overlap
     tiny_row: int = 64  # a shorter row fits in a warp whatever the block
 
+    # Eager operations: triton/buckets.py
+    has_few_blocks: bool = False  # a compile costs more than tuning a kernel to its sizes would gain
+    bucket_points: int = 1024  # the usual block
+    bucket_tile: int = 32  # the side of a square block, and the length for short rows and columns
+    bucket_short_row: int = 64  # up to here that length wastes the fewest lanes
+    bucket_long_row: int = 2048  # past here a row has a block to itself
+
     # Nests: plan/nesting.py and plan/launches.py
     most_serial_trips: int = 64  # independent ones in a nest of one thread: more repay a launch of their own
     most_work_between_votes: int = 100  # additions: a `while` with half as many takes two trips for each vote

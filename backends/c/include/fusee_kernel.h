@@ -34,6 +34,11 @@ typedef union {
     for (unsigned at = 0; at < (count) * sizeof *(pointer); at += 64) \
     __builtin_prefetch((const void *)((uintptr_t)(pointer) + (uintptr_t)(index) * sizeof *(pointer) + at), writing)
 
+/* An index that wraps is mostly within a turn of its range, and a division takes as long as dozens of tests. */
+FZ_INLINE int64_t fz_modulo(int64_t a, int64_t b) {
+    if (b > 0 && a > -b && a <= b) return a == b ? 0 : a;
+    return a % b;
+}
 FZ_INLINE int64_t fz_min(int64_t a, int64_t b) { return a < b ? a : b; }
 FZ_INLINE int64_t fz_max(int64_t a, int64_t b) { return a > b ? a : b; }
 
