@@ -27,6 +27,7 @@ MOST_PROGRAMS = 256  # kept for one function
 MOST_RECENT = 4  # programs that a call tries before it looks one up
 MOST_TRIES = 3  # for a call whose state changes while it compiles
 WARN_AFTER = 8  # compiles
+WARN_AFTER_RANGES = 24  # so many are expected first, for ranges of sizes
 _mode = modes.current.get
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -52,6 +53,7 @@ class Dispatcher:
         self._recent: tuple[Run, ...] = ()
         self._history = History(self._settings.expects_changes)
         self._hits = self._misses = 0
+        self._narrow = 0  # compiles of a program that doesn't serve a range of sizes
 
     def cache_info(self) -> CacheInfo:
         """How many calls found a program ready, and how many compiled one."""
@@ -113,8 +115,13 @@ class Dispatcher:
     def _add(self, program: Program, args: Args, kwargs: Kwargs, mode: modes.Mode) -> None:
         program.compile()
         self._misses += 1
-        if self._misses == WARN_AFTER + 1 and package(getattr(self._callee.function, "__module__", None)) != "fusee":
-            self._warn(args, kwargs)
+        if not program.facts or program.staged.general.forced() or self._misses > WARN_AFTER_RANGES:
+            self._narrow += 1
+            if (
+                self._narrow == WARN_AFTER + 1
+                and package(getattr(self._callee.function, "__module__", None)) != "fusee"
+            ):
+                self._warn(args, kwargs)
         key, programs = self._key(() if program.facts else args, mode), dict(self._programs)
         programs[key] = (program, *programs.pop(key, ()))[:MOST_PROGRAMS]
         programs = {key: live for key, each in programs.items() if (live := tuple(x for x in each if x.can_match))}
@@ -128,7 +135,7 @@ class Dispatcher:
         name = getattr(self, "__qualname__", "a function")
         frames = enumerate(traceback.walk_stack(sys._getframe()), 1)
         level = next((level for level, (frame, _) in frames if package_of(frame) != "fusee"), 1)
-        warnings.warn(f"fusee has compiled {name} {WARN_AFTER} times, and must again: {cause}", stacklevel=level)
+        warnings.warn(f"fusee has compiled {name} {self._misses - 1} times, and must again: {cause}", stacklevel=level)
 
 
 def _run_and_raise(program: Program, args: Args, kwargs: Kwargs) -> NoReturn:

@@ -13,8 +13,6 @@ from fusee.ir.sizes import polynomials
 from fusee.ir.sizes.polynomials import Terms
 
 if TYPE_CHECKING:
-    from fusee.ir.sizes.facts import Facts
-
     _Integer = int
 else:
     _Integer = object  # or C code would read a value out of it unseen
@@ -52,12 +50,12 @@ class Size(_Integer):
 
     __slots__ = ("facts", "terms", "example", "_hash")
     __array_priority__ = 50
-    facts: Facts
+    facts: Any  # the `Facts` that its symbols belong to
     terms: Terms
     example: int
     _hash: int
 
-    def __init__(self, facts: Facts, terms: Terms, example: int) -> None:
+    def __init__(self, facts: Any, terms: Terms, example: int) -> None:
         self.facts, self.terms, self.example, self._hash = facts, terms, example, hash((id(facts), terms))
 
     @property  # type: ignore[misc]
@@ -185,7 +183,7 @@ def example(x: Any) -> Any:
     return x.example if type(x) is Size else x
 
 
-def _quotient(facts: Facts, dividend: Any, divisor: Any) -> Any:
+def _quotient(facts: Any, dividend: Any, divisor: Any) -> Any:
     """The part that divides exactly is taken out, so that equal quotients mostly have one form."""
     if not divisor:
         raise ZeroDivisionError("integer division or modulo by zero")
@@ -209,7 +207,7 @@ def _quotient(facts: Facts, dividend: Any, divisor: Any) -> Any:
     return whole + constant // divisor + facts.quotient(lowered, divisor // common)
 
 
-def _rest(facts: Facts, dividend: Any, divisor: Size) -> Any:
+def _rest(facts: Any, dividend: Any, divisor: Size) -> Any:
     times = example(dividend) // divisor.example
     left = dividend - times * divisor
     return times if facts.proves(left) and facts.proves(divisor - 1 - left) else facts.quotient(dividend, divisor)
