@@ -88,6 +88,10 @@ class Integers:
         lo, hi = dtypes.limits(source if source.kind in "biu" and source.itemsize < I64.itemsize else I64)
         return self._symbol(self._number(node), lambda: Symbol(int(lo), int(hi), node))
 
+    def are_alike(self, a: Node, b: Node) -> bool:
+        """Whether two values of any type are computed alike."""
+        return self._number(a) == self._number(b)
+
     def _number(self, node: Node, depth: int = 0) -> int:
         """The same for values that are computed alike."""
         if node not in self._number_of:

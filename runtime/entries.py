@@ -69,6 +69,8 @@ def _of_ufunc(ufunc: np.ufunc, types: Sequence[Type]) -> _Loop | None:
 
 
 def _sorting(op: ops.Entry, dtype: DType) -> _Loop | None:
+    if op.path == "flatnonzero":
+        return _Loop(support.load().address("fz_positions"), 0, [["n"], [], ["n"]])
     function = _array_functions(dtype)[_SORTS[op.path] + _STABLE * (op.function == "stable")]
     return _Loop(support.load().address(f"fz_{op.path}_rows"), function, [["n"], [], ["n"]]) if function else None
 

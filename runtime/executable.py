@@ -48,7 +48,11 @@ class Executable:
                 self._interpret(step, slots, at)
             case LibraryCall() | Product():
                 starts = (self.table.start_of(place, step) for place in (*step.inputs, *step.outputs))
-                library.run_at(library.resolved(step, at), [slots[slot] + at(offset) for slot, offset in starts])
+                words = [slots[slot] + at(offset) for slot, offset in starts]
+                for place in step.lengths if isinstance(step, Product) else ():
+                    slot, offset = self.table.start_of(place, step) if place else (0, 0)
+                    words.append(ffi.cast("int64_t *", slots[slot] + at(offset))[0] if place else -1)
+                library.run_at(library.resolved(step, at), words)
             case _:
                 raise AssertionError(f"{step} needs a GPU")
 
@@ -102,7 +106,7 @@ class CpuExecutable(Executable):
         slots = ffi.cast("int64_t *", address)
         try:
             status = slots[Slot.STATUS]
-            while status:
+            while status and not (status > 0 and ffi.cast("int64_t *", slots[Slot.ERRORS])[0]):
                 if status > 0:
                     self.run_on_host(self.table.python_steps[status - 1], slots)
                 elif status != PAUSED:

@@ -33,14 +33,15 @@ def resolved(step: Call, at: Resolve) -> Call:
 
 
 def run_at(step: Call, starts: Sequence[int]) -> None:
-    """On the host memory where its operands' and its results' first elements are."""
+    """On the host memory where its operands' and its results' first elements are. A product's two lengths follow."""
     arrays = [_array_at(starts[n], place) for n, place in enumerate((*step.inputs, *step.outputs))]
     inputs, outputs = arrays[: len(step.inputs)], arrays[len(step.inputs) :]
     if isinstance(step, LibraryCall):
         assign(outputs, on_host(step.op, inputs, step.line))
     else:  # NumPy has no BLAS that takes this product
+        (a, b), (rows, terms) = inputs, (None if starts[n] < 0 else starts[n] for n in (3, 4))
         with np.errstate(all="ignore"):
-            np.matmul(*inputs, out=outputs[0])
+            np.matmul(a[..., :rows, :terms], b[..., :terms, :], out=outputs[0][..., :rows, :])
 
 
 def _array_at(start: int, place: Place) -> NDArray:
@@ -51,7 +52,7 @@ def _array_at(start: int, place: Place) -> NDArray:
 
 def assign(outputs: Sequence[Any], results: Sequence[Any]) -> None:
     for output, result in zip(outputs, results):
-        output[...] = result
+        output[(*map(slice, np.shape(result)), ...)] = result
 
 
 def on_host(op: ops.Library, inputs: Sequence[Any], line: Line | None) -> Sequence[Any]:

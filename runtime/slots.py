@@ -30,6 +30,8 @@ class Slot(enum.IntEnum):
     STREAM = enum.auto()
     CUBLAS = enum.auto()
     FLAG = enum.auto()  # where a condition from the GPU has been copied to
+    ROWS = enum.auto()  # of the next product, if that is a run-time length
+    TERMS = enum.auto()  # likewise
 
 
 class Instruction(enum.IntEnum):

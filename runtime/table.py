@@ -214,6 +214,8 @@ class Table:
             self._launch(step)
         elif isinstance(step, Product):
             self._product(step)
+        elif words := entries.words_of(step):
+            self._call("fz_entry", len(words), *words, *map(self.start_of, (*step.inputs, *step.outputs)))
         else:
             self._in_python(step)
 
@@ -292,15 +294,26 @@ class Table:
         own = sizes.computed(_own_gemm(dtype, self.tuning.cpu), *dimensions[:6])
         return [*functions, own, dtype.itemsize, dtype.kind == "c", *pointers, *dimensions]
 
+    def _at_lengths(self, step: Product) -> list[Any]:
+        """Its dimensions, after the instructions that read those which only the run can tell."""
+        dimensions: list[Any] = matmul.dimensions(*(x.layout for x in step.inputs))
+        for position, slot, place in zip((0, 2), (Slot.ROWS, Slot.TERMS), step.lengths):
+            if place:
+                length = self._on_host(place)
+                self._words += [Instruction.READ, slot, *length]
+                dimensions[position] = slot, 0
+        return dimensions
+
     def _product(self, step: Product) -> None:
         dtype, pointers = step.outputs[0].buffer.dtype, list(map(self.start_of, (*step.inputs, *step.outputs)))
         if step.device != "cpu":
             self.uses_cublas = True
             cublas: list[Operand | int] = [*matmul.cublas_functions(dtype), (Slot.CUBLAS, 0), (Slot.STREAM, 0), 0]
-            dimensions = matmul.dimensions(*(x.layout for x in step.inputs))
+            dimensions = self._at_lengths(step)
             self._call("fz_cublas", *cublas, dtype.itemsize, dtype.kind == "c", *pointers, *dimensions)
         elif words := self._blas_words(step, pointers):
-            self._call("fz_blas", *words)
+            dimensions = self._at_lengths(step)
+            self._call("fz_blas", *words[: -len(dimensions)], *dimensions)
         else:
             self._in_python(step)
 

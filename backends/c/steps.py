@@ -23,7 +23,7 @@ from fusee.ir.kernel.legalise import storage_type
 from fusee.ir.kernel.share import Immediate, Scalar
 from fusee.ir.plan.interfaces import arguments_of
 from fusee.ir.plan.nesting import work_of
-from fusee.ir.plan.steps import Body, Call, Choose, Launch, LibraryCall, Nest, Place, Repeat, Step, walk
+from fusee.ir.plan.steps import Body, Call, Choose, Launch, LibraryCall, Nest, Place, Product, Repeat, Step, walk
 from fusee.ir.sizes.facts import name_of
 from fusee.ir.targets.cpu import Cpu
 
@@ -149,6 +149,8 @@ class StepPrinter:
     def _call(self, step: Call) -> None:
         places = [*step.inputs, *step.outputs]
         starts = [f"(int64_t){self.names[b]} + {layout.offset * b.dtype.itemsize}" for b, layout in places]
+        if isinstance(step, Product):
+            starts += [self.value(place) if place else "-1" for place in step.lengths]
         if isinstance(step, LibraryCall) and step.needs_python:
             self.stop_if_failed()
         call = f"FZ_CALL({self.shared.link(step)}, {', '.join(starts) or 0})"

@@ -15,6 +15,7 @@ import numpy as np
 
 from fusee import modes
 from fusee.arrays.reading import ReadableArray
+from fusee.functions import grouping
 from fusee.ir.errors import DataDependentError, DeviceError, TracedValueError
 from fusee.ir.layout import Layout, NDArray
 from fusee.ir.source import user_line
@@ -89,6 +90,8 @@ def jitted(function: Callable[..., Any], device: str, backend: str | None = None
     settings = Settings(device, backend, (), (), (), fast_math=False, expects_changes=True)
 
     def operation(*args: Any, **kwargs: Any) -> Any:
+        if function is np.bincount:  # jit takes a minlength for the length
+            return grouping.bincount(*args, **kwargs)
         return traced(function, args, kwargs)
 
     operation.__name__ = function.__name__
@@ -106,7 +109,7 @@ def run(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, 
         error.line = user_line()
         raise error
     target = args[0].device if function is operator.setitem else places[0] if places else "cpu"
-    if target != "cpu" and function is not np.bincount:  # jit takes its minlength for the length
+    if target != "cpu":
         enabled = modes.changed(jit_disabled=False) if modes.current.get().jit_disabled else contextlib.nullcontext()
         with enabled, contextlib.suppress(DataDependentError, TracedValueError):
             return jitted(function, target)(*args, **kwargs)
@@ -114,7 +117,7 @@ def run(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, 
 
 
 def _in_numpy(function: Callable[..., Any], leaves: Sequence[Any], structure: Structure, device: str) -> Any:
-    """For a GPU, this is how a result whose shape depends on the data is found: through the host."""
+    """For a GPU, only a call that needs an array's value as a plain number or a shape comes here."""
     args, kwargs = trees.unflatten(structure, iter(leaves))
     writes = function in _WRITES_FIRST or getattr(function, "__name__", "") == "at"
     written = [x for x in trees.flatten([args[0] if writes else None, kwargs.get("out")])[0] if type(x) is Array]
@@ -122,6 +125,8 @@ def _in_numpy(function: Callable[..., Any], leaves: Sequence[Any], structure: St
     args, kwargs = trees.unflatten(structure, (views.get(id(x), x) for x in leaves))
     with np.errstate(all="ignore"):
         result = function(*args, **kwargs)
+    if function is np.unique_values:  # NumPy's are in no order, but libraries take them to be sorted
+        result = np.sort(result)
     for x in written:
         if x.device != "cpu":
             x[...] = views[id(x)]

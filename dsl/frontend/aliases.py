@@ -11,20 +11,26 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fusee.frontend.joins import called
+from fusee.functions.ragged import Ragged
 from fusee.tracing.cells import Cell
 from fusee.tracing.context import Trace
 from fusee.tracing.tracer import Tracer, cell_of, is_scalar, reach_of
 
 
 def is_array(leaf: Any) -> bool:
-    return type(leaf) is Tracer and not is_scalar(leaf)
+    return type(leaf) is Ragged or (type(leaf) is Tracer and not is_scalar(leaf))
+
+
+def whole_of(array: Any) -> Tracer:
+    whole: Tracer = array.whole if type(array) is Ragged else array
+    return whole
 
 
 def outer_cells(leaf: Any, region: Trace | None = None) -> list[Cell]:
     """The memory from outside the region that it may be part of."""
     if not is_array(leaf):
         return []
-    own = cell_of(leaf).holder
+    own = cell_of(whole_of(leaf)).holder
     cells = [own, *own.twins]
     return [cell for cell in cells if cell.trace.is_open and (cell.trace is not region or cell in (region.loans or ()))]
 
@@ -32,6 +38,7 @@ def outer_cells(leaf: Any, region: Trace | None = None) -> list[Cell]:
 def may_overlap(a: Any, b: Any) -> bool:
     if not (is_array(a) and is_array(b)):
         return False
+    a, b = whole_of(a), whole_of(b)
     first, second = cell_of(a).holder, cell_of(b).holder
     (a_lowest, a_highest), (b_lowest, b_highest) = reach_of(a), reach_of(b)
     return first in second.twins or (first is second and a_lowest <= b_highest and b_lowest <= a_highest)

@@ -15,10 +15,12 @@ from fusee.frontend import aliases, raising, reaching
 from fusee.frontend.conversion import hook
 from fusee.frontend.joins import ANYTHING, EXPRESSION, Conflict, Join
 from fusee.frontend.kinds import Kind
+from fusee.frontend.lists import TracedList
 from fusee.frontend.reader import current_reader
 from fusee.frontend.slots import DROPPED, UNSET, Maybe, Missing, Slot, Variable, variables_of
 from fusee.frontend.syntax.nodes import EXIT, FUNCTION, RESULT
 from fusee.functions.checks import check
+from fusee.functions.ragged import Ragged
 from fusee.ir.dtypes import BOOL
 from fusee.ir.errors import UnsupportedError
 from fusee.ir.source import user_line
@@ -73,6 +75,8 @@ def truth(value: Any) -> Truth:
     """A traced one stands for Python's bool."""
     if type(value) is Maybe:
         return both(value.is_there, lambda: truth(value.value))
+    if type(value) is TracedList:
+        return truth(value.length())
     if type(value) is not Tracer:
         return _is_true(value)
     if value.size != 1 or known_value(value) is not None:
@@ -103,7 +107,8 @@ def either(first: Any, second: Callable[[], Any]) -> Any:
 
 
 def _contains(item: Any, container: Any) -> Any:
-    if type(container) is Tracer:
+    container = container.as_array() if type(container) is TracedList and not isinstance(item, tuple) else container
+    if type(container) in (Tracer, Ragged):
         return truth(np.any(container == item))
     is_keyed = issubclass(type(container), dict)
     if type(container) in (tuple, list) and contains_traced([item, reaching.used(container)]):

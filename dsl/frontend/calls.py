@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from fusee.frontend import library, messages, proxies, reaching, stores, third_party, unread
+from fusee.frontend import library, lists, messages, proxies, reaching, stores, third_party, unread
 from fusee.frontend.conversion import hook, is_rewritten, twin_of
 from fusee.frontend.reader import Reader, current_reader, made, reader, side_effect
 from fusee.frontend.state.classes import real_member
@@ -73,7 +73,9 @@ def _prepared(function: Any, args: Any, kwargs: dict[str, Any], is_in_message: b
             mirrors.opened(tuple(kwargs.values()))
         return functools.partial(reaching.directly, target, *args, **kwargs)
     mirrors.opened((function, target, *args, *kwargs.values()))
-    if type(own) is FunctionType and is_mirrored(own):
+    if lists.TracedList in map(type, args) and package(_module_of(proxies.real_of(function))) == "numpy":
+        target = functools.partial(lists.call_numpy, target)
+    elif type(own) is FunctionType and is_mirrored(own):
         args, kwargs = map(unread.view, args), {name: unread.view(x) for name, x in kwargs.items()}
     elif type(function) is BuiltinMethodType and function in _SEEING_FRAME:
         _open_frame(mirrors, sys._getframe(2), args)

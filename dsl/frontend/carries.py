@@ -21,18 +21,24 @@ from fusee.frontend.joins import (
     is_same,
     lined_up,
     note_copied,
+    padded_kind,
     parts_of,
 )
 from fusee.frontend.kinds import Kind, Sort, holder_of, kind_of
 from fusee.frontend.reader import current_reader
 from fusee.frontend.slots import DROPPED, UNSET, Slot
 from fusee.frontend.syntax.nodes import EXIT, NOTHING
+from fusee.functions.ragged import Ragged, room_for
+from fusee.ir import sizes
 from fusee.ir.graph import Node
+from fusee.ir.source import user_line
 from fusee.tracing import context
-from fusee.tracing.cells import Cell
+from fusee.tracing.cells import Cell, written_in_list
 from fusee.tracing.context import Trace
 from fusee.tracing.operands import lift
 from fusee.tracing.tracer import Tracer, cell_of, from_node, node_of, weak
+
+SHORT = 64  # trips: a loop of no more that appends to a list is unrolled
 
 
 class Variables(NamedTuple):
@@ -79,6 +85,7 @@ class CompiledLoop:
         self.starts: dict[Slot, Parts] = {}
         self.carries: dict[tuple[Slot, int], _Carry] = {}
         self.lessons, self.was_fixed = lessons, set[tuple[Slot, int]]()
+        self.site, self.rooms = user_line(), dict[tuple[Slot, int], dict[int, int]]()  # of some carries' axes
         self.pairs: set[tuple[_Carry, _Carry]] = set()  # that a trip may leave one array in
         members = [slot for slot in lessons.members if current_reader().is_current(slot.owner)]
         lessons.members.clear()
@@ -89,6 +96,8 @@ class CompiledLoop:
             for position, leaf in enumerate(parts.leaves):
                 is_number = leaf is not None and kind_of(leaf).sort is not Sort.ARRAY
                 is_replaced = slot in variables.replaced and (slot.label, position) not in lessons.fixed
+                if type(leaf) is Ragged:  # it is taken apart once a trip is seen to replace it
+                    continue
                 if is_number or is_replaced if position else type(leaf) is Tracer:
                     self._move(slot, position, kind_of(leaf))
 
@@ -111,6 +120,8 @@ class CompiledLoop:
 
     def _attempt(self) -> None:
         carries = list(self.carries.values())
+        for each in carries:
+            self._check_rooms(each, each.start)
         starts = [each.kind.stand_in(each.kind.node(each.start)) for each in carries]
         contents = swaps.contents([each.start for each in carries])
         tracer = LoopTracer(self._step, trips=self.trips, last_starts=self._last_starts)
@@ -120,6 +131,8 @@ class CompiledLoop:
         finals = self._as_kinds(carries, finals)
         lasts = [kind.stand_in(node_of(x)) for kind, x in zip(self._last_kinds(), lasts)]
         is_sure = self._has_trips
+        for number in self.listed:
+            cell_of(finals[number]).is_listed = True
         settled = swaps.put_back(
             self.cycles,
             [each.start for each in carries],
@@ -182,7 +195,10 @@ class CompiledLoop:
         sources = [{*each.sources, *aliases.outer_cells(each.start)} for each in carries]
         pairs = self._pairs(carries) | aliases.overlapping_pairs([each.start for each in carries])
         aliases.link(values, [each.slot.label for each in carries], sources, pairs)
-        with current_reader().block([*self.starts, *variables.last, *variables.dead], self.can_unroll) as block:
+        is_short = self.can_unroll and (self.trips is None or (type(self.trips) is int and self.trips <= SHORT))
+        with current_reader().block(
+            [*self.starts, *variables.last, *variables.dead], self.can_unroll, is_short
+        ) as block:
             self._set(carries, values)
             given = {slot: slot.get() for slot in self.starts}
             for slot in (*variables.last, *variables.dead):
@@ -196,6 +212,9 @@ class CompiledLoop:
         self.flags = {each: x for each, x in zip(carries, new) if type(x) is bool and self._is_of_case(each)}
         self.cycles = swaps.cycles_of(values, new)
         is_written = [cell_of(x).node is not first for x, first in zip(values, firsts)]
+        self.listed = [n for n, x in enumerate(new) if aliases.is_array(x) and cell_of(aliases.whole_of(x)).is_listed]
+        if any(is_written[n] for n in self.listed):
+            raise written_in_list()
         swapped = {number for cycle in self.cycles for number in cycle}
         if self.can_peel and any(
             written and n not in swapped and aliases.is_array(carries[n].start) for n, written in enumerate(is_written)
@@ -259,7 +278,13 @@ class CompiledLoop:
     def _moved(self, slot: Slot, start: Parts, end: Parts) -> Iterator[tuple[tuple[Slot, int], Any]]:
         for position, (first, last) in enumerate(zip(start.leaves, end.leaves)):
             carry = self.carries.get((slot, position))
-            if start.is_mixed(position) and (kind := holder_of([first, last])) != (carry and carry.kind):
+            if start.is_ragged(position):
+                kind = self._ragged_kind(slot, position, carry, first, last)
+                if not carry or carry.kind != kind:
+                    self._move(slot, position, kind)
+                else:
+                    yield (slot, position), last
+            elif start.is_mixed(position) and (kind := holder_of([first, last])) != (carry and carry.kind):
                 self._move(slot, position, kind)
             elif carry:
                 yield (slot, position), last
@@ -271,8 +296,33 @@ class CompiledLoop:
             ):
                 self._move(slot, position, kind_of(last if first is None else first))
 
+    def _ragged_kind(self, slot: Slot, position: int, carry: _Carry | None, first: Any, last: Any) -> Kind:
+        """If each trace finds that a trip may lengthen it, it is given room instead."""
+        axes = [axis for own, axis in self.starts[slot].lengths if own == position]
+        kind = padded_kind(slot.label, [first, last], axes)
+        if not carry or len(carry.kind.shape) != len(kind.shape) or (slot, position) not in self.rooms:
+            self.rooms[slot, position] = {}
+            return kind
+        rooms = self.rooms[slot, position]
+        for axis in (
+            a for a in axes if a not in rooms and not sizes.always_at_most(kind.shape[a], carry.kind.shape[a])
+        ):
+            rooms[axis] = room_for(
+                0,
+                (self.site, slot.label, position, axis),
+                sizes.example(kind_of(first).shape[axis]) if first is not None else 0,
+            )
+        return carry.kind._replace(shape=tuple(rooms.get(axis, size) for axis, size in enumerate(carry.kind.shape)))
+
+    def _check_rooms(self, carry: _Carry, value: Any) -> None:
+        for axis in self.rooms.get((carry.slot, carry.position), ()) if value is not None else ():
+            room_for(value.shape[axis], (self.site, carry.slot.label, carry.position, axis))
+
     def _output(self, carry: _Carry, old: Tracer, value: Any) -> Tracer:
         """The tracer of loops gives a Python number the type that the body does."""
+        if self.starts[carry.slot].is_ragged(carry.position):
+            self._check_rooms(carry, value)
+            return carry.kind.stand_in(carry.kind.node(value))
         if self.starts[carry.slot].is_mixed(carry.position):
             common_kind(carry.slot.label, carry.kind, carry.kind if value is None else kind_of(value))
             return carry.kind.stand_in(carry.kind.node(value))
@@ -303,4 +353,4 @@ class CompiledLoop:
 
 
 def _forms(starts: dict[Slot, Parts]) -> list[object]:
-    return [(parts.structure, parts.cases) for parts in starts.values()]
+    return [(parts.structure, parts.cases, parts.lengths) for parts in starts.values()]

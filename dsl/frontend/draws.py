@@ -54,6 +54,7 @@ class Stream:
     def draw(self, name: str, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         """`owner` is what the user's code has for the generator."""
         found, real = current_reader(), self.source.value
+        found.generators[self.generator] = None
         if found.blocks and context.current().orders:
             raise side_effect("draws a random number, which a derivative would draw again")
         if self.seeded_in:

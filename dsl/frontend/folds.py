@@ -14,6 +14,7 @@ from fusee.frontend import branches, calls, iterables, proxies
 from fusee.frontend.carries import Variables
 from fusee.frontend.conversion import hook
 from fusee.frontend.kinds import cases_by_kind, kind_of, need_cases, promoted
+from fusee.frontend.lists import TracedList
 from fusee.frontend.loops import Loop
 from fusee.frontend.reader import current_reader, made, reader
 from fusee.frontend.slots import UNSET, Maybe, Variable
@@ -196,7 +197,7 @@ def _replacement(function: Any) -> Callable[..., Any]:
         items = items if hasattr(items, "__len__") or not is_extreme else made(list(items))
         if function is sum and type(items) in (list, tuple) and not kwargs and _is_pythons([*items, *rest]):
             return replayed(_sum, rest[0] if rest else 0, *items)
-        is_traced = type(items) in (Tracer, Ragged) or contains_traced(items) or kwargs.get("key")
+        is_traced = type(items) in (Tracer, Ragged, TracedList) or contains_traced(items) or kwargs.get("key")
         fold = _fold_for(function, *rest, **kwargs) if args and is_traced else None
         return fold.of_items(items) if fold else function(items, *rest, **kwargs) if args else function(**kwargs)
 

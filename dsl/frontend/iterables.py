@@ -13,6 +13,7 @@ import numpy as np
 
 from fusee.frontend import calls, proxies, reaching, stores
 from fusee.frontend.conversion import hook
+from fusee.frontend.lists import TracedList
 from fusee.frontend.reader import made, reader
 from fusee.functions.checks import check
 from fusee.functions.ragged import Ragged
@@ -87,6 +88,8 @@ def items_of(thing: Any, however_short: bool = False) -> Items | None:
         return thing if kind is Items else thing.flattened()
     if kind is range:
         return _range(thing.start, thing.stop, thing.step)
+    if kind is TracedList:
+        return Items(0, thing.length(), thing.__getitem__)
     if kind is Flat:
         return Items(0, for_user(thing.base.size), thing.__getitem__)
     is_array = kind in (Tracer, Ragged) or (kind is np.ndarray and thing.dtype.kind in "biufc")

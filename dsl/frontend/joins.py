@@ -7,15 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusee.frontend.kinds import OPEN, Kind, cases_by_kind, from_cases, holder_of, kind_of, need_cases, promoted
+from fusee.frontend.kinds import Kind, cases_by_kind, from_cases, holder_of, kind_of, need_cases, promoted
 from fusee.frontend.reaching import used
 from fusee.frontend.reader import current_reader
 from fusee.frontend.slots import UNSET, Maybe, Missing
 from fusee.frontend.syntax.nodes import RESULT
+from fusee.functions.ragged import Dimension, Ragged, clamped, dimensions_of, with_dimensions
+from fusee.functions.slices import Run
+from fusee.ir import sizes
 from fusee.ir.errors import UnsupportedError
 from fusee.ir.graph import Node
 from fusee.tracing.context import Trace
-from fusee.tracing.scalars import Scalar
+from fusee.tracing.operands import lift
+from fusee.tracing.scalars import Scalar, for_user
 from fusee.tracing.tracer import Case, Tracer, cases_of, cells_of
 from fusee.values import trees
 from fusee.values.structures import LEAF, Static, Structure
@@ -40,33 +44,40 @@ def conflict(label: str, first: str, second: str) -> Conflict:
 
 
 def common_kind(label: str, a: Kind, b: Kind) -> Kind:
-    if a.shape != b.shape or OPEN in a.shape or (a.shape and a.dtype != b.dtype):
+    if a.shape != b.shape or (a.shape and a.dtype != b.dtype):
         raise conflict(label, str(a), str(b))
     return promoted(a, b)
 
 
 class Parts(NamedTuple):
-    """A value, taken apart. The first leaf says whether it is there at all. The last are two for each case."""
+    """A value, taken apart. The first leaf says whether it is there at all. The last are for its cases and lengths."""
 
     structure: Structure | None
     leaves: list[Any]  # None stands for one that doesn't matter
     otherwise: Missing | None
     containers: list[Any]  # the mutable ones
     cases: tuple[tuple[int, Kind], ...] = ()  # the position of a number, and a kind that it has on some paths
+    lengths: tuple[tuple[int, int], ...] = ()  # the position of an array, and an axis whose length may differ
 
     @property
     def own_count(self) -> int:
-        return len(self.leaves) - 2 * len(self.cases)
+        return len(self.leaves) - 2 * len(self.cases) - len(self.lengths)
 
     def is_mixed(self, position: int) -> bool:
         return any(own == position for own, _ in self.cases)
 
-    def with_cases(self, cases: Sequence[tuple[int, Kind]]) -> Parts:
+    def is_ragged(self, position: int) -> bool:
+        return any(own == position for own, _ in self.lengths)
+
+    def with_details(self, cases: Sequence[tuple[int, Kind]], lengths: Sequence[tuple[int, int]] = ()) -> Parts:
+        """A loop knows a leaf by its position, so it starts again if any of these are added."""
         leaves = self.leaves[: self.own_count]
         for position, kind in cases:
             absent = Case(None if leaves[position] is None else False, None)
             leaves += cases_by_kind(leaves[position]).get(kind, absent)
-        return self._replace(leaves=leaves, cases=tuple(cases))
+        for position, axis in lengths:
+            leaves.append(None if leaves[position] is None else _length(leaves[position], axis))
+        return self._replace(leaves=leaves, cases=tuple(cases), lengths=tuple(lengths))
 
     def rebuilt(self, leaves: Sequence[Any]) -> Any:
         own, rest = list(leaves[: self.own_count]), iter(leaves[self.own_count :])
@@ -77,8 +88,34 @@ class Parts(NamedTuple):
             mixed.setdefault(position, {})[kind] = Case(next(rest), next(rest))
         for position, cases in mixed.items():
             own[position] = from_cases(own[position], cases)
+        lengths = dict(zip(self.lengths, rest))
+        for position in dict.fromkeys(position for position, _ in lengths):
+            if type(whole := own[position]) is Tracer:
+                sized = enumerate(whole.shape)
+                dimensions = [clamped(lengths[position, a], n) if (position, a) in lengths else n for a, n in sized]
+                own[position] = with_dimensions(whole, [_traced(each) for each in dimensions])
         value = trees.unflatten(self.structure, iter(own[1:]))
         return value if own[0] is True else Maybe(value, own[0], self.otherwise)
+
+
+def _length(array: Any, axis: int) -> Any:
+    """It is asked for outside the region that the array is from, so it must add no node."""
+    own = dimensions_of(array)[axis]
+    return for_user(own.length if isinstance(own, Run) else own)
+
+
+def _traced(dimension: Dimension) -> Dimension:
+    return dimension._replace(length=lift(dimension.length)) if isinstance(dimension, Run) else dimension
+
+
+def padded_kind(label: str, arrays: Sequence[Any], axes: Sequence[int]) -> Kind:
+    """With room for each of them along those axes."""
+    kinds = [kind_of(x) for x in arrays if x is not None]
+    a, b = kinds[0], kinds[-1]
+    fixed = [[n for axis, n in enumerate(kind.shape) if axis not in axes] for kind in (a, b)]
+    if a.dtype != b.dtype or fixed[0] != fixed[1]:
+        raise conflict(label, str(a), str(b))
+    return a._replace(shape=tuple(map(sizes.largest, a.shape, b.shape)))
 
 
 def parts_of(value: Any) -> Parts:
@@ -90,7 +127,7 @@ def parts_of(value: Any) -> Parts:
     flattener, leaves = trees.Flattener(), [is_there]
     structure = _with_all_numbers(flattener.flatten(used(inner)), iter(flattener.leaves), leaves)
     cases = [(position, kind_of(case.value)) for position, leaf in enumerate(leaves) for case in cases_of(leaf)]
-    return Parts(structure, leaves, otherwise, flattener.containers).with_cases(cases)
+    return Parts(structure, leaves, otherwise, flattener.containers).with_details(cases)
 
 
 def _with_all_numbers(structure: Structure, given: Iterator[Any], leaves: list[Any]) -> Structure:
@@ -102,7 +139,7 @@ def _with_all_numbers(structure: Structure, given: Iterator[Any], leaves: list[A
 
 
 def lined_up(label: str, a: Parts, b: Parts) -> tuple[Parts, Parts]:
-    """With one structure, the same cases, and one meaning for being missing."""
+    """With one structure, the same cases and lengths, and one meaning for being missing."""
     if a.structure and b.structure and a.structure != b.structure:
         raise conflict(label, _described(a), _described(b))
     structure, count = a.structure or b.structure, max(a.own_count, b.own_count)
@@ -118,7 +155,13 @@ def lined_up(label: str, a: Parts, b: Parts) -> tuple[Parts, Parts]:
         kinds = [kind for leaf in pair for kind in cases_by_kind(leaf)]
         if need_cases(kinds) or a.is_mixed(position):
             cases |= dict.fromkeys((position, kind) for kind in kinds)
-    return first.with_cases([*cases]), second.with_cases([*cases])
+    lengths = dict.fromkeys([*a.lengths, *b.lengths])
+    for position, pair in enumerate(zip(first.leaves, second.leaves)):
+        for array in (x for x in pair if type(x) is Ragged and pair[0] is not pair[1]):
+            if any(other is not None and np.ndim(other) != array.ndim for other in pair):
+                raise conflict(label, *(str(kind_of(x)) for x in pair))
+            lengths |= dict.fromkeys((position, axis) for axis, run in enumerate(array.runs) if run)
+    return first.with_details([*cases], [*lengths]), second.with_details([*cases], [*lengths])
 
 
 def _described(parts: Parts) -> str:
@@ -143,6 +186,8 @@ def is_same(a: Any, b: Any) -> bool:
 
 def outlives(leaf: Any, region: Trace | None) -> bool:
     """Whether it means the same outside the region."""
+    if type(leaf) is Ragged:
+        return all(outlives(x, region) for x in (leaf.whole, *(x for run in leaf.runs if run for x in run[:3])))
     if type(leaf) is not Tracer or region is None:
         return True
     return all(cell.trace is not region or cell in (region.loans or ()) for cell in cells_of(leaf))
@@ -166,6 +211,8 @@ class Join:
             wanted = [(leaf, region) for leaf, region in zip(pair, regions) if leaf is not None]
             if all(is_same(leaf, wanted[0][0]) and outlives(leaf, region) for leaf, region in wanted):
                 self.kept[position] = wanted[0][0] if wanted else False
+            elif axes := [axis for own, axis in self.sides[0].lengths if own == position]:
+                self.kinds[position] = padded_kind(label, pair, axes)
             else:
                 kind = common_kind(label, kind_of(wanted[0][0]), kind_of(wanted[-1][0]))
                 self.kinds[position] = holder_of(pair) if self.sides[0].is_mixed(position) else kind

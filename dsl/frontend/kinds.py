@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusee.functions.ragged import Ragged
-from fusee.ir import dtypes, ops
+from fusee.functions.ragged import Ragged, capacities, dimensions_of
+from fusee.functions.slices import Run, prefix
+from fusee.ir import dtypes, ops, sizes
 from fusee.ir.dtypes import U64, DType
 from fusee.ir.graph import Node, Type
 from fusee.ir.layout import Shape
 from fusee.tracing import context
-from fusee.tracing.operands import converted
+from fusee.tracing.operands import converted, lift
 from fusee.tracing.scalars import Scalar, example
 from fusee.tracing.tracer import (
     Case,
@@ -31,8 +32,6 @@ from fusee.tracing.tracer import (
     weak,
     with_cases,
 )
-
-OPEN = -1  # for the length of a slice that moves
 
 
 class Sort(enum.IntEnum):
@@ -47,8 +46,6 @@ class Kind(NamedTuple):
     sort: Sort
 
     def __str__(self) -> str:
-        if OPEN in self.shape:
-            return "a slice of run-time length"
         return f"an array of {Type(self.shape, self.dtype)}" if self.shape else f"a number of {self.dtype}"
 
     def stand_in(self, node: Node) -> Tracer:
@@ -59,7 +56,25 @@ class Kind(NamedTuple):
         """Any value will do for None."""
         if leaf is None and self.shape:
             return context.current().graph.add(ops.Empty(Type(self.shape, self.dtype)))
+        if type(leaf) is Ragged or (self.shape and kind_of(leaf).shape != self.shape):
+            return node_of(_as_ragged(leaf, self.shape).trimmed(self.shape))
         return node_of(converted(0 if leaf is None else leaf, self.dtype))
+
+
+def _as_ragged(x: Any, capacity: Shape) -> Ragged:
+    runs = [
+        own if isinstance(own, Run) else None if sizes.always_equal(own, size) else prefix(lift(own), own)
+        for own, size in zip(dimensions_of(x), capacity)
+    ]
+    runs = [
+        run and (run if sizes.always_at_most(run.capacity, size) else _cut(run, size))
+        for run, size in zip(runs, capacity)
+    ]
+    return Ragged(x.whole if type(x) is Ragged else lift(x), runs)
+
+
+def _cut(run: Run, room: int) -> Run:
+    return run._replace(length=np.minimum(run.length, room))
 
 
 def kind_of(leaf: Any) -> Kind:
@@ -67,7 +82,7 @@ def kind_of(leaf: Any) -> Kind:
         sort = Sort.PYTHON_NUMBER if is_python_number(leaf) else Sort.NUMPY_SCALAR if is_scalar(leaf) else Sort.ARRAY
         return Kind(leaf.shape, leaf.dtype, sort)
     if type(leaf) is Ragged:
-        return Kind((OPEN,) * leaf.ndim, leaf.dtype, Sort.ARRAY)
+        return Kind(capacities(leaf.dimensions), leaf.dtype, Sort.ARRAY)
     value = example(leaf) if type(leaf) is Scalar else leaf
     if type(value) in (bool, int, float, complex):
         return Kind((), np.dtype(type(value)), Sort.PYTHON_NUMBER)

@@ -175,3 +175,13 @@ def sorted_items(items: Any, *, key: Any = None, reverse: bool = False) -> Any:
         if pairs[a][0] < pairs[b][0] if reverse else pairs[b][0] < pairs[a][0]:
             pairs[a], pairs[b] = pairs[b], pairs[a]
     return [item for _, item in pairs]
+
+
+def reduce_segments(ufunc: Any, rows: Any, starts: Any, dtype: Any) -> Any:
+    totals = np.empty((len(starts), *rows.shape[1:]), dtype)
+    for number, start in enumerate(starts):
+        if not 0 <= start < len(rows):
+            raise IndexError(f"index {start} out-of-bounds in {ufunc.__name__}.reduceat [0, {len(rows)})")
+        stop = starts[number + 1] if number + 1 < len(starts) else len(rows)
+        totals[number] = ufunc.reduce(rows[start : max(stop, start + 1)], 0, dtype)
+    return totals

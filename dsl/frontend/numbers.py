@@ -16,8 +16,9 @@ from fusee.frontend import branches, calls, library
 from fusee.frontend.reader import made
 from fusee.functions.checks import check
 from fusee.functions.python_numbers import check_fits
-from fusee.functions.ragged import Ragged
+from fusee.functions.ragged import Ragged, as_array
 from fusee.ir.dtypes import C128, F64, I64
+from fusee.tracing import dispatch
 from fusee.tracing.operands import converted, elementwise, lift
 from fusee.tracing.scalars import Scalar, replayed
 from fusee.tracing.tracer import Tracer, by_case, cases_of, is_python_number, known_value, weak
@@ -105,6 +106,13 @@ def _sorted(items: Any, *, key: Any = None, reverse: bool = False) -> Any:
 
 def _library(name: str) -> Callable[..., Any]:
     return lambda *args, **kwargs: calls.callee(getattr(library, name))(*args, **kwargs)
+
+
+@dispatch.implements(np.ufunc.reduceat)
+def _reduceat(ufunc: np.ufunc, array: Any, indices: Any, axis: Any = 0, dtype: Any = None, out: Any = None) -> Any:
+    rows, starts = np.moveaxis(as_array(array), axis, 0), as_array(indices).astype(I64, casting="same_kind")
+    dtype = dtype or ufunc.reduce(np.ones(1, rows.dtype)).dtype
+    return dispatch.into(out, np.moveaxis(_library("reduce_segments")(ufunc, rows, starts, dtype), 0, axis))
 
 
 _replaces(int, math.trunc)(_whole)

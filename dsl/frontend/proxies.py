@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from fusee.functions.ragged import Ragged
 from fusee.tracing import dispatch
 from fusee.tracing.context import active_trace
 from fusee.tracing.operands import contains_traced, lift
@@ -87,8 +88,9 @@ def _function_proxy(real: Any) -> Callable[..., Any]:
     @functools.wraps(real)
     def proxy(*args: Any, **kwargs: Any) -> Any:
         operands = [*args, *kwargs.values()]
-        if args and hasattr(type(args[0]), "_takes_over"):  # some creators have no protocol of their own
-            return args[0].__array_function__(real, (type(args[0]),), args, kwargs)
+        rows = args[0] if args and type(args[0]) in (list, tuple) else args[:1]
+        if (ragged := next((x for x in rows if type(x) is Ragged), None)) is not None:  # some creators have no protocol
+            return ragged.__array_function__(real, (Ragged,), args, kwargs)
         if active_trace() and (real in dispatch.CREATORS or _hides_traced(operands)):
             return dispatch.call_function(real, args, kwargs)
         return real(*args, **kwargs)

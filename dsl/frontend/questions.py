@@ -13,6 +13,7 @@ import numpy as np
 
 from fusee.frontend import branches, calls, reaching, unread
 from fusee.frontend.conversion import hook
+from fusee.frontend.lists import TracedList
 from fusee.frontend.state.mirrors import active, current_mirrors
 from fusee.frontend.state.reads import Source
 from fusee.frontend.untracing import is_stand_in, python_type
@@ -43,7 +44,7 @@ def _isinstance(value: Any, classes: Any, /) -> branches.Truth:
         return by_case(_isinstance, value, classes)
     if type(classes) is tuple:
         return any(_isinstance(value, each) for each in classes)
-    if is_stand_in(value):
+    if is_stand_in(value) or type(value) is TracedList:
         kind = python_type(value)
         return isinstance(
             np.empty(0) if kind is np.ndarray else np.empty(0).flat if kind is np.flatiter else kind(), classes
@@ -73,6 +74,8 @@ def _getattr(owner: Any, name: str, /, *default: Any) -> Any:
 def _len(value: Any, /) -> Any:
     if part := reaching.elements(value):
         return part.length()
+    if type(value) is TracedList:
+        return value.length()
     return value.shape[0] if type(value) in (Ragged, Tracer) and value.ndim else len(reaching.filled(value))
 
 

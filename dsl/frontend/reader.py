@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -23,6 +23,7 @@ class Block:
     began: int  # how many objects had been made
     can_unroll: bool
     before: dict[Slot, Any] = field(default_factory=dict)  # what it has rebound
+    is_short: bool = False  # unrolling it would be quick
     is_explicit: bool = False  # it is a function that was given to `cond`, `fori_loop` or their kin
 
 
@@ -35,6 +36,8 @@ class Reader:
         self.refusal: BaseException | None = None  # on its way out of a `with`
         self.decisions: dict[Line, str] = {}  # for each loop
         self.lessons: dict[object, Any] = {}  # by the site of a loop
+        self.generators: dict[Callable[[], Any], None] = {}  # each gives one that the program draws from
+        self.lists: Any = None  # see `lists.py`
         self.shown: list[Any] = []  # the traced values that strings refer to
         self.uncertain: dict[int, tuple[Any, str]] = {}  # by identity: objects that may be copies of each other
         self._made: dict[int, tuple[int, list[Block], Any]] = {}
@@ -71,9 +74,9 @@ class Reader:
         return any(block.can_unroll for block in self.blocks)
 
     @contextlib.contextmanager
-    def block(self, slots: Sequence[Slot], can_unroll: bool = False) -> Iterator[Block]:
+    def block(self, slots: Sequence[Slot], can_unroll: bool = False, is_short: bool = False) -> Iterator[Block]:
         """Whatever is rebound inside it is put back."""
-        self.blocks.append(block := Block(len(self._made), can_unroll, {slot: slot.get() for slot in slots}))
+        self.blocks.append(block := Block(len(self._made), can_unroll, {slot: slot.get() for slot in slots}, is_short))
         try:
             yield block
         finally:
@@ -101,8 +104,14 @@ class Reader:
 
     def before_changing(self, thing: Any, change: str) -> None:
         """For a change that can't be put back, or be made by the compiled program."""
-        if self.blocks_since(thing):
+        if blocks := self.blocks_since(thing):
+            if not any(block.is_explicit for block in blocks) and not all(block.is_short for block in blocks):
+                self.trace_if_list(thing)
             raise side_effect(change)
+
+    def trace_if_list(self, thing: Any) -> None:
+        if self.lists and (lesson := self.lists.lesson_for(thing)):
+            raise lesson
 
 
 def side_effect(change: str) -> UnsupportedError:
@@ -127,4 +136,6 @@ def current_reader() -> Reader:
 def made(thing: Made) -> Made:
     if found := reader():
         found.note_made(thing)
+        if type(thing) is list and found.lists:
+            return found.lists.made(thing)
     return thing

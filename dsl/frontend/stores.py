@@ -106,6 +106,8 @@ class _Target:
 
     def __getitem__(self, key: Any) -> Any:
         found, owner = _parts(self)
+        if _is_unknown(key):
+            found.trace_if_list(owner)
         return _to_update(found, reaching.with_key(owner, key)[key])
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -120,6 +122,8 @@ class _Target:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         found, owner = _parts(self)
+        if _is_unknown(key):
+            found.trace_if_list(owner)
         if found.blocks or type(owner) is not dict or type(key) is not str:  # otherwise the old value isn't wanted
             reaching.with_key(owner, key)
         if not found.blocks or _is_read(getattr(type(owner), "__setitem__", None)):

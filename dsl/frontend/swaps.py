@@ -44,7 +44,9 @@ def put_back(
     settled = set[int]()
     for cycle in cycles:
         arrays, values = [starts[number] for number in cycle], [finals[number] for number in cycle]
-        if not all(map(is_array, arrays)) or any(may_overlap(a, b) for n, a in enumerate(arrays) for b in arrays[:n]):
+        if not all(type(x) is Tracer and is_array(x) for x in arrays) or any(
+            may_overlap(a, b) for n, a in enumerate(arrays) for b in arrays[:n]
+        ):
             continue
         written = [
             cell for cell in (cell_of(array).holder for array in arrays) if cell.node is not before.get(cell, cell.node)
@@ -79,5 +81,5 @@ def _turns_of(trips: int, length: int) -> int:
 
 def contents(starts: Sequence[Any]) -> dict[Cell, Node]:
     """To be taken before the loop, whose writes through their twins leave them undefined."""
-    cells = [cell_of(start).holder for start in starts if is_array(start)]
+    cells = [cell_of(start).holder for start in starts if type(start) is Tracer and is_array(start)]
     return {cell: cell.node for cell in cells if context.current().borrow(cell)}

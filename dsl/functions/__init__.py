@@ -4,6 +4,7 @@ Importing a module here registers its functions with `tracing.dispatch`.
 """
 
 from fusee.functions import (  # noqa: F401
+    at_length,
     bits,
     calculus,
     contraction,
@@ -14,6 +15,7 @@ from fusee.functions import (  # noqa: F401
     filters,
     fourier,
     grids,
+    grouping,
     histograms,
     indexing,
     joining,
@@ -26,6 +28,7 @@ from fusee.functions import (  # noqa: F401
     products,
     python_numbers,
     ragged_functions,
+    ragged_shapes,
     reductions,
     searching,
     shapes,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from fusee.ir import ops
@@ -23,9 +25,12 @@ def check(
     graph.add(ops.Assert(message, error, graph.line), *nodes)
 
 
-def checked_index(index: Tracer, axis: int, extent: int, live: Tracer | None = None) -> Tracer:
+def checked_index(index: Tracer, axis: int, extent: int, live: Any = None) -> Tracer:
+    """Only the `live` elements of an array are checked: all for None, and none for False."""
     index = converted(index, I64)
-    if extent == 0 and index.size:
+    if live is False and index.ndim:
+        return index
+    if extent == 0 and index.size and live is None:
         raise IndexError(f"an index is out of bounds for axis {axis} with size 0")
     if not index.ndim and context.current().is_in_loop and (proved := proved_index(index, extent)) is not None:
         return proved

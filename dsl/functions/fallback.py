@@ -15,16 +15,12 @@ from fusee.tracing.operands import lift
 from fusee.tracing.scalars import Scalar, specialised
 from fusee.tracing.tracer import Tracer, concrete
 
-_DATA_DEPENDENT = ("argwhere", "unique", "extract", "compress", "trim_zeros", "1d")
-
 
 @implements(dispatch.on_constants)
 def on_constants(function: Callable[..., Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     try:
         args, kwargs = _mapped(_untraced, (args, dict(kwargs)))
     except TracedValueError:
-        if any(word in name for word in _DATA_DEPENDENT):
-            raise dispatch.data_dependent(name) from None
         raise dispatch.unsupported(name) from None
     return _mapped(_traced, function(*args, **kwargs))
 

@@ -13,7 +13,7 @@ from fusee.functions.creation import iota
 from fusee.functions.searching import entry_of, searchsorted
 from fusee.ir import dtypes
 from fusee.ir.dtypes import BOOL, C128, F64, I64, U8, DType
-from fusee.ir.errors import DataDependentError, ShapeError
+from fusee.ir.errors import ShapeError
 from fusee.tracing import dispatch
 from fusee.tracing.dispatch import implements
 from fusee.tracing.operands import converted, lift
@@ -26,28 +26,32 @@ def _tally(slots: Tracer, length: int, weights: Tracer | None, dtype: DType) -> 
     """The total weight in each slot. Slots from `length` on are left out."""
     totals: Any = np.zeros_like(slots, dtype, shape=length)
     if slots.size and length:
-        amounts: Any = np.broadcast_to(converted(1 if weights is None else weights, dtype), slots.shape)
-        write(totals, node_of(amounts), [node_of(converted(slots, I64))], "add")
+        add_into(totals, slots, 1 if weights is None else weights)
     return totals
 
 
-@implements(np.bincount)
-def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
-    values, length = lift(x), as_size(minlength)
-    if values.ndim != 1 or (weights is not None and lift(weights).shape != values.shape):
+def add_into(totals: Tracer, slots: Any, amounts: Any) -> None:
+    """Slots past the end are left out."""
+    spread: Any = np.broadcast_to(converted(amounts, totals.dtype), slots.shape)
+    write(totals, node_of(spread), [node_of(converted(slots, I64))], "add")
+
+
+def counted_values(values: Any, weights: Any, minlength: Any) -> Any:
+    if values.ndim != 1 or (weights is not None and np.ndim(weights) != 1):
         raise ShapeError("bincount takes one vector, and weights of the same length. Use ravel.")
     if values.dtype.kind not in "biu":
         raise TypeError(f"Cannot cast array data from {values.dtype!r} to dtype('int64') according to the rule 'safe'")
-    if length < 0:
+    if type(minlength) is not Tracer and minlength < 0:
         raise ValueError("'minlength' must not be negative")
-    values = converted(values, I64)
+    return values.astype(I64, copy=False)
+
+
+def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
+    values, length = counted_values(lift(x), weights, minlength), as_size(minlength)
+    if weights is not None and lift(weights).shape != values.shape:
+        raise ShapeError("The weights and list don't have the same length.")
     if (known := known_value(values)) is not None:
         length = max(length, int(known.max(initial=-1)) + 1)
-    elif values.size and not length:
-        raise DataDependentError(
-            "the length of the result of np.bincount depends on the data, which jit can't compile. "
-            "Pass minlength, greater than every value."
-        )
     check(values >= 0, "np.bincount can't count the negative value {}", ValueError, values)
     message = f"np.bincount met the value {{}}, but under jit its length is minlength, {length}. Pass a larger one."
     check(values < length, message, ValueError, values)

@@ -11,9 +11,8 @@ from numpy.lib.array_utils import normalize_axis_index
 from fusee.functions import masks, ragged_indexing
 from fusee.functions.assigning import assign, check_stored, scatter
 from fusee.functions.locating import TracedMask
-from fusee.functions.ragged import Ragged
+from fusee.functions.ragged import Ragged, as_array, takes
 from fusee.functions.ragged_indexing import Place
-from fusee.functions.selections import Selection
 from fusee.ir import build, dtypes, ops
 from fusee.ir.dtypes import BOOL, I64, DType
 from fusee.ir.errors import UnsupportedError
@@ -21,7 +20,7 @@ from fusee.ir.scalar import REDUCTIONS
 from fusee.tracing import context, dispatch
 from fusee.tracing.dispatch import implements
 from fusee.tracing.methods import OWN_FUNCTIONS
-from fusee.tracing.operands import converted, copied, lift
+from fusee.tracing.operands import copied, lift
 from fusee.tracing.tracer import Tracer, forked, from_node, gather, is_scalar, is_weak, node_of, refuse_scalar_target
 
 _ON_TRUTHS = {"logical_or": "maximum", "bitwise_or": "maximum", "logical_and": "minimum", "bitwise_and": "minimum"}
@@ -59,7 +58,6 @@ def _place(x: Any, key: Any) -> Place | None:
     try:
         return ragged_indexing.place_of(x, key)
     except TracedMask:
-        ragged_indexing.refuse_masks(x, *(key if isinstance(key, tuple) else [key]))
         return None
 
 
@@ -76,16 +74,13 @@ def _write(place: Place, value: Any, combine: str | None) -> None:
 def ufunc_at(ufunc: np.ufunc, target: Any, key: Any, *values: Any) -> None:
     x = dispatch.writable(target)
     if ufunc is np.subtract:
-        value = values[0] if type(values[0]) in (Selection, Ragged) else lift(values[0])
+        value = as_array(values[0])
         ufunc, values = np.add, (np.negative(value.astype(np.result_type(x.dtype, value.dtype), copy=False)),)
-    place = _place(x, key)
-    wholes = [value.whole if type(value) in (Selection, Ragged) else value for value in values]
-    if place and place.found.indices:
+    place = _place(x, key) or masks.place_of(x, key)
+    wholes = [value.whole if type(value) is Ragged else value for value in values]
+    if place.found.indices and not place.is_unique:
         combine = _combine(ufunc, x.dtype, *wholes)
         _write(place, values[0], combine)
-    elif masks.has_selections(key):
-        combine = _combine(ufunc, x.dtype, *wholes)
-        masks.scatter_where(x, key, values[0], combine)
     else:  # no element can be chosen twice
         x[key] = ufunc(x[key], *values)
 
@@ -122,17 +117,17 @@ def updated(x: Tracer, key: Any, value: Any, combine: str | None) -> Tracer:
     return result
 
 
-@implements(np.take)
+@takes(np.take, tracers_too=True)
 def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
-    x, index = lift(a) if axis is not None else lift(a).ravel(), lift(indices)
+    x, index = as_array(a) if axis is not None else as_array(a).ravel(), as_array(indices)
     axis = normalize_axis_index(operator.index(axis or 0), x.ndim)
-    if index.dtype.kind not in "biu" and index.size:
+    if index.dtype.kind not in "biu" and (type(index) is Ragged or index.size):
         raise TypeError(f"Cannot cast array data from {index.dtype!r} to dtype('int64') according to the rule 'safe'")
-    index, extent = converted(index, I64), x.shape[axis]
+    index, extent = index.astype(I64, copy=False), x.shape[axis]
     if mode != "raise":
         index = {"wrap": lambda: index % extent, "clip": lambda: np.clip(index, 0, extent - 1)}[mode]()
     taken = x[(slice(None),) * axis + (index,)]
-    return dispatch.into(out, taken if index.ndim or not taken.ndim else copied(taken))
+    return dispatch.into(out, taken if index.ndim or not taken.ndim else np.copy(taken, "C"))
 
 
 def along_axis(x: Tracer, indices: Tracer, axis: int) -> tuple[Any, ...]:

@@ -48,7 +48,7 @@ class Located(NamedTuple):
 
 
 class TracedMask(Exception):
-    """The index has a boolean array whose value isn't known, or positions that were selected by one."""
+    """The index has a boolean array whose value isn't known."""
 
 
 class _Dimension(NamedTuple):
@@ -56,7 +56,7 @@ class _Dimension(NamedTuple):
     stride: int
 
 
-def locate(x: Tracer, key: Any, live: Tracer | None = None) -> Located:
+def locate(x: Tracer, key: Any, live: Any = None) -> Located:
     """Only the `live` elements of index arrays are checked."""
     entries = [_entry(item) for item in (key if isinstance(key, tuple) else (key,))]
     used = sum(map(_axes_used, entries))
@@ -83,7 +83,7 @@ def _axes_used(entry: Any) -> int:
 class _Locator:
     """Takes an index's entries from the left, each with the axes that it uses up."""
 
-    def __init__(self, x: Tracer, skipped: int, live: Tracer | None) -> None:
+    def __init__(self, x: Tracer, skipped: int, live: Any) -> None:
         layout = layout_of(x)
         self.x, self.skipped, self.offset = x, skipped, layout.offset
         self.axes = iter(enumerate(map(_Dimension, layout.shape, layout.strides)))

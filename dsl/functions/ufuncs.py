@@ -222,6 +222,8 @@ def ufunc_method(ufunc: np.ufunc, method: str) -> Callable[..., Any] | None:
 def _any_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
     if implementation := ufunc_method(ufunc, method):
         return implementation(*inputs, **options)
+    if method == "reduceat":
+        return dispatch.IMPLEMENTATIONS[np.ufunc.reduceat](ufunc, *inputs, **options)
     name = f"the ufunc {ufunc.__name__}" + (f".{method}" if method != "__call__" else "")
     return dispatch.on_constants(getattr(ufunc, method), name, inputs, options)
 

@@ -20,9 +20,6 @@ _MAKERS |= {np.zeros_like, np.ones_like, np.full_like}
 _TAKE_DEVICE = {np.zeros, np.ones, np.full, np.arange, np.eye, np.linspace, np.astype}
 _TAKE_DEVICE |= {np.zeros_like, np.ones_like, np.full_like, np.fft.fftfreq, np.fft.rfftfreq}
 
-# The shapes of their results depend on the data, so under jit they take only constants.
-_EAGER_ONLY = "argwhere unique unique_all unique_counts unique_inverse unique_values".split()
-
 
 def _is_foreign(x: Any) -> bool:
     is_ours = type(x) is Array or isinstance(x, (np.ndarray, type))
@@ -65,9 +62,7 @@ def _is_implemented(value: Any) -> bool:
 
 
 NAMES: dict[str, Any] = {
-    name: function(value, name)
-    for name, value in vars(np).items()
-    if name[0] != "_" and (name in _EAGER_ONLY or _is_implemented(value))
+    name: function(value, name) for name, value in vars(np).items() if name[0] != "_" and _is_implemented(value)
 }
 NAMES |= {"erf": function(ufuncs.erf), "broadcast_shapes": np.broadcast_shapes}
 NAMES |= {"e": np.e, "pi": np.pi, "inf": np.inf, "nan": np.nan, "newaxis": None}

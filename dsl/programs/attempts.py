@@ -6,8 +6,10 @@ import enum
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from fusee.frontend.lists import Lessons
 from fusee.programs.arguments import Group, Overlaps
 from fusee.programs.general import Place, Relation
+from fusee.programs.rooms import Room
 
 
 class Known(enum.IntEnum):
@@ -28,6 +30,7 @@ class Attempt(NamedTuple):
     written_copies: frozenset[int] = frozenset()  # the positions of written arrays that the program sees a copy of
     why_exact: str = ""  # otherwise the sizes that have changed are symbols
     relations: Mapping[Place, Relation] = {}
+    lists: Lessons | None = {}  # None once tracing them has failed
 
 
 class Moved(BaseException):
@@ -39,6 +42,7 @@ class History:
 
     def __init__(self, expects_changes: bool = False) -> None:
         self._expects_changes = expects_changes
+        self.rooms: dict[object, Room] = {}
         self._first: dict[object, int | None] = {}
 
     def is_steady_size(self, place: object, size: object) -> bool:

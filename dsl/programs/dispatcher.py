@@ -18,6 +18,7 @@ from fusee.ir.source import package, package_of, user_line
 from fusee.programs.attempts import History
 from fusee.programs.binding import Callee, Settings
 from fusee.programs.program import Program
+from fusee.programs.rooms import Outgrown
 from fusee.programs.running import Run
 from fusee.programs.staging import stage
 from fusee.runtime import locks
@@ -69,6 +70,8 @@ class Dispatcher:
                         return result
             if not (mode.trace or mode.jit_disabled):
                 return self._call(args, kwargs, mode)
+        except Outgrown as outgrown:
+            return outgrown.run_again(lambda: self(*args, **kwargs))
         except FuseeError as error:
             error.line = error.line or user_line()
             raise

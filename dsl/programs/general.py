@@ -14,6 +14,7 @@ from fusee.ir.layout import Shape
 from fusee.ir.sizes import Facts, Size
 from fusee.ir.sizes.resolving import Values, evaluator
 from fusee.ir.source import Line
+from fusee.programs.rooms import FIRST_ROOM, Room
 from fusee.tracing.context import Trace
 from fusee.tracing.scalars import Scalar, prologue_number, replayed
 
@@ -43,6 +44,8 @@ class GeneralSizes:
         self.places: dict[int, Place] = {}  # of the symbols that are read
         self.relations, self._why_exact = dict(known), why_exact
         self._is_steady, self._counts = is_steady, collections.Counter[str]()
+        self.rooms: dict[Room, int] = {}
+        self._shareable: list[int] = []
         self._sizes: dict[Place, int] = {}
         self._numbers: dict[int, str | int] = {}  # where the prologue finds each symbol
         self.add_number: Callable[[Source], Scalar]
@@ -51,14 +54,18 @@ class GeneralSizes:
         self._counts[title] += 1
         return title, self._counts[title]
 
-    def _read(self, place: Place, value: int, least: int, source: str | int) -> tuple[Size, int]:
+    def _read(
+        self, place: Place, value: int, least: int, source: str | int, may_share: bool = True
+    ) -> tuple[Size, int]:
         """Its own symbol, and what the trace is to use for it."""
         own = self.facts.read(value, least)
         number = len(self.facts.symbols) - 1
         self.places[number], self._numbers[number] = place, source
-        equal = next((x for x in self._sizes.values() if sizes.example(x) == value > 1), own)
+        equal = next((x for x in self._shareable if sizes.example(x) == value > 1 and may_share), own)
         self._sizes[place] = own
-        self._sizes[place] = used = self._related(place, equal)
+        used = self._related(place, equal)
+        self._sizes[place] = used
+        self._shareable += [used] if may_share else []
         self.facts.is_natural(own - used)
         self.facts.is_natural(used - own)
         return own, used
@@ -116,6 +123,14 @@ class GeneralSizes:
         self.given.append((magnitude, own))
         return -used if is_negative else used
 
+    def of_room(self, room: Room, line: Line | None) -> int:
+        if room not in self.rooms:
+            name = self.reads.script.define(f"{self.reads.script.constant(room)}.size")
+            place = self._place(f"the room for a length at {line}")
+            own, self.rooms[room] = self._read(place, room.size, FIRST_ROOM, name, may_share=False)
+            self.given.append((name, own))
+        return self.rooms[room]
+
     def scalar_of(self, size: int) -> Any:
         prologue = self.trace.prologue
         read = {number: self._scalar(number) for number in self.facts.symbols_behind([size]) if number in self.places}
@@ -171,6 +186,11 @@ class GeneralSizes:
                 return rest // scale
         is_fixed = len(zero.terms) <= 2 and not zero.terms[-1][0] and len(zero.terms[0][0]) > 1
         return symbol.example if own and is_fixed else None
+
+    @property
+    def is_of_arrays(self) -> bool:
+        """Whether any symbol is for more than a room."""
+        return len(self.places) > len(self.rooms)
 
     def notes(self) -> list[str]:
         """For `explain`."""

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import operator
 import warnings
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from fusee.programs import arguments, replay, resident
 from fusee.programs.arguments import Group, device_of
 from fusee.programs.attempts import Attempt, History, Known, Moved
 from fusee.programs.general import GeneralSizes
+from fusee.programs.rooms import Room
 from fusee.runtime.executable import Header
 from fusee.tracing.cells import Cell
 from fusee.tracing.context import Trace
@@ -134,6 +136,11 @@ class Inputs:
     def size_of(self, number: int) -> int:
         titles = [self.sources[self.scalars[each]].label for each in self.trace.prologue.arguments_behind([number])]
         return self.general.of_number(number, titles[0] if number in self.scalars else f"a size from {titles[0]}")
+
+    def room(self, place: object, least: int) -> tuple[int, Callable[[Sequence[int]], Exception]]:
+        room = self._history.rooms.setdefault(place, Room())
+        room.size = room.size if room in self.general.rooms else max(room.size, least)
+        return self.general.of_room(room, user_line()), room.outgrown
 
     def scalar_of(self, size: int) -> Any:
         return self.general.scalar_of(size)

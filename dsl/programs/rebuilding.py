@@ -16,6 +16,7 @@ from fusee.frontend import unread
 from fusee.frontend.conversion import HOOKS
 from fusee.frontend.joins import conflict
 from fusee.frontend.kinds import actual_case
+from fusee.frontend.lists import TracedList
 from fusee.frontend.messages import Template, has_tokens
 from fusee.frontend.reader import current_reader
 from fusee.frontend.slots import Maybe
@@ -27,12 +28,13 @@ from fusee.frontend.state.reads import untraced
 from fusee.frontend.state.script import tuple_of
 from fusee.frontend.syntax.nodes import RESULT
 from fusee.frontend.untracing import is_stand_in, known
-from fusee.functions.selections import Selection
+from fusee.functions.ragged import Ragged
 from fusee.ir.errors import UnsupportedError
 from fusee.programs.inputs import is_traceable
 from fusee.tracing import dispatch
-from fusee.tracing.tracer import cases_of, origin_line
+from fusee.tracing.tracer import cases_of, cell_of, origin_line
 from fusee.values import trees
+from fusee.values.array_base import ArrayBase
 from fusee.values.containers import kind_of, put_attribute
 from fusee.values.structures import (
     DequeOf,
@@ -82,6 +84,10 @@ class Rebuilder:
         value = unread.real_of(value)
         if source := self.mirrors.source_of(value):
             return source.name
+        if type(value) is Ragged:
+            return (
+                self._names[id(value)][0] if id(value) in self._names else self._note(value, self._ragged(value, label))
+            )
         if cases_of(value) and not modes.current.get().exports:
             return self._call(actual_case, label, tuple(map(tuple, cases_of(value))))
         if kind_of(value) is Leaf and (not issubclass(type(value), np.ndarray) or is_traceable(value)):
@@ -95,6 +101,14 @@ class Rebuilder:
         name = self._other(value, label) if kind_of(value) in (Static, Leaf) else self._container(value, label)
         self._depth -= 1
         return self._note(value, name)
+
+    def _ragged(self, x: Ragged, label: str) -> str:
+        """A part of an array that the function has all of is a view of it."""
+        if modes.current.get().exports:
+            raise dispatch.data_dependent("the exported function")
+        if not cell_of(x.whole).is_padded:
+            return self._call(_part_of, label, x.whole, tuple(run and run[:3] for run in x.runs), False)
+        return self._call(_part_of, label, x.trimmed(), tuple(run and (0, 1, run.length) for run in x.runs), True)
 
     def _note(self, value: Any, name: str) -> str:
         """What is met twice stays one object."""
@@ -159,10 +173,8 @@ class Rebuilder:
 
     def _other(self, value: Any, label: str) -> str:
         kind = type(value)
-        if kind is Selection:
-            error = dispatch.data_dependent()
-            error.line = origin_line(value.mask)
-            raise error
+        if kind is TracedList:
+            return self._call(value.restorer(), label, *value.columns())
         if has_tokens(value):
             template = Template(value)
             return self._call(functools.partial(_text, template.filler()), label, *template.arrays)
@@ -228,6 +240,24 @@ def _can_copy(value: Any) -> bool:
     except (TypeError, copy.Error):
         return False
     return True
+
+
+def _part_of(whole: Any, runs: Sequence[Any], is_own: bool) -> Any:
+    """Of its own memory, a short part is copied so that the rest can be freed."""
+    layout = whole._layout if isinstance(whole, ArrayBase) else None
+    if layout is None:
+        part = whole[tuple(_slice_of(*map(int, run)) if run else slice(None) for run in runs)]
+    else:  # slicing one of ours would be a call of its own
+        for axis, (start, step, length) in ((axis, map(int, run)) for axis, run in enumerate(runs) if run):
+            layout = layout.narrow(axis, start, length, step)
+        part = type(whole)(whole._memory, layout, whole.dtype, whole._writeable)
+    is_wasteful = is_own and (2 * part.size < whole.size or any(runs[1:]))
+    return part.copy() if is_wasteful else part
+
+
+def _slice_of(start: int, step: int, length: int) -> slice:
+    stop = start + step * length
+    return slice(start, stop if stop >= 0 else None, step) if length else slice(0)
 
 
 def _text(fill: Any, *arrays: Any) -> Any:

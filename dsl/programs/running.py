@@ -9,8 +9,9 @@ For `x * y` on NumPy arrays, the lines are:
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, assert_never
 
 from fusee.frontend.state.script import tuple_of
@@ -24,6 +25,7 @@ from fusee.programs.arguments import Group
 from fusee.programs.outputs import Argument, Computed, Fixed, Output, Replayed, ViewOfGroup, ViewOfResult
 from fusee.programs.reference import Reference
 from fusee.programs.replay import Word
+from fusee.programs.rooms import undone_if_outgrown
 from fusee.programs.sized import Sized
 from fusee.programs.staging import Staged
 from fusee.runtime import storage
@@ -74,7 +76,8 @@ class _Writer:
             self._check_writeable(group)
         firsts = [self.leaves[group.first.position] for group in groups]
         inputs = [script.define(script.call(g.copy, x)) if g.copy else x for x, g in zip(firsts, groups)]
-        self.results = self._execute(inputs, careful)
+        with self._undoing():
+            self.results = self._execute(inputs, careful)
         for first, copy, group in zip(firsts, inputs, groups):
             if group.copy and group.is_written:
                 script.line(f"{first}[...] = {copy}")
@@ -86,6 +89,25 @@ class _Writer:
             script.line(line)
         self.sized.finish()
         return script.function()
+
+    @contextlib.contextmanager
+    def _undoing(self) -> Iterator[None]:
+        script, staged = self.script, self.staged
+        if not staged.general.rooms:
+            yield
+            return
+        written = [
+            self.leaves[position]
+            for group in staged.groups
+            if group.is_written and not group.copy
+            for position in group.positions
+        ]
+        with script.block(
+            f"with {script.call(undone_if_outgrown, tuple_of(written), script.constant(staged.generators))}"
+        ):
+            yield
+            if self.on_gpu:
+                script.line("if outcome: outcome.raise_failure()")
 
     def _check_writeable(self, group: Group) -> None:
         """A read-only view may share memory with a written array."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from fusee.frontend import raising
+from fusee import modes
+from fusee.frontend import lists, raising
 from fusee.frontend.calls import entered
 from fusee.frontend.reader import current_reader
 from fusee.frontend.state.classes import Classes
@@ -36,7 +38,7 @@ from fusee.tracing.context import Trace
 from fusee.tracing.prologue import Prologue
 from fusee.values.array_base import ArrayBase
 
-MOST_CORRECTIONS = 16
+MOST_CORRECTIONS = 40
 
 
 @dataclass
@@ -69,6 +71,7 @@ class Staged:
     ending: list[str]  # the lines that make the changes and return the result
     changes: list[Change]  # with no operand but the name of what is rebound
     decisions: dict[Line, str]  # what became of each Python loop
+    generators: list[Callable[[], Any]]  # each gives one that it draws from
     error: Exception | None  # that the function ended with. The result is then its arguments and attributes.
 
 
@@ -82,6 +85,8 @@ def stage(bind: Binder, settings: Settings, history: History, array_class: type[
                 outcome: Attempt | Staged | Exception = stager.stage(bind)
         except Moved as moved:
             outcome = Attempt(moved.args[0], attempt.is_device_given, False, attempt.known)
+        except lists.Lesson as lesson:
+            outcome = attempt._replace(lists={**(attempt.lists or {}), lesson.site: lesson.dtypes})
         except Exception as error:
             outcome = error
         if isinstance(outcome, Attempt):
@@ -89,10 +94,15 @@ def stage(bind: Binder, settings: Settings, history: History, array_class: type[
             continue
         if isinstance(outcome, Staged) and (not outcome.error or stager.is_error_raised_by_user):
             return outcome
-        if stager.inputs.general.places:
-            attempt = _less_general(attempt, stager.inputs.general, outcome)
+        if (relations := stager.inputs.general.corrected()) or (
+            stager.inputs.general.is_of_arrays and not attempt.why_exact
+        ):
+            attempt = attempt._replace(relations=relations) if relations else _exact(attempt, outcome)
             continue
         failures.append(outcome)
+        if attempt.lists:  # unrolling may still work
+            attempt = attempt._replace(lists=None)
+            continue
         if not (further := [known for known in stager.inputs.could_know if known > attempt.known]):
             break
         attempt = Attempt(
@@ -106,10 +116,8 @@ def stage(bind: Binder, settings: Settings, history: History, array_class: type[
     return first
 
 
-def _less_general(attempt: Attempt, general: GeneralSizes, failure: Staged | Exception) -> Attempt:
+def _exact(attempt: Attempt, failure: Staged | Exception) -> Attempt:
     """An error must show this call's own numbers. Or it may be that some code can't take a size for an int."""
-    if relations := general.corrected():
-        return attempt._replace(relations=relations)
     error = failure.error if isinstance(failure, Staged) else failure
     assert error
     line = failing_line(error.__traceback__)[0]
@@ -158,6 +166,8 @@ class _Stager:
 
     def _trace(self, bind: Binder, mirrors: Mirrors) -> Staged | Attempt:
         trace, inputs = self.trace, self.inputs
+        if inputs.attempt.lists is not None and not modes.current.get().exports:
+            current_reader().lists = lists.Lists(inputs.attempt.lists)
         result, error = self._called(bind, mirrors)
         changes, rebuilder = mirrors.changes(), Rebuilder(mirrors)
         rebuilder.finish(result, changes)
@@ -177,7 +187,7 @@ class _Stager:
         return Staged(
             trace.graph, trace.device, self.reads, leaves, inputs.headers, inputs.groups, trace.prologue,
             inputs.scalars, replayed, inputs.general, outputs, rebuilder.labels, rebuilder.lines,
-            list(map(_described, changes)), current_reader().decisions, error,
+            list(map(_described, changes)), current_reader().decisions, [*current_reader().generators], error,
         )  # fmt: skip
 
     def _called(self, bind: Binder, mirrors: Mirrors) -> tuple[Any, Exception | None]:

@@ -36,11 +36,13 @@ def with_picked_axes(layout: Layout, picks: Sequence[Pick]) -> Layout:
 
 
 class Cell:
-    __slots__ = ("trace", "node", "is_argument", "is_pinned", "is_mutable", "twins")
+    __slots__ = ("trace", "node", "is_argument", "is_pinned", "is_mutable", "twins", "is_padded", "is_listed")
 
     def __init__(self, trace: Trace, node: Node, is_argument: bool = False, is_pinned: bool = False) -> None:
         self.trace, self.node, self.is_argument, self.is_pinned = trace, node, is_argument, is_pinned
         self.is_mutable = True  # a scalar's isn't
+        self.is_padded = False  # the user sees only a run-time length of it
+        self.is_listed = False  # a traced list has a copy of it, where Python's would have the array itself
         self.twins: dict[Cell, str] = {}  # that may be the same memory, each with the variable that makes it so
 
     @property
@@ -85,6 +87,8 @@ class Cell:
                 "a function passed to a transformation, such as grad or vmap, writes into an array from outside it. "
                 "Pass the array in, and return it."
             )
+        if self.holder.is_listed:
+            raise written_in_list()
         graph = trace.graph
         for twin, variable in self.holder.twins.items():
             if twin.trace.is_open and trace.borrow(twin):
@@ -97,6 +101,13 @@ class Cell:
             return
         places = _all_indices(picks, indices)
         self.node = graph.add(ops.Update(with_picked_axes(layout, picks), combine, unique), self.node, value, *places)
+
+
+def written_in_list() -> UnsupportedError:
+    return UnsupportedError(
+        "an array that a compiled loop or branch appends to a list is also written, which would change that item. "
+        "Append its .copy()."
+    )
 
 
 def _may_be_changed(variable: str) -> str:
@@ -121,6 +132,7 @@ class DerivedCell(Cell):
     def __init__(self, whole: Cell) -> None:
         self.whole = whole
         self.is_argument, self.is_pinned, self.is_mutable = False, False, True
+        self.is_padded = self.is_listed = False
         self._seen: tuple[Node | None, Node] = None, whole.node
 
     @property

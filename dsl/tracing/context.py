@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, NamedTuple, Protocol
@@ -77,6 +77,9 @@ class Outside(Protocol):
         """A new symbol, for one of the prologue's ints."""
 
     def scalar_of(self, size: int) -> Any: ...
+
+    def room(self, place: object, least: int) -> tuple[int, Callable[[Sequence[int]], Exception]]:
+        """A capacity for a length that has no bound, and what makes the error for one that exceeds it."""
 
 
 class Trace:

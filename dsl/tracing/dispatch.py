@@ -97,8 +97,8 @@ def unsupported(name: str) -> UnsupportedError:
     )
 
 
-def data_dependent(name: str = "np.nonzero or of indexing with a boolean mask") -> DataDependentError:
+def data_dependent(name: str) -> DataDependentError:
     return DataDependentError(
         f"the shape of the result of {name} depends on the data, which jit can't compile. "
-        "Keep the shape fixed with np.where(condition, a, b), or call it outside the jitted function."
+        "Call it outside the jitted function."
     )

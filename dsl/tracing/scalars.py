@@ -47,7 +47,7 @@ class Scalar:
         return int(self._ask(int))
 
     def __index__(self) -> int:
-        return int(self._ask(operator.index))
+        return operator.index(as_size(self)) if is_size(self) else int(self._ask(operator.index))
 
     def __float__(self) -> float:
         return float(specialised(self))
@@ -135,6 +135,8 @@ def example(x: Scalar) -> Any:
 
 def specialised(x: Scalar) -> Any:
     """Its value. The program will serve only calls in which it is the same."""
+    if is_size(x):  # so that `explain` can name the line
+        operator.index(as_size(x))
     return x._trace.prologue.specialise(*_numbers(x._trace, (x,)))
 
 

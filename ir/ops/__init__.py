@@ -12,8 +12,8 @@ from fusee.ir.ops.elementwise import (
     StopGradient,
     Transfer,
 )
-from fusee.ir.ops.extents import InRange, Live, Span
-from fusee.ir.ops.library import Draw, Entry, Library, Print, Result
+from fusee.ir.ops.extents import InRange, Live, Positions, Span, Trim
+from fusee.ir.ops.library import AtLength, Draw, Entry, Library, Print, Result
 from fusee.ir.ops.products import Matmul
 from fusee.ir.ops.reductions import Cumulative, Reduce
 from fusee.ir.ops.sources import Constant, Empty, Extent, Input, Iota, Parameter, Trip, Undefined
@@ -21,6 +21,7 @@ from fusee.ir.ops.windows import Concatenate, Gather, Part, Update, View
 
 __all__ = [
     "Assert",
+    "AtLength",
     "Barrier",
     "Cast",
     "Concatenate",
@@ -44,12 +45,14 @@ __all__ = [
     "Parameter",
     "Print",
     "Part",
+    "Positions",
     "Raise",
     "Reduce",
     "Result",
     "Span",
     "StopGradient",
     "Transfer",
+    "Trim",
     "Trip",
     "Undefined",
     "Update",

@@ -14,7 +14,12 @@ import numpy as np
 
 from fusee.ir import build
 from fusee.ir.dtypes import BOOL, I64
-from fusee.ir.graph import Graph, Node, Op, Type
+from fusee.ir.graph import Graph, Node, Op, Tangents, Type
+from fusee.ir.layout import contiguous
+from fusee.ir.ops.elementwise import Copy
+from fusee.ir.ops.reductions import Cumulative
+from fusee.ir.ops.sources import Empty
+from fusee.ir.ops.windows import Update
 
 _INTEGER = Type((), I64)
 
@@ -90,6 +95,58 @@ class Span(Op):
         steps, (start, step, length) = _along_steps(graph, inputs, self.capacity)
         index = build.apply(graph, "add", start, build.apply(graph, "multiply", step, steps))
         return build.apply(graph, "where", build.apply(graph, "less", steps, length), index, self.extent)
+
+
+@dataclass(frozen=True)
+class Trim(Op):
+    """trim(x, *lengths): `x` up to those lengths along `axes`, and anything past them."""
+
+    axes: tuple[int, ...]
+    stored_because = "only a run-time length of it is wanted"
+
+    def infer(self, *inputs: Node) -> Type:
+        self.require([x.type for x in inputs[1:]] == [_INTEGER] * len(self.axes), "takes an int64 for each axis")
+        return inputs[0].type
+
+    def evaluate(self, *inputs: Any) -> Any:
+        return inputs[0]
+
+    def describe(self) -> str:
+        return f"trim axes={self.axes}"
+
+    def jvp(self, graph: Graph, out: Node, tangents: Tangents) -> Node | None:
+        return tangents[0]
+
+    def batch(self, graph: Graph, inputs: Sequence[Node], mapped: Sequence[bool]) -> Any:
+        return graph.add(Copy(), inputs[0])
+
+
+@dataclass(frozen=True)
+class Positions(Op):
+    """positions(mask, length): where a vector is true before `length`, in order, and then anything."""
+
+    def infer(self, *inputs: Node) -> Type:
+        self.require(len(inputs[0].shape) == 1 and inputs[0].dtype == BOOL, "takes a vector of truths")
+        return Type(inputs[0].shape, I64)
+
+    def evaluate(self, *inputs: Any) -> Any:
+        found = np.flatnonzero(inputs[0][: inputs[1]])
+        return np.pad(found, (0, inputs[0].size - found.size))
+
+    def batch(self, graph: Graph, inputs: Sequence[Node], mapped: Sequence[bool]) -> Any:
+        steps, (length,) = _along_steps(graph, inputs[1:], inputs[0].shape[1])
+        return by_counting(
+            graph, build.apply(graph, "bitwise_and", inputs[0], build.apply(graph, "less", steps, length))
+        )
+
+
+def by_counting(graph: Graph, mask: Node) -> Node:
+    """The positions of the truths along the last axis, from a running count of them."""
+    shape, last = mask.shape, len(mask.shape) - 1
+    counts = graph.add(Cumulative("add", last), build.cast(graph, mask, I64))
+    places = build.apply(graph, "where", mask, build.apply(graph, "subtract", counts, 1), shape[last])
+    *rows, steps = (build.positions(graph, shape, axis) for axis in range(len(shape)))
+    return graph.add(Update(contiguous(shape), unique=True), graph.add(Empty(Type(shape, I64))), steps, *rows, places)
 
 
 def _along_steps(graph: Graph, scalars: Sequence[Node], capacity: int) -> tuple[Node, list[Node]]:

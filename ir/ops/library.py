@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -75,6 +76,44 @@ class Library(Op):
         return build.call(graph, Library(self.path, tuple(options.items()), types), *inputs)
 
 
+class _Printing(threading.local):
+    count = 0
+    repeated = 0  # the first so many were printed by a run of this call that had to start again
+
+
+printing = _Printing()
+
+
+@dataclass(frozen=True)
+class AtLength(Library):
+    """Calls `function` on the host. Its results may be smaller than their types, and fill the start of each axis."""
+
+    function: Callable[..., Sequence[Any]]
+    mapped_axes: int = 0
+
+    @property
+    def may_raise(self) -> bool:
+        return True
+
+    def call(self, namespace: Any, *inputs: Any) -> tuple[Any, ...]:
+        on_host = [x if namespace is np else x.get() for x in inputs]
+        return tuple(map(namespace.asarray, self.evaluate(*on_host) if self.mapped_axes else self.function(*on_host)))
+
+    def evaluate(self, *inputs: Any) -> Any:
+        results = tuple(np.zeros(*each) for each in self.types)
+        for index in np.ndindex(inputs[0].shape[: self.mapped_axes]):
+            for result, part in zip(results, self.function(*(x[(*index, ...)] for x in inputs))):
+                result[(*index, *map(slice, np.shape(part)))] = part
+        return results
+
+    def describe(self) -> str:
+        return f"library {self.path}, on the host, at its run-time length"
+
+    def batch(self, graph: Graph, inputs: Sequence[Node], mapped: Sequence[bool]) -> Any:
+        types = tuple(Type((inputs[0].shape[0], *shape), dtype) for shape, dtype in self.types)
+        return build.call(graph, replace(self, types=types, mapped_axes=self.mapped_axes + 1), *inputs)
+
+
 @dataclass(frozen=True)
 class Print(Library):
     """Calls `show` with the operands as NumPy arrays, when the program reaches it."""
@@ -87,7 +126,9 @@ class Print(Library):
         return True
 
     def call(self, namespace: Any, *inputs: Any) -> tuple[Any, ...]:
-        self.show(*(x if namespace is np else x.get() for x in inputs))
+        printing.count += 1
+        if printing.count > printing.repeated:
+            self.show(*(x if namespace is np else x.get() for x in inputs))
         return ()
 
     def batch(self, graph: Graph, inputs: Sequence[Node], mapped: Sequence[bool]) -> Any:
@@ -115,7 +156,7 @@ class Draw(Print):
 class Entry(Library):
     """One of the C functions behind NumPy's function at `path`. Its last result says whether it failed."""
 
-    function: np.ufunc | str  # a generalised ufunc, or a kind of sort, which takes rows and how much of each to sort
+    function: np.ufunc | str  # a generalised ufunc, or else any kind of sort: it takes rows and how much of each to use
     in_place: bool  # the first result is what it leaves in a copy of the first operand
 
     def takes_window(self, layout: Layout) -> bool:
@@ -128,7 +169,8 @@ class Entry(Library):
     def call(self, namespace: Any, *inputs: Any) -> tuple[Any, ...]:
         if isinstance(self.function, str):
             (rows, length), result = inputs, np.empty(*self.types[0])
-            result[..., :length] = getattr(np, self.path)(rows[..., :length], kind=self.function)
+            found = getattr(np, self.path)(rows[..., :length], **({"kind": self.function} if self.function else {}))
+            result[..., : found.shape[-1]] = found
             return result, 0
         failures: list[int] = []
         copies = [x.copy() for x in inputs[: self.in_place]]

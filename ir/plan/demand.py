@@ -20,7 +20,7 @@ Lengths: TypeAlias = dict[int, Node]  # by axis
 class Demand:
     def __init__(self, graph: Graph) -> None:
         self._needed: dict[Node, Lengths] = {}
-        if not any(isinstance(node.op, (ops.Live, ops.Span)) for node in graph.nodes):
+        if not any(isinstance(node.op, (ops.Live, ops.Span, ops.Length)) for node in graph.nodes):
             return
         self._positions = {node: position for position, node in enumerate(graph.nodes)}
         self._needed = {node: {} for node in graph.roots}
@@ -31,7 +31,7 @@ class Demand:
 
     def of_value(self, node: Node, at_once: bool = True) -> Lengths:
         """With `at_once`, only the lengths that have been worked out by the time that it is."""
-        lengths = self._needed.get(node, {})
+        lengths = self._of_operand(node, 0) if isinstance(node.op, ops.Trim) else self._needed.get(node, {})
         return self._known_by(node, lengths) if at_once else lengths
 
     def of_operand(self, node: Node, position: int) -> Lengths:
@@ -64,6 +64,12 @@ class Demand:
                 return own | _live_part(node.inputs[0])
             case ops.Entry(function=str()) if position == 0 and isinstance(node.inputs[1].op, ops.Length):
                 return {len(operand.shape) - 1: node.inputs[1]}
+            case ops.Trim(axes) if not position:
+                return own | dict(zip(axes, node.inputs[1:]))
+            case ops.Matmul() if len(node.shape) == 2:
+                terms = outside_is(node.inputs[0], 0).get(1)
+                inner = {1 - position: terms} if terms and terms is outside_is(node.inputs[1], 0).get(0) else {}
+                return inner if position or 0 not in self._known_by(node, own) else inner | {0: own[0]}
             case ops.Cumulative():
                 return own
         return own if op.is_pointwise and operand.shape else {}

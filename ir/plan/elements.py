@@ -163,7 +163,7 @@ class Inliner:
                 return (yield from self._through(inputs[0], layout, at))
             case ops.Cast(dtype, bits):
                 return (builder.bitcast if bits else builder.cast)((yield inputs[0], at), dtype)
-            case ops.Copy() | ops.InRange():
+            case ops.Copy() | ops.InRange() | ops.Trim():
                 return (yield inputs[0], at)
             case ops.Live():
                 return (yield from self._is_live(at[0], inputs[0]))

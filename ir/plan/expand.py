@@ -5,11 +5,14 @@ from __future__ import annotations
 import collections
 import math
 
-from fusee.ir import build, dtypes, ops
+from fusee.ir import build, dtypes, ops, sizes
 from fusee.ir.build import apply
-from fusee.ir.graph import Graph, Node
+from fusee.ir.dtypes import I64
+from fusee.ir.graph import Graph, Node, Type
 from fusee.ir.layout import contiguous
+from fusee.ir.ops.extents import by_counting
 from fusee.ir.plan import entries, small_matrices
+from fusee.ir.plan.demand import outside_is
 from fusee.ir.plan.options import Options
 from fusee.ir.plan.products import Products, is_transposed_product
 from fusee.ir.plan.scatters import expand_scatter
@@ -21,7 +24,7 @@ def expand(graph: Graph, options: Options) -> Graph:
     products = Products(new, options.in_loop)
     uses = collections.Counter([*graph.roots, *(operand for node in graph.nodes for operand in node.inputs)])
 
-    lengths = {node.inputs[-1] for node in graph.nodes if isinstance(node.op, (ops.Live, ops.Span))}
+    lengths = {length for node in graph.nodes for length in node.inputs[_first_length(node) :]}
     stored_lengths: dict[Node, Node] = {}
     inlined: dict[Node, list[Node]] = {}
 
@@ -30,6 +33,11 @@ def expand(graph: Graph, options: Options) -> Graph:
         if node in lengths:
             stored_lengths[node] = new.add(ops.Length(), new_node)
         return new_node
+
+    def stored(length: Node, new_length: Node) -> Node:
+        if length not in stored_lengths:  # an input
+            stored_lengths[length] = new.add(ops.Length(), new_length)
+        return stored_lengths[length]
 
     def replacement(node: Node, inputs: list[Node]) -> Node | None:
         target = options.target(node.device)
@@ -42,11 +50,12 @@ def expand(graph: Graph, options: Options) -> Graph:
                 and is_transposed_product(node.inputs[0], layout, target)
             ):
                 return products.turned_round(inputs[0])
-            case ops.Live() | ops.Span():
-                if node.inputs[-1] not in stored_lengths:  # an input
-                    stored_lengths[node.inputs[-1]] = new.add(ops.Length(), inputs[-1])
-                return new.add(node.op, *inputs[:-1], stored_lengths[node.inputs[-1]])
-            case ops.Library() as op if options.in_loop and (results := _without_python(new, op, inputs, target)):
+            case ops.Positions():
+                return _positions(new, inputs[0], stored(node.inputs[1], inputs[1]), target)
+            case ops.Live() | ops.Span() | ops.Trim():
+                first = _first_length(node)
+                return new.add(node.op, *inputs[:first], *map(stored, node.inputs[first:], inputs[first:]))
+            case ops.Library() as op if results := _without_python(new, op, inputs, target, options.in_loop):
                 inlined[node] = results
                 return node
             case ops.Result(number) if node.inputs[0] in inlined:
@@ -72,9 +81,29 @@ def expand(graph: Graph, options: Options) -> Graph:
     return new.remove_dead_nodes()
 
 
-def _without_python(graph: Graph, op: ops.Library, inputs: list[Node], target: Target) -> list[Node] | None:
+def _without_python(
+    graph: Graph, op: ops.Library, inputs: list[Node], target: Target, in_loop: bool
+) -> list[Node] | None:
+    if not in_loop and not (
+        op.path in ("sort", "argsort") and outside_is(inputs[0], dtypes.sorts_last(inputs[0].dtype))
+    ):
+        return None
     inlined = small_matrices.inlined(graph, op, inputs, target)
     return inlined or (entries.through_entries(graph, op, inputs) if target.calls_numpy else None)
+
+
+def _first_length(node: Node) -> int:
+    """The position from which its operands are run-time lengths."""
+    if isinstance(node.op, (ops.Trim, ops.Positions)):
+        return 1
+    return len(node.inputs) - 1 if isinstance(node.op, (ops.Live, ops.Span)) else len(node.inputs)
+
+
+def _positions(graph: Graph, mask: Node, length: Node, target: Target) -> Node:
+    if target.calls_numpy:
+        entry = ops.Entry("flatnonzero", (), (Type(mask.shape, I64), Type((), I64)), "", in_place=False)
+        return build.call(graph, entry, mask, length)[0]
+    return by_counting(graph, apply(graph, "bitwise_and", mask, graph.add(ops.Live(mask.size), length)))
 
 
 def _is_download(x: Node) -> bool:
@@ -115,7 +144,7 @@ def _scan_in_blocks(graph: Graph, x: Node, combine: str, axis: int, block: int) 
     def neutral(extent: int) -> Node:
         return build.full(graph, (*before, extent, *after), dtypes.scan_identity(combine, x.dtype), x.dtype)
 
-    if padding := blocks * block - length:
+    if not sizes.always_equal(padding := blocks * block - length, 0):
         x = build.concatenate(graph, [x, neutral(padding)], axis)
     x = build.reshape(graph, x, (*before, blocks, block, *after))
     totals = graph.add(ops.Cumulative(combine, axis), graph.add(ops.Reduce(combine, (axis + 1,)), x))

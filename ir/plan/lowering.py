@@ -135,7 +135,7 @@ class _Region:
             case ops.Transfer() as op:
                 self._transfer(node, op, following)
             case ops.Matmul():
-                (self.versions[node],) = self._call(node, Product([], []), [node.type], device)
+                self._product(node, device)
             case ops.Library() as op:
                 self._results[node] = self._call(node, LibraryCall([], [], op), op.types, device)
             case Cond() as op:
@@ -205,6 +205,14 @@ class _Region:
         step.lines = _lines(node)
         self.steps.append(step)
         return results
+
+    def _product(self, node: Node, device: str) -> None:
+        step, lengths = Product([], []), self.demand.of_operand(node, 0)
+        (self.versions[node],) = self._call(node, step, [node.type], device)
+        held = [lengths.get(axis) and self.window(lengths[axis], device)[0] for axis in range(2)]
+        rows, terms = (Place(version.buffer, contiguous(())) if version else None for version in held)
+        step.lengths = rows, terms
+        step.uses += [Read(version) for version in held if version]
 
     def _transfer(self, node: Node, op: ops.Transfer, following: Node | None) -> None:
         source = node.inputs[0]

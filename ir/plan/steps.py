@@ -116,6 +116,9 @@ class Call(Step):
 
 
 class Product(Call):
+    # Where a run-time length of its rows, and of its sums, is held.
+    lengths: tuple[Place | None, Place | None] = (None, None)
+
     def describe(self) -> str:
         return "matmul"
 

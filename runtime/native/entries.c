@@ -28,6 +28,9 @@ int fz_linked_entry(fz_link *link, const int64_t *given) {
     return 0;
 }
 
+/* The same from a table. arguments: the number of an entry's words, those after its link, and then what it is given. */
+int fz_entry(const int64_t *arguments) { return fz_linked_entry((fz_link *)arguments, arguments + 1 + arguments[0]); }
+
 /* link: a function that draws a number. given: where its generator's address is, and where to put the number. */
 int fz_linked_draw(fz_link *link, const int64_t *given) {
     *(double *)given[1] = ((double (*)(void *))link[1])(*(void **)given[0]);

@@ -108,6 +108,7 @@ static void hold_blas_threads(const product *p, int change) {
 
 int fz_blas(const int64_t *arguments) {
     const product *p = (const product *)arguments;
+    if (!p->m || !p->k) return memset(p->c, 0, p->m * p->n * p->size), 0; /* a length that only the run could tell */
     int64_t items = batch_size(p), rows = p->m, columns = p->n, tiles = 1;
     int64_t work = p->m * p->n * p->k * (p->m == 1 || p->n == 1 ? 16 : 1) + 2000;
     if (p->own) { /* it packs only b, so cuts between columns are nearly free */
@@ -156,6 +157,9 @@ int fz_cublas(const int64_t *arguments) {
 int fz_linked_product(fz_link *link, const int64_t *given) {
     int64_t words[link[1]];
     memcpy(words, link + 2, sizeof words);
-    memcpy(&((product *)words)->a, given, 3 * sizeof(char *));
+    product *p = (product *)words;
+    memcpy(&p->a, given, 3 * sizeof(char *));
+    if (given[3] >= 0) p->m = given[3];
+    if (given[4] >= 0) p->k = given[4];
     return fz_blas(words);
 }

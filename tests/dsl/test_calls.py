@@ -230,7 +230,7 @@ def test_irregular_arguments(jit):
 
 
 def test_one_warning_names_the_argument_that_keeps_changing():
-    f = fusee.jit(lambda x, steps: x[:steps], backend="numpy")
+    f = fusee.jit(lambda x, steps: x * len([0] * steps), backend="numpy")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for steps in range(12):
@@ -261,7 +261,7 @@ def test_jitted_functions_pickle():
 def test_a_function_of_no_module_is_warned_of_its_ninth_compile():
     f = fusee.jit(eval("lambda x: x + 1", {}), backend="numpy")  # as sympy.lambdify makes them
     with pytest.warns(match="compiled"):
-        assert [len(f(sample(n))) for n in range(1, 11)] == list(range(1, 11))
+        assert [f(sample(*[1] * n)).ndim for n in range(1, 11)] == list(range(1, 11))
 
 
 def test_an_object_from_a_module_whose_name_starts_like_ours_is_taken_apart():

@@ -533,7 +533,7 @@ def test_what_a_program_cannot_repeat_is_refused(function, argument, message):
 
 
 def test_the_warning_names_the_state_that_keeps_changing():
-    f = fusee.jit(lambda: np.zeros(size), backend="numpy")
+    f = fusee.jit(lambda: np.array([0] * size), backend="numpy")
     with pytest.warns(UserWarning, match="Python needs the value of size"):
         for size in range(10):  # noqa: B007
             f()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 
@@ -43,6 +44,13 @@ class Script:
         """If a line so far raises, it returns `result`."""
         self.lines[1:] = ["    try:", *(f"    {line}" for line in self.lines[1:])]
         self.line(f"except Exception: return {self.constant(result)}")
+
+    @contextlib.contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(f"{header}:")
+        start = len(self.lines)
+        yield
+        self.lines[start:] = [f"    {line}" for line in self.lines[start:]]
 
     def continued(self, without: Container[str] = ()) -> Script:
         """A copy, to which lines can be added."""
