@@ -372,3 +372,61 @@ def conjugate_gradient(b, shift, tol):
 @program(conjugate_gradient)
 def _(rng, scale):
     return rng.standard_normal((side(50, scale),) * 2), 0.05, 1e-8
+
+
+def integrate_and_fire(current, dt, tau, threshold, dead_steps):
+    """A state machine whose result is a list of a length that depends on data."""
+    spikes = []
+    v = 0.0
+    resting = 0
+    for t in range(len(current)):
+        if resting > 0:
+            resting -= 1
+            continue
+        v += dt * (current[t] - v) / tau
+        if v >= threshold:
+            spikes.append(t * dt)
+            v = 0.0
+            resting = dead_steps
+    return np.array(spikes)
+
+
+@program(integrate_and_fire)
+def _(rng, scale):
+    return 1.2 + rng.standard_normal(100_000 * scale), 0.1, 10.0, 1.0, 20
+
+
+def clipped_background(pixels, sigmas):
+    """A boolean-mask selection that shrinks until nothing more is rejected."""
+    kept = pixels[np.isfinite(pixels)]
+    while True:
+        centre, spread = np.median(kept), kept.std()
+        inside = kept[np.abs(kept - centre) < sigmas * spread]
+        if inside.size == kept.size:
+            return centre, spread, kept.size
+        kept = inside
+
+
+@program(clipped_background)
+def _(rng, scale):
+    pixels = 100.0 + rng.standard_t(3, 30_000 * scale)
+    pixels[::97] = np.nan
+    return pixels, 3.0
+
+
+def station_anomalies(station, reading):
+    """A group-by: np.unique, then a loop over its result with a mask for each group."""
+    names = np.unique(station)
+    medians = np.empty(len(names))
+    anomaly = np.empty_like(reading)
+    for k, name in enumerate(names):
+        mine = station == name
+        medians[k] = np.median(reading[mine])
+        anomaly[mine] = reading[mine] - medians[k]
+    return names, medians, anomaly
+
+
+@program(station_anomalies)
+def _(rng, scale):
+    n = 20_000 * scale
+    return rng.choice(rng.integers(1000, 9999, 40), n), rng.normal(12.0, 5.0, n)

@@ -106,9 +106,12 @@ class CpuExecutable(Executable):
         slots = ffi.cast("int64_t *", address)
         try:
             status = slots[Slot.STATUS]
-            while status and not (status > 0 and ffi.cast("int64_t *", slots[Slot.ERRORS])[0]):
+            while status:
                 if status > 0:
-                    self.run_on_host(self.table.python_steps[status - 1], slots)
+                    step = self.table.python_steps[status - 1]
+                    if isinstance(step, LibraryCall) and ffi.cast("int64_t *", slots[Slot.ERRORS])[0]:
+                        break  # Python would have raised by now, and the operands may be garbage
+                    self.run_on_host(step, slots)
                 elif status != PAUSED:
                     links.raise_for(failure_of(status))
                 status = self.run_table(self.table.code, slots)

@@ -38,7 +38,7 @@ from fusee.tracing.context import Trace
 from fusee.tracing.operands import lift
 from fusee.tracing.tracer import Tracer, cell_of, from_node, node_of, weak
 
-SHORT = 64  # trips: a loop of no more that appends to a list is unrolled
+SHORT = 64  # trips: a loop of no more is unrolled if it appends to a list, or changes a length
 
 
 class Variables(NamedTuple):
@@ -118,6 +118,10 @@ class CompiledLoop:
     def _has_trips(self) -> bool:
         return self.goes_on is True or (self.goes_on is None and isinstance(self.trips, int))
 
+    @property
+    def _is_short(self) -> bool:
+        return self.can_unroll and (self.trips is None or (type(self.trips) is int and self.trips <= SHORT))
+
     def _attempt(self) -> None:
         carries = list(self.carries.values())
         for each in carries:
@@ -195,9 +199,8 @@ class CompiledLoop:
         sources = [{*each.sources, *aliases.outer_cells(each.start)} for each in carries]
         pairs = self._pairs(carries) | aliases.overlapping_pairs([each.start for each in carries])
         aliases.link(values, [each.slot.label for each in carries], sources, pairs)
-        is_short = self.can_unroll and (self.trips is None or (type(self.trips) is int and self.trips <= SHORT))
         with current_reader().block(
-            [*self.starts, *variables.last, *variables.dead], self.can_unroll, is_short
+            [*self.starts, *variables.last, *variables.dead], self.can_unroll, self._is_short
         ) as block:
             self._set(carries, values)
             given = {slot: slot.get() for slot in self.starts}
@@ -298,6 +301,8 @@ class CompiledLoop:
 
     def _ragged_kind(self, slot: Slot, position: int, carry: _Carry | None, first: Any, last: Any) -> Kind:
         """If each trace finds that a trip may lengthen it, it is given room instead."""
+        if self._is_short and type(first) is not Ragged:  # unrolled, its lengths may all be known
+            raise Conflict(f"{slot.label!r} changes its length")
         axes = [axis for own, axis in self.starts[slot].lengths if own == position]
         kind = padded_kind(slot.label, [first, last], axes)
         if not carry or len(carry.kind.shape) != len(kind.shape) or (slot, position) not in self.rooms:

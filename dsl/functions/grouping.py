@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib._arraysetops_impl import UniqueAllResult, UniqueCountsResult, UniqueInverseResult
 from numpy.lib.array_utils import normalize_axis_index
 
-from fusee.functions import creation, histograms, joining
+from fusee.functions import creation, histograms, joining  # noqa: F401, as it takes over from some of its functions
 from fusee.functions.checks import check
 from fusee.functions.masks import flatnonzero
 from fusee.functions.ragged import (
@@ -180,7 +180,7 @@ def _owners(counts: Any) -> Any:
     return np.cumsum(passed)
 
 
-@unless_known(np.repeat, joining.repeat, "", "repeats")
+@unless_known(np.repeat, "", "repeats")
 def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     (x, axis), counts = _with_axis(a, axis), as_array(repeats)
     if counts.dtype.kind not in "biu" or counts.ndim > 1:
@@ -195,7 +195,7 @@ def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     return np.take(x, _owners(each), axis)
 
 
-@unless_known(np.delete, joining.delete, "", "obj")
+@unless_known(np.delete, "", "obj")
 def _delete(arr: Any, obj: Any, axis: Any = None) -> Any:
     x, axis = _with_axis(arr, axis)
     is_kept = _filled([dimensions_of(x)[axis]], True, BOOL)
@@ -206,7 +206,7 @@ def _delete(arr: Any, obj: Any, axis: Any = None) -> Any:
     return x[(*[slice(None)] * axis, is_kept)]
 
 
-@unless_known(np.insert, joining.insert, "", "obj")
+@unless_known(np.insert, "", "obj")
 def _insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
     x, axis = _with_axis(arr, axis)
     if np.ndim(obj) or isinstance(obj, slice) or x.ndim > 1:

@@ -45,10 +45,12 @@ def is_unknown(value: Any) -> bool:
     return type(value) is Ragged or (type(value) is Tracer and known_value(value, at_any_cost=True) is None)
 
 
-def unless_known(function: Any, plain: Callable[..., Any], *names: str) -> Callable[[Callable[..., Any]], None]:
+def unless_known(function: Any, *names: str) -> Callable[[Callable[..., Any]], None]:
     """Takes over from NumPy's function if an argument of those names is unknown. They are the first, but for any ""."""
 
     def register(general: Callable[..., Any]) -> None:
+        plain = IMPLEMENTATIONS[function]
+
         @functools.wraps(plain)
         def either(*args: Any, **kwargs: Any) -> Any:
             given = {**dict(zip(names, args)), **kwargs}
@@ -74,7 +76,7 @@ def _dimension(extent: Any) -> Dimension:
 def _of_shape(function: Any) -> None:
     plain = IMPLEMENTATIONS[function]
 
-    @unless_known(function, plain, "shape")
+    @unless_known(function, "shape")
     def make(shape: Any, *args: Any, **kwargs: Any) -> Any:
         dimensions = list(map(_dimension, shape if isinstance(shape, (list, tuple)) or np.ndim(shape) else [shape]))
         if function is np.full:
@@ -87,7 +89,7 @@ for _function in (np.empty, np.zeros, np.ones, np.full):
     _of_shape(_function)
 
 
-@unless_known(np.arange, creation.arange, "start", "stop", "step")
+@unless_known(np.arange, "start", "stop", "step")
 def _arange(start: Any = 0, stop: Any = None, step: Any = None, dtype: Any = None, **_: Any) -> Any:
     bounds = [0, start, 1 if step is None else step] if stop is None else [start, stop, 1 if step is None else step]
     natural = np.result_type(I64, *(lift(bound).dtype for bound in bounds))
@@ -154,7 +156,10 @@ def concatenate(arrays: Sequence[Any], /, axis: Any = 0, *, dtype: Any = None) -
     along, dimensions = [dimensions_of(x)[axis] for x in parts], dimensions_of(parts[0])
     lengths = [each.length if isinstance(each, Run) else each for each in along]
     capacity, is_ragged = sum(capacities(along)), any(isinstance(each, Run) for each in along)
-    dimensions[axis] = clamped(sum(lengths), capacity) if is_ragged else capacity
+    is_usually_full = all(each.is_usually_full for each in along if isinstance(each, Run))
+    dimensions[axis] = (
+        clamped(sum(lengths), capacity)._replace(is_usually_full=is_usually_full) if is_ragged else capacity
+    )
     whole, start = creation.empty(capacities(dimensions), dtype), 0
     for x, own, length in zip(parts, along, lengths):
         wanted = [*dimensions[:axis], own, *dimensions[axis + 1 :]]

@@ -251,7 +251,7 @@ def _part_of(whole: Any, runs: Sequence[Any], is_own: bool) -> Any:
         for axis, (start, step, length) in ((axis, map(int, run)) for axis, run in enumerate(runs) if run):
             layout = layout.narrow(axis, start, length, step)
         part = type(whole)(whole._memory, layout, whole.dtype, whole._writeable)
-    is_wasteful = is_own and (2 * part.size < whole.size or any(runs[1:]))
+    is_wasteful = is_own and (4 * part.size < whole.size or any(runs[1:]))
     return part.copy() if is_wasteful else part
 
 

@@ -96,6 +96,9 @@ class Gpu(Target):
     streamed_trips: int = 8  # that a long row should take, so that loads overlap
     tiny_row: int = 64  # a shorter row fits in a warp whatever the block
 
+    # A kernel that reduces one short row costs little more than its launch, so few blocks serve: triton/tiling.py
+    lone_rows: tuple[int, ...] = (32, 256, 1024)
+
     # Eager operations: triton/buckets.py
     has_few_blocks: bool = False  # a compile costs more than tuning a kernel to its sizes would gain
     bucket_points: int = 1024  # the usual block

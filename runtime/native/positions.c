@@ -2,6 +2,7 @@
 
 #define POSITIONS_PIECE 65536 /* truths, at least */
 #define MOST_PIECES 256
+#define ALL_TRUE 0x0101010101010101
 
 typedef struct {
     const uint8_t *mask;
@@ -19,7 +20,8 @@ static void write_positions(const uint8_t *mask, int64_t at, int64_t end, int64_
     for (; at + 8 <= end && found + 8 <= limit; at += 8) {
         uint64_t word = eight_truths(mask + at);
         if (!word) continue;
-        if (word & (word - 1)) for (int n = 0; n < 8; n++) *found = at + n, found += mask[at + n];
+        if (word == ALL_TRUE) for (int n = 0; n < 8; n++) *found++ = at + n;
+        else if (word & (word - 1)) for (int n = 0; n < 8; n++) *found = at + n, found += mask[at + n];
         else *found++ = at + __builtin_ctzll(word) / 8;
     }
     for (; at < end && found < limit; at++) {
@@ -36,7 +38,7 @@ static void count_pieces(const int64_t *arguments, int64_t begin, int64_t end) {
     search *s = (search *)arguments;
     for (int64_t piece = begin; piece < end; piece++) {
         int64_t count = 0, at = piece * s->piece, last = end_of_piece(s, piece);
-        for (; at + 8 <= last; at += 8) count += eight_truths(s->mask + at) * 0x0101010101010101 >> 56;
+        for (; at + 8 <= last; at += 8) count += eight_truths(s->mask + at) * ALL_TRUE >> 56;
         for (; at < last; at++) count += s->mask[at];
         s->starts[piece + 1] = count;
     }

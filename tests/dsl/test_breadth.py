@@ -361,11 +361,6 @@ def test_errors_are_numpys(f):
         fusee.jit(f, backend="numpy")(sample(3, 4), np.array([2, 0, 1]))
 
 
-def test_traced_positions_that_decide_a_shape_are_refused():
-    with pytest.raises(fusee.UnsupportedError, match="depends on the data"):
-        fusee.jit(lambda x, i: np.repeat(x, i))(sample(3), np.arange(3))
-
-
 def test_a_strided_window_cannot_leave_its_array():
     with pytest.raises(ValueError, match="outside the array"):
         fusee.jit(lambda x: as_strided(x, (4,), (4,)))(sample(3))

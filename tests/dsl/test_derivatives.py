@@ -156,7 +156,15 @@ def test_every_op_has_a_program(monkeypatch):
     # These have no operands, are abstract, or are made only by differentiation itself.
     exempt = {Op, ops.sources.Source, ops.windows.Windowed, ops.Parameter, ops.Barrier, derivatives.Pullback}
     exempt |= {ops.Entry, ops.Length, ops.Pack, ops.Trip}  # only planning adds them
-    exempt |= {ops.Draw, ops.Raise, ops.Undefined}  # they have no derivative to get wrong
+    exempt |= {
+        ops.AtLength,
+        ops.Draw,
+        ops.Extent,
+        ops.Positions,
+        ops.Raise,
+        ops.Trim,
+        ops.Undefined,
+    }  # they have no derivative to get wrong
     floats = {name for name, function in FUNCTIONS.items() if "f" in function.kinds} - {"complex", "gamma", "lgamma"}
     assert (subclasses(Op) - exempt | floats | set(library_rules.JVPS)) - seen == set()
 

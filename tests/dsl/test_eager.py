@@ -5,7 +5,6 @@ import pytest
 from oracle import assert_same, sample, shares_memory
 
 import fusee
-from fusee.ir.errors import DataDependentError
 
 
 @pytest.mark.gpu
@@ -44,9 +43,9 @@ DATA_DEPENDENT = {
 
 
 @pytest.mark.parametrize("name", DATA_DEPENDENT)
-def test_jit_refuses_data_dependent_shapes_with_one_error_class(name):
-    with pytest.raises(DataDependentError):
-        fusee.jit(DATA_DEPENDENT[name])(sample(5), COUNTS)
+def test_a_gpu_needs_no_host_for_data_dependent_shapes(name):
+    lowered = fusee.jit(DATA_DEPENDENT[name], backend="triton").lower(sample(5), COUNTS)
+    assert "on the host" not in lowered.explain()
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

@@ -29,10 +29,8 @@ CASES = [
     (lambda x: x > 0 and x, (fusee.TracedValueError,), "np.where"),
     (lambda x: dict(enumerate(TABLE))[x.argmax()], (fusee.TracedValueError,), "as a key"),
     (lambda x: np.array2string(x), (fusee.UnsupportedError,), "array2string is not supported.*outside"),
-    (lambda x: np.nonzero(x), (fusee.UnsupportedError,), "depends on the data.*np.where"),
-    (lambda x: len(x[x > 0]), (fusee.UnsupportedError,), "depends on the data"),
     (lambda x: x.astype(object), (fusee.UnsupportedError, TypeError), "dtype object.*astype"),
-    (lambda x: list(x[x.argmax() :]), (fusee.UnsupportedError,), "length of a slice.*np.where"),
+    (lambda x: np.unstack(x[x.argmax() :]), (fusee.UnsupportedError,), "Python needs the length"),
     (lambda x: scipy.linalg.expm(x), (fusee.TracedValueError,), "needed by scipy's"),
     (lambda x: setattr(x, "shape", 6), (fusee.UnsupportedError,), "x.reshape"),
     (lambda x: x.sum(2), (np.exceptions.AxisError,), "axis 2"),
@@ -142,16 +140,6 @@ def test_bad_options():
     ):
         with pytest.raises(ValueError):
             fusee.jit(lambda x: x, **options)
-
-
-def rebind_to_selection(state):
-    state["x"] = state["x"][state["x"] > 0]
-
-
-@pytest.mark.parametrize("function", [lambda s: {"a": [1, s["x"][s["x"] > 0]]}, rebind_to_selection])
-def test_a_masked_selection_cannot_leave_the_function(function):
-    with pytest.raises(fusee.UnsupportedError, match="boolean mask depends on the data"):
-        fusee.jit(function)({"x": np.ones(3)})
 
 
 def test_a_singular_matrix_names_the_line(jit):

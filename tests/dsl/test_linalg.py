@@ -58,11 +58,10 @@ def test_rank_deficient_matrices(jit):
     check(jit, f, a, sample(5, dtype=float), **CLOSE)
 
 
-def test_residuals_of_least_squares_can_be_summed_but_not_indexed(jit):
+def test_residuals_of_least_squares_are_empty_without_full_rank(jit):
     a, b = well_conditioned(5, 3), sample(5, 2, dtype=float)
     check(jit, lambda a, b: (la.lstsq(a, b)[1].sum(), la.lstsq(a * [1, 1, 0], b)[1].sum()), a, b, **CLOSE)
-    with pytest.raises(fusee.UnsupportedError, match="depends on the data"):
-        jit(lambda a, b: la.lstsq(a, b)[1][0])(a, b)
+    check(jit, lambda a, b: (la.lstsq(a, b)[1], la.lstsq(a * [1, 1, 0], b)[1]), a, b, **CLOSE)
 
 
 def test_eigenvalues_are_complex_or_refused(jit):

@@ -434,10 +434,9 @@ def test_a_carry_is_a_predicate(jit):
     check(jit, lambda x: fori_loop(0, 3, lambda i, on: cond(on, lambda: x[i] > 1, lambda: x[i] < 3), True), ramp(3))
 
 
-def test_a_function_that_needs_a_length_says_so():
-    for use in (lambda x, i: np.concatenate([x[:i], x[i + 1 :]]), lambda x, i: np.diff(x[:i], prepend=0)):
-        with pytest.raises(fusee.UnsupportedError, match="length of a slice"):
-            fusee.jit(lambda x, use=use: fori_loop(0, 3, lambda i, s: s + use(x, i).sum(), 0.0))(ramp(4))
+def test_a_moving_slice_can_be_joined_and_given_to_any_function(jit):
+    for use in (lambda x, i: np.concatenate([x[:i], x[i + 1 :]]), lambda x, i: np.roll(x[: i + 1], 1)[:2]):
+        check(jit, lambda x, use=use: fori_loop(0, 3, lambda i, s: s + use(x, i).sum(), 0.0), ramp(4))
 
 
 def test_a_determinant_overflows_only_if_numpys_does(jit):

@@ -107,7 +107,7 @@ def test_bounds_from_data_are_clamped_as_in_numpy(step, jit):
         (lambda x, k: x[: k[0]][k[1]], IndexError, "index 3"),
         (lambda x, k: x[k[1] : k[0]][0], IndexError, "index 0"),
         (lambda x, k: x[:: k[2] - 1].sum(), ValueError, "step cannot be zero"),
-        (lambda x, k: np.sort(x[k[1] : k[1] + 3]), ValueError, "runs past the end"),
+        (lambda x, k: np.roll(x[k[1] : k[1] + 3], 1), ValueError, "runs past the end"),
     ],
 )
 def test_errors_at_run_time(function, error, message, jit):
@@ -125,8 +125,8 @@ def test_a_window_that_fits_is_an_ordinary_array(jit):
 
 
 def test_python_cannot_have_the_length():
-    with pytest.raises(fusee.UnsupportedError, match="length of a slice"):
-        fusee.jit(lambda x, k: np.roll(x[: k[0]], 1))(sample(5), np.array([2]))
+    with pytest.raises(fusee.UnsupportedError, match="length of an array"):
+        fusee.jit(lambda x, k: np.unstack(x[: k[0]]))(sample(5), np.array([2]))
 
 
 def test_derivatives_and_vmap(jit):

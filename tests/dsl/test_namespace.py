@@ -98,14 +98,19 @@ def test_bad_arguments_are_refused():
         fusee.zeros(2, device="abacus")
 
 
-@pytest.mark.parametrize("name", ["nonzero", "unique_all", "unique_counts", "unique_inverse", "unique_values"])
-def test_shapes_that_depend_on_data_work_only_eagerly(name):
+@pytest.mark.parametrize("name", ["nonzero", "unique_all", "unique_counts", "unique_inverse"])
+def test_shapes_that_depend_on_data(name, jit):
     x, function = np.array([3, 0, 3, 1]), getattr(fusee, name)
-    for got, want in zip(function(fusee.asarray(x)), getattr(np, name)(x), strict=True):
+    for got, traced, want in zip(function(fusee.asarray(x)), jit(function)(x), getattr(np, name)(x), strict=True):
         assert type(got) is fusee.Array
         assert_same(got, want)
-    with pytest.raises(fusee.UnsupportedError, match="depends on the data"):
-        fusee.jit(lambda x: function(x))(x)
+        assert_same(traced, want)
+
+
+def test_unique_values_are_sorted(jit):
+    x = np.arange(900)[::-1] % 300
+    assert_same(fusee.unique_values(fusee.asarray(x)), np.arange(300))
+    assert_same(jit(fusee.unique_values)(x), np.arange(300))
 
 
 def test_questions_about_types():

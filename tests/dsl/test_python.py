@@ -386,7 +386,7 @@ def fuses(x):
     ("function", "why"),
     [
         (appends, "calls list.append"),
-        (halves, "slice of run-time length"),
+        (halves, "changes its length"),
         (picks_layers, "as a key"),
         (taylor, "outgrow 64 bits"),
         (counts_a_size, "no data"),
@@ -570,13 +570,13 @@ def writes_either(x):
 def appends_on_data(x):
     found = []
     if x[0] > 0:
-        found.append(1)
+        found.append("positive")
 
 
 def appends_for_ever(x):
     rows = []
     for i in range(10**7):
-        rows.append(x[i % 40] * 2 + 1)
+        rows.append({"value": x[i % 40] * 2 + 1})
 
 
 def cycles(x):
@@ -597,8 +597,8 @@ def may_return_nothing(x):
         (changes_shape, r"'x' is an array of float64\[40\] on one path and an array of float64\[39\]"),
         (catches, "IndexError.*`try`.*Test for"),
         (writes_either, r"which array 'y' is.*\.copy\(\)"),
-        (appends_on_data, "calls list.append.*Keep what changes"),
-        (appends_for_ever, "too long to unroll.*list.append"),
+        (appends_on_data, "can hold numbers"),
+        (appends_for_ever, "can hold numbers"),
         (cycles, "long iterator.*`while`"),
         (may_return_nothing, "the result is None on one path"),
     ],

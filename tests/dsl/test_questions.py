@@ -171,13 +171,13 @@ def test_a_taken_arm_of_cond_raises(jit):
 def test_no_handler_swallows_a_refusal(handler):
     def catching(x):
         try:
-            return np.zeros(x.argmax())
+            return np.eye(x.argmax())
         except handler:
             return x
 
     def suppressing(x):
         with contextlib.suppress(handler):
-            return np.zeros(x.argmax())
+            return np.eye(x.argmax())
         return x
 
     for function in (catching, suppressing):

@@ -98,9 +98,9 @@ def starts_whole(x, m, k, a):
 
 def grows(x, m, k, a):
     found = x[x > 9]
-    for value in x:
-        if value > x[m].min(initial=9):
-            found = np.append(found, np.repeat(value, 150))
+    for value in x[:11]:
+        if value >= x[m].min(initial=9):
+            found = np.append(found, np.repeat(value, 450))
     return found
 
 
@@ -148,7 +148,9 @@ def uses_a_stack(x, m, k, a):
 @pytest.mark.parametrize(
     "function", [writes, writes_too_many, shrinks, starts_whole, grows, groups, appends, stacks_rows, uses_a_stack]
 )
-def test_a_program_with_selections(jit, function):
+def test_a_program_with_selections(jit, backend, function):
+    if function is grows and backend == "triton-interpreter":
+        pytest.skip("it takes a minute to interpret")
     each_density(jit, function)
 
 

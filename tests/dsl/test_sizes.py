@@ -84,10 +84,9 @@ def test_transformations_keep_sizes_general(jit, name):
     assert compiled.cache_info().misses == 2
 
 
-def test_lengths_up_to_ten_million_need_few_programs(lower, request):
-    f = fusee.jit(
-        lambda x: x / x.sum(), backend="c" if "c" in request.node.callspec.id.split("-") else "triton-interpreter"
-    )
+@pytest.mark.parametrize("target", ["c", "triton-interpreter"])
+def test_lengths_up_to_ten_million_need_few_programs(target):
+    f = fusee.jit(lambda x: x / x.sum(), backend=target)
     memory = np.empty(10**7, np.float32)
     for n in np.exp(np.random.default_rng(0).uniform(0, np.log(1e7), 1000)).astype(int):
         if not f._find((memory[:n],), {}, fusee.modes.PLAIN):

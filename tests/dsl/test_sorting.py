@@ -179,7 +179,7 @@ def test_bad_values_fail_a_check(jit, function, message):
         np.asarray(jit(function)(np.array([1, 3, 2])))
 
 
-@pytest.mark.parametrize("function", [lambda x: np.bincount(x), lambda x: np.histogram(x, "auto")])
+@pytest.mark.parametrize("function", [lambda x: np.histogram(x, "auto")])
 def test_a_length_that_depends_on_the_data_is_refused(function):
     with pytest.raises(fusee.UnsupportedError, match="depends on the data"):
         fusee.jit(function)(np.array([1, 3, 2]))
