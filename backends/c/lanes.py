@@ -78,14 +78,17 @@ class ZonePlan:
         is_float_sum = isinstance(total, Reduce) and total.combine == "add" and total.dtype.kind == "f"
         return is_float_sum and terms > self.cpu.plain_sum
 
+    def can_repeat(self, statements: Sequence[Statement]) -> bool:
+        loaded = set(self.zone.loaded)
+        stores = [each for each in statements if isinstance(each, Store) and not isinstance(each, Prefetch)]
+        return not any(store.combine or store.scatters or store.buffer in loaded for store in stores)
+
     def _overlapping_step(self, shortest: int, statements: Sequence[Statement], most: int) -> int:
         """The width for a loop with no scalar tail: its last vector overlaps the one before.
 
         Overlapped elements run twice, so this is 0 if a store can't be repeated.
         """
-        loaded = set(self.zone.loaded)
-        stores = [each for each in statements if isinstance(each, Store) and not isinstance(each, Prefetch)]
-        if any(store.combine or store.scatters or store.buffer in loaded for store in stores):
+        if not self.can_repeat(statements):
             return 0
         step, narrowest = min(most, _power_of_two_within(sizes.hint(shortest))), self.cpu.narrowest_step
         if sizes.is_open(shortest) and step < self.vector_lanes:  # a narrow step isn't worth a program of its own
@@ -179,7 +182,8 @@ class ZonePlan:
             or sizes.always_divides(self.vector_lanes, vector.extent)
         ):
             return 0
-        return self._overlapping_step(vector.extent, sweep.body, self.vector_lanes)
+        # A term's lane must not depend on what else the kernel does.
+        return self._overlapping_step(vector.extent, () if sweep.reductions else sweep.body, self.vector_lanes)
 
     @sizes.tuning()
     def ahead_of_row(self, sweep: Sweep, vector: Axis) -> list[Stream]:

@@ -180,4 +180,5 @@ class ZonePrinter:
                 plan.end_step(sweep, axis, width),
             )
             with block(""):
-                yield Lanes(axis, whole, rest, width, step), f"2 * done + {step} - {rest}" if step else ""
+                lanes = Lanes(axis, whole, rest, width, step, overlaps=plan.can_repeat(sweep.body))
+                yield lanes, lanes.first_new if step and lanes.overlaps else ""

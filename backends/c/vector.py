@@ -31,11 +31,17 @@ class Lanes:
     most: int
     step: int = 0
     ahead: Sequence[Stream] = ()
+    overlaps: bool = True  # otherwise the last step leaves out the lanes that the one before has had
 
     @property
     def room(self) -> int:
         """The length of an array with an element for each lane."""
         return -(-self.most // self.step) * self.step if self.step else self.most
+
+    @property
+    def first_new(self) -> str:
+        """In a step, the lanes below this are repeats."""
+        return f"2 * done + {self.step} - {self.count}"
 
     @property
     def used(self) -> str:
@@ -104,6 +110,7 @@ class VectorPrinter:
                 for stream in lanes.ahead:
                     printer.prefetch(stream, lanes.axis, "here", step)
                 begin, end, place = "done", f"done + {step}", "here + (lane - done)"
+                begin = begin if lanes.overlaps else f"fz_max(done, {lanes.first_new})"
             if pragma:
                 self.line(pragma)
             loops.enter_context(printer.block(f"for (int64_t lane = {begin}; lane < {end}; lane++)"))

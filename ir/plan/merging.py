@@ -38,6 +38,8 @@ def merge(first: Kernel, second: Kernel, builder: Builder, target: Target, is_de
     if not is_dependent and not all(index.is_affine for index in moved.values()):
         if _divisions(merged) > sum(map(_divisions, unavoidable)):
             raise Refusal("their shapes differ")
+    if not is_dependent and merged.rounds_totals and _divisions(merged) > min(map(_divisions, (first, second))):
+        raise Refusal("its indices would change the order of a sum")
     if len({*merged.loaded, *merged.stored}) > target.most_buffers:
         raise Refusal("the kernel would use too many buffers")
     if merged.reduced and starves(merged, target):
@@ -128,6 +130,8 @@ def _join(first: Kernel, second: Kernel, mapping: dict[Axis, Index], builder: Bu
 
     def forward(expr: Expr) -> Expr:
         store = earlier_store(expr) if isinstance(expr, Load) else None
+        if store and store.mask:
+            return builder.call("where", store.mask, store.value, expr)
         return store.value if store else expr
 
     new = Rewriter(builder, mapping, forward).run(second.exprs)
@@ -136,5 +140,7 @@ def _join(first: Kernel, second: Kernel, mapping: dict[Axis, Index], builder: Bu
         if any(load.buffer is store.buffer and clashes(store, load.address) for load in first.loads):
             raise Refusal("it overwrites elements that other iterations read")
         if replaced := earlier_store(store):
+            if store.mask not in (None, replaced.mask):
+                raise Refusal("it overwrites only some of what that one writes")
             effects.remove(replaced)
     return replace(first, effects=(*effects, *added))

@@ -154,6 +154,15 @@ def test_a_program_with_selections(jit, backend, function):
     each_density(jit, function)
 
 
+def test_a_single_row_that_is_not_selected_is_not_written(jit):
+    def f(a):
+        a[a.sum(1) < 0] -= 1
+        a[a.sum(1) > 99] = 5
+        return a.sum()
+
+    check(jit, f, np.ones((1, 9)))
+
+
 def test_a_list_is_returned_as_one(jit, backend):
     def f(x):
         numbers, pairs = [], []

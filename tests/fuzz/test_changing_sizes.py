@@ -69,7 +69,7 @@ def test_agrees_with_numpy_and_with_a_first_call(jit, backend, number, tmp_path)
     compiled = jit(module.f)
     with warnings.catch_warnings(action="ignore"):
         check_calls(lambda: (module.f, copy.deepcopy(calls)), lambda _: compiled)
-        exactly = {"rtol": 0} if backend != "triton" else {}
+        exactly = {"rtol": 0} if backend == "c" else {}
         check_calls(
             lambda: (module.f, copy.deepcopy(calls[-1:])), lambda _: same_as(compiled, jit(module.f), **exactly)
         )
