@@ -39,12 +39,18 @@ class Pool:
     def __init__(self, allocate: Callable[[int], Block], most_bytes: int) -> None:
         self.allocate, self.most_bytes = allocate, most_bytes
         self._idle: deque[Block] = deque()
+        self._lent: set[Block] = set()  # or one whose borrower is in a garbage cycle is finalised, and then given back
 
     @property
     def idle_bytes(self) -> int:
         return sum([block.nbytes for block in list(self._idle)])
 
     def take(self, nbytes: int) -> Block:
+        block = self._idle_or_new(nbytes)
+        self._lent.add(block)
+        return block
+
+    def _idle_or_new(self, nbytes: int) -> Block:
         step = 1 << max(nbytes.bit_length() - 4, 12)  # sizes within an eighth share blocks
         size = max(-(-nbytes // step), 1) * step
         for block in reversed(list(self._idle)):
@@ -59,6 +65,7 @@ class Pool:
             return self.allocate(size)
 
     def give(self, block: Block) -> None:
+        self._lent.discard(block)
         if block.nbytes <= self.most_bytes:
             self._idle.append(block)
             with contextlib.suppress(IndexError):

@@ -54,6 +54,24 @@ def test_a_pool_is_bounded_and_reuses_blocks():
     assert pool.idle_bytes == 3 << 20 and pool.take((1 << 20) - 5) is blocks[-1]
 
 
+def test_a_block_outlives_a_borrower_in_a_garbage_cycle():
+    freed = []
+
+    class Memory:
+        def __del__(self):
+            freed.append(True)
+
+    class Borrower:
+        def __del__(self):
+            pool.give(self.block)
+
+    pool, borrower = pools.Pool(lambda nbytes: pools.Block(0, nbytes, Memory()), most_bytes=1 << 20), Borrower()
+    borrower.block, borrower.itself = pool.take(4096), borrower
+    del borrower
+    gc.collect()
+    assert pool.idle_bytes == 4096 and not freed
+
+
 def test_a_large_result_is_not_reused_while_a_view_of_it_lives():
     view = increment(np.zeros(1 << 18))[5:]
     others = [increment(np.ones(1 << 18)) for _ in range(3)]
