@@ -70,10 +70,17 @@ def borrow(array: Any, stream: int | None) -> Borrowed:
         capsule = array.__dlpack__(stream=stream)
     tensor, header = _contents(capsule)
     dtype, shape = _dtype_of(tensor), tuple(tensor.shape[: tensor.rank])
-    steps = tensor.strides[: tensor.rank] if tensor.strides else contiguous(shape).strides
     writeable = not header.flags & READ_ONLY if header else _says_writeable(array)
-    strides = tuple(step * dtype.itemsize for step in steps)
+    strides = tuple(step * dtype.itemsize for step in _steps(tensor))
     return Borrowed(tensor.data + tensor.byte_offset, shape, strides, dtype, writeable, capsule)
+
+
+def _steps(tensor: _Tensor) -> Shape:
+    """In elements. CuPy 14 divides a negative stride by the item size as if it were unsigned."""
+    if not tensor.strides:
+        return contiguous(tuple(tensor.shape[: tensor.rank])).strides
+    size = tensor.bits // 8
+    return tuple(ctypes.c_int64(step * size).value // size for step in tensor.strides[: tensor.rank])
 
 
 def _says_writeable(array: Any) -> bool:
@@ -91,6 +98,8 @@ def labelled(capsule: Any, dtype: DType, device: tuple[int, int], flags: int) ->
     """A capsule that was made from a view as `carrier(dtype)`, with what its maker didn't know."""
     tensor, header = _contents(capsule)
     tensor.device_type, tensor.device_number = device
+    for axis, step in enumerate(_steps(tensor) if tensor.strides else ()):
+        tensor.strides[axis] = step
     if dtypes.is_bfloat16(dtype):
         tensor.type_code = _BFLOAT
     if header:

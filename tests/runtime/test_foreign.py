@@ -13,6 +13,7 @@ import pytest
 from oracle import assert_same, sample
 
 import fusee
+from fusee.runtime import dlpack
 
 gpu = pytest.mark.gpu
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
@@ -104,6 +105,21 @@ def test_dtypes_and_strides_cross_dlpack(device, dtype):
     for pick in (lambda a: a, lambda a: a[::-1, 1::2].T, lambda a: a[:0], lambda a: a[2, 3, ...]):
         back = np.asarray(fusee.from_dlpack(Exported(pick(fusee.device_put(host, device)))))
         assert (back.dtype, back.shape, back.tobytes()) == (host.dtype, pick(host).shape, pick(host).tobytes())
+
+
+def test_a_negative_stride_that_was_divided_as_unsigned_is_mended():
+    def capsule(**options):
+        made = x.__dlpack__(**options)
+        dlpack._contents(made)[0].strides[0] = (2**64 - x.itemsize) // x.itemsize
+        return made
+
+    x = sample(6)[::-1]
+    producer = Exported(x)
+    producer.__dlpack__ = capsule
+    assert_same(fusee.from_dlpack(producer), x)
+    assert dlpack._contents(mended := dlpack.labelled(capsule(), x.dtype, (dlpack.CPU, 0), 0))[0].strides[0] == -1, (
+        mended
+    )
 
 
 def test_an_import_keeps_its_memory_and_then_lets_it_go():
