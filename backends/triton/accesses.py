@@ -1,7 +1,8 @@
-"""How the threads of a kernel without reductions meet memory."""
+"""How the threads of a kernel meet memory."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from fusee.ir.index import Axis
@@ -9,6 +10,8 @@ from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.expr import Guard, index_of
 from fusee.ir.kernel.kernel import Access, Kernel, Store, stride
 from fusee.ir.kernel.legalise import storage_type
+from fusee.ir.sizes import Size
+from fusee.ir.sizes.facts import symbols_in
 from fusee.ir.targets.gpu import Gpu
 
 
@@ -31,6 +34,18 @@ def _is_aligned_run(access: Access, axis: Axis, gpu: Gpu) -> bool:
     index = index_of(access.address)
     steps = [index.offset, *(scale for atom, scale in index.terms if atom != axis)]
     return access.buffer.aligned and stride(access.address, axis) == 1 and not any(step % count for step in steps)
+
+
+def row_divisors(kernel: Kernel, gpu: Gpu) -> dict[str, int]:
+    """The symbols that are strides and now whole vectors, which from here on they must be, and what divides them."""
+    strides = [scale for index in kernel.indices for _, scale in index.terms if type(scale) is Size]
+    found = {}
+    for facts in {each.facts for each in strides}:
+        for symbol in map(facts.symbol, symbols_in(" ".join(map(str, strides)))):
+            divisor = math.gcd(symbol.example, gpu.vector_bytes // 2)
+            if divisor >= gpu.vector_points and symbol % divisor < 1:  # the comparison is the guard
+                found[str(symbol)] = divisor
+    return found
 
 
 def interleaved_buffers(kernel: Kernel, gpu: Gpu) -> dict[Buffer, list[int]]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -35,7 +36,8 @@ class Frame:
         self.kernel, self.name, self.blocks, self.gpu = kernel, name, blocks, gpu
         self.pointers = buffer_names(kernel.pointers)
         self.index_type = I32 if all(number < 2**31 - _LARGEST_BLOCK for number in _reached(kernel)) else I64
-        self.in_one_trip = not blocks.sides[-1].is_reduced or blocks.sides[-1].trips <= 1
+        at_most = sizes.always_at_most if gpu.has_few_blocks else operator.le  # a loop serves every length
+        self.in_one_trip = not blocks.sides[-1].is_reduced or at_most(blocks.sides[-1].trips, 1)
         self.writer = Writer(braces=False)
         self.line = self.writer.line
         self.names: dict[Expr, str] = {}
@@ -154,7 +156,8 @@ class Frame:
         if not isinstance(count, int) or not sizes.always_divides(side.block, count):
             tests.append(f"({position} < {count})")
         if split and side.is_reduced:
-            tests.append(f"({split.part} * {self.count([split.axis])} + {split.axis} < {self.bare(split.total)})")
+            total = self._limit(split.length) if split.length else self.bare(split.total)
+            tests.append(f"({split.part} * {self.count([split.axis])} + {split.axis} < {total})")
         return tests
 
 

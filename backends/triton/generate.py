@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fusee.backends.triton.accesses import interleaved_buffers
+from fusee.backends.triton.accesses import interleaved_buffers, row_divisors
 from fusee.backends.triton.blocks import Blocks
 from fusee.backends.triton.buckets import choose_bucket
 from fusee.backends.triton.frame import Frame
@@ -29,7 +29,7 @@ class TritonKernel(NamedTuple):
     name: str
     text: str
     signature: dict[str, str]
-    aligned: tuple[int, ...]  # the positions of the pointers that are aligned to 16 bytes
+    divisors: dict[int, int]  # of the addresses and sizes among its arguments, by position
     blocks: Blocks
     symbols: list[int]  # of the sizes that are its last arguments
 
@@ -50,8 +50,11 @@ def generate(kernel: Kernel, name: str, fast_math: bool, tuning: Tuning, blocks:
     lines.append(f"@triton.jit\ndef {name}({', '.join(signature)}):")
     lines += [f"    {line}" for line in frame.body]
     hinted = kernel.pointers if blocks.vectors else interleaved
-    aligned = tuple(kernel.pointers.index(pointer) for pointer in hinted if pointer.aligned)
-    return TritonKernel(name, "\n".join(lines) + "\n", signature, aligned, blocks, symbols)
+    divisors = {kernel.pointers.index(pointer): gpu.vector_bytes for pointer in hinted if pointer.aligned}
+    if blocks.vectors and not gpu.has_few_blocks:
+        names = list(signature)
+        divisors |= {names.index(name): by for name, by in row_divisors(kernel, gpu).items() if name in signature}
+    return TritonKernel(name, "\n".join(lines) + "\n", signature, divisors, blocks, symbols)
 
 
 def _signature(frame: Frame) -> dict[str, str]:

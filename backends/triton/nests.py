@@ -57,7 +57,7 @@ def generate(nest: Nest, name: str, fast_math: bool, gpu: Gpu) -> TritonKernel:
     lines = [_HAND_IN.format(name=name, parameters=parameters, stores=stores).lstrip()] if nest.earliest else []
     lines.append(f"@triton.jit\ndef {name}({', '.join(signature)}):")
     lines += [f"    {line}" for line in printer.lanes.constants + printer.writer.lines]
-    return TritonKernel(name, "\n".join(lines) + "\n", signature, (), Blocks((Side((), WARP),), 1), symbols)
+    return TritonKernel(name, "\n".join(lines) + "\n", signature, {}, Blocks((Side((), WARP),), 1), symbols)
 
 
 class _NestPrinter:

@@ -84,21 +84,23 @@ def _run_stages(function: Any, job: Job) -> Ptx:
     backend = CUDABackend(target)
     ptx_version = ptx_get_version("{}.{}".format(*job.ptxas_version))
     options = backend.parse_options(job.options | {"ptx_version": ptx_version, "arch": f"sm{job.capability}"})
-    hints = {(position,): [["tt.divisibility", 16]] for position in job.kernel.aligned}
+    hints = {(position,): [["tt.divisibility", divisor]] for position, divisor in job.kernel.divisors.items()}
     source = ASTSource(function, job.kernel.signature, {}, hints)
 
     context = ir.context()
     ir.load_dialects(context)
     backend.load_dialects(context)
-    module = source.make_ir(
-        target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
-    )
-    if [side.block for side in job.kernel.blocks.sides] == [WARP]:  # a thread has one element, in any layout
-        backend.make_ttgir = workarounds.without_coalescing(backend.make_ttgir)
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, source.language)
     metadata = {"target": target, **vars(options)}
-    for name in ("ttir", "ttgir", "llir", "ptx"):
+
+    def first_stage() -> Any:
+        codegen, modules = backend.get_codegen_implementation(options), backend.get_module_map()
+        return stages["ttir"](source.make_ir(target, options, codegen, modules, context), metadata)
+
+    has_one_warp = [side.block for side in job.kernel.blocks.sides] == [WARP]
+    module = workarounds.lay_out(backend.make_ttgir, has_one_warp, first_stage, metadata, options, job.capability)
+    for name in ("llir", "ptx"):
         module = stages[name](module, metadata)
     assert not metadata["global_scratch_size"], "kernels are launched without scratch memory"
     return Ptx(module, WARP * metadata["num_warps"], metadata["shared"])

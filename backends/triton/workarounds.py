@@ -59,9 +59,19 @@ def is_worth_retrying(error: Exception) -> bool:
     return "AST constructor recursion depth mismatch" in "".join(traceback.format_exception(error))
 
 
-def without_coalescing(make_ttgir: Any) -> Any:
-    """A copy of Triton's stage that skips one pass. In 3.9 its time grows much faster than a kernel."""
+def without_pass(name: str, make_ttgir: Any) -> Any:
+    """A copy of Triton's stage that skips one pass."""
     passes = make_ttgir.__globals__["passes"]
-    ttgpuir = SimpleNamespace(**vars(passes.ttgpuir) | {"add_coalesce": lambda manager: None})
+    ttgpuir = SimpleNamespace(**vars(passes.ttgpuir) | {f"add_{name}": lambda manager: None})
     names = make_ttgir.__globals__ | {"passes": SimpleNamespace(**vars(passes) | {"ttgpuir": ttgpuir})}
     return FunctionType(make_ttgir.__code__, names)
+
+
+def lay_out(make_ttgir: Any, has_one_warp: bool, fresh_module: Callable[[], Any], *settings: Any) -> Any:
+    """Runs the stage that gives each block its layout."""
+    if has_one_warp:  # a thread has one element in any layout, and in 3.9 this pass's time grows faster than a kernel
+        make_ttgir = without_pass("coalesce", make_ttgir)
+    try:
+        return make_ttgir(fresh_module(), *settings)
+    except RuntimeError:  # in 3.6 this pass can put a use before its definition, when totals are stored in many places
+        return without_pass("remove_layout_conversions", make_ttgir)(fresh_module(), *settings)

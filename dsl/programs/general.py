@@ -17,6 +17,7 @@ from fusee.ir.source import Line
 from fusee.programs.rooms import FIRST_ROOM, Room
 from fusee.tracing.context import Trace
 from fusee.tracing.scalars import Scalar, prologue_number, replayed
+from fusee.values.array_base import ArrayBase
 
 Place: TypeAlias = tuple[str, int]  # what a symbol is, in words, and how many others have been called that
 _TOO_SMALL = Miss("an axis keeps changing to and from a length of 0 or 1.")
@@ -89,9 +90,9 @@ class GeneralSizes:
             return None
         own, used = list(x.shape), list(x.shape)
         for axis in (axis for axis, same in enumerate(steady) if not same and x.shape[axis] > 1):
-            formula = f"{source.name}.shape[{axis}]"
+            formula = f"{_header(source)}.shape[{axis}]"
             own[axis], used[axis] = self._read((f"{title}.shape[{axis}]", count), x.shape[axis], 2, formula)
-        self.given.append((f"{source.name}.shape", tuple(own)))
+        self.given.append((f"{_header(source)}.shape", tuple(own)))
         return tuple(used), self._strides(source, count, tuple(used), may_change=True)
 
     def _strides(self, source: Source, count: int, shape: Shape, may_change: bool) -> Shape:
@@ -104,14 +105,14 @@ class GeneralSizes:
             if abs(stride) == sizes.example(span):
                 own[axis] = used[axis] = span if stride > 0 else -span
             elif may_change and not is_steady and stride:
-                formula = f"abs({source.name}.strides[{axis}]) // {x.itemsize}"
+                formula = f"abs({_header(source)}.strides[{axis}]) // {x.itemsize}"
                 symbol, size = self._read(place, abs(stride) // x.itemsize, 1, formula)
                 self.given.append((formula, symbol))
                 own[axis] = used[axis] = size * (x.itemsize if stride > 0 else -x.itemsize)
             if stride and x.shape[axis] > 1:
                 span = abs(used[axis]) * shape[axis]
         if may_change:
-            self.given.append((f"{source.name}.strides", tuple(own)))
+            self.given.append((f"{_header(source)}.strides", tuple(own)))
         return tuple(used)
 
     def of_number(self, number: int, title: str) -> int:
@@ -207,6 +208,11 @@ class GeneralSizes:
             f"Each value of {title} has its own program, because of {f'the line at {line}' if line else 'a kernel'}."
             for (title, _), line in dict(reversed(exact)).items()
         ]
+
+
+def _header(source: Source) -> str:
+    """Our own array works out its strides when it is asked, but its type, which the call has tested, keeps them."""
+    return f"{source.name}._leaf_type" if isinstance(source.value, ArrayBase) else source.name
 
 
 def _on_sizes(function: Callable[..., int], *operands: int) -> int:

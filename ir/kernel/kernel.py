@@ -63,6 +63,7 @@ class Split(NamedTuple):
     part: Axis
     axis: Axis
     total: Expr
+    length: Buffer | None = None  # holds a number that is no greater, which takes its place
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,7 +123,8 @@ class Kernel:
     @property
     def controls(self) -> list[Buffer]:
         """What decides how much of it runs."""
-        return [each for each in (*self.limits.values(), self.gate) if isinstance(each, Buffer)]
+        length = self.split and self.split.length
+        return [each for each in (*self.limits.values(), length, self.gate) if isinstance(each, Buffer)]
 
     @property
     def stored(self) -> list[Buffer]:

@@ -25,7 +25,8 @@ class _Printer:
         ]
         header = f"for {', '.join(loops)}" if loops else "once"
         if split := kernel.split:
-            header += f", if {split.axis.extent} * {split.part} + {split.axis} < {self._formula(split.total)}"
+            total = self.name_of(split.length) if split.length else self._formula(split.total)
+            header += f", if {split.axis.extent} * {split.part} + {split.axis} < {total}"
         yield header + ":"
         for expr in kernel.exprs:
             if not isinstance(expr, exprs.Leaf | exprs.IndexValue):

@@ -51,7 +51,8 @@ class Sample:
         if not (split := self.kernel.split):
             return np.ones(POINTS, bool)
         total = split.total.value if isinstance(split.total, Const) else self._index(index_of(split.total))
-        return self._atom(split.part) * example(split.axis.extent) + self._atom(split.axis) < total
+        position = self._atom(split.part) * example(split.axis.extent) + self._atom(split.axis)
+        return position < (1 if split.length else total)
 
     def _where_computed(self) -> dict[Expr, NDArray]:
         computed = dict.fromkeys(operands(self.kernel.effects), self._exists)

@@ -96,7 +96,7 @@ class _Skeleton:
         self.key: Hashable = (
             tuple([axis.reduced for axis in kernel.axes]),
             tuple([self._expr(expr) for expr in kernel.exprs]),
-            split and (split.part.number, split.axis.number, self._expr(split.total)),
+            split and (split.part.number, split.axis.number, self._expr(split.total), bool(split.length)),
             tuple([self._effect(effect) for effect in kernel.effects]),
             kernel.checks_in_loop,
             tuple([axis.number for axis in kernel.limits]),
@@ -196,8 +196,9 @@ class _Sharer:
                 limits[axis] = self._pass(extents, I64)
         for expr in model.exprs:
             self.new[expr] = self._expr(expr)
-        split = model.split
-        split = split and Split(self.axes[split.part], self.axes[split.axis], self._expr(split.total))
+        if split := model.split:
+            length = split.length and self.pointers[split.length]
+            split = Split(self.axes[split.part], self.axes[split.axis], self._expr(split.total), length)
         kernel = Kernel(tuple(self.axes.values()), tuple(effect.rebuilt(self.new) for effect in model.effects), split)
         return replace(
             kernel.with_stores(lambda store: store._replace(buffer=self.pointers[store.buffer])),

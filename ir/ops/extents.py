@@ -140,10 +140,10 @@ class Positions(Op):
         )
 
 
-def by_counting(graph: Graph, mask: Node) -> Node:
+def by_counting(graph: Graph, mask: Node, counts: Node | None = None) -> Node:
     """The positions of the truths along the last axis, from a running count of them."""
     shape, last = mask.shape, len(mask.shape) - 1
-    counts = graph.add(Cumulative("add", last), build.cast(graph, mask, I64))
+    counts = counts or graph.add(Cumulative("add", last), build.cast(graph, mask, I64))
     places = build.apply(graph, "where", mask, build.apply(graph, "subtract", counts, 1), shape[last])
     *rows, steps = (build.positions(graph, shape, axis) for axis in range(len(shape)))
     return graph.add(Update(contiguous(shape), unique=True), graph.add(Empty(Type(shape, I64))), steps, *rows, places)

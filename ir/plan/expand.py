@@ -103,7 +103,10 @@ def _positions(graph: Graph, mask: Node, length: Node, target: Target) -> Node:
     if target.calls_numpy:
         entry = ops.Entry("flatnonzero", (), (Type(mask.shape, I64), Type((), I64)), "", in_place=False)
         return build.call(graph, entry, mask, length)[0]
-    return by_counting(graph, apply(graph, "bitwise_and", mask, graph.add(ops.Live(mask.size), length)))
+    live = apply(graph, "bitwise_and", mask, graph.add(ops.Live(mask.size), length))
+    if not _is_long_scan(live, 0, target):
+        return by_counting(graph, live)
+    return by_counting(graph, live, _scan_in_blocks(graph, build.cast(graph, live, I64), "add", 0, target.scan_block))
 
 
 def _is_download(x: Node) -> bool:

@@ -59,7 +59,9 @@ def _parts(step: Step, plan: Plan) -> list[Step]:
 
 def _choose_cut(kernel: Kernel, target: Target) -> tuple[Axis, int] | None:
     """The axis to cut, and the length of its parts."""
-    if not kernel.reduced or kernel.limits or kernel.is_ordered or not kernel.is_single_sweep:
+    if not kernel.reduced or kernel.is_ordered or not kernel.is_single_sweep:
+        return None
+    if kernel.limits and not (target.splits_over_capacity and list(kernel.limits) == [kernel.reduced[0]]):
         return None
     if points(kernel.reduced) * (target.columns if kernel.reduces_columns else 1) < target.fewest_parts * target.piece:
         return None
@@ -68,9 +70,10 @@ def _choose_cut(kernel: Kernel, target: Target) -> tuple[Axis, int] | None:
     pieces = _pieces(kernel, target.columns)
     wanted = sizes.smallest(-(-target.parallelism // pieces), kernel.size // pieces // target.piece)
     # The parts of an outer axis are the longer runs of memory.
-    axis = next((outer for outer in kernel.reduced[:-1] if outer.extent >= 2 * wanted), None)
+    axes = list(kernel.limits) or kernel.reduced
+    axis = next((outer for outer in axes if outer != kernel.reduced[-1] and outer.extent >= 2 * wanted), None)
     if axis is None:
-        axis = max(kernel.reduced, key=lambda each: each.extent)
+        axis = max(axes, key=lambda each: each.extent)
         wanted = sizes.smallest(wanted, axis.extent // target.shortest_part)
     return (axis, power_of_two(-(-axis.extent // wanted))) if wanted >= target.fewest_parts else None
 
@@ -99,9 +102,11 @@ class _Halves:
         effects = [effect.rebuilt(new) for effect in kernel.swept_effects]
         address = builder.index(self._position([shifted[old] for old in kernel.parallel], part))
         effects += [Store(partial, address, new[reduction]) for reduction, partial in self.partials.items()]
-        is_even = sizes.always_divides(self.length, axis.extent)
-        split = None if is_even else Split(part, shifted[axis], builder.const(axis.extent, I64))
-        return replace(kernel, axes=(part, *shifted.values()), effects=tuple(effects), split=split)
+        limit = kernel.limits.get(axis)
+        assert not isinstance(limit, int), "only a shared kernel has an argument for a limit"
+        is_even = not limit and sizes.always_divides(self.length, axis.extent)
+        split = None if is_even else Split(part, shifted[axis], builder.const(axis.extent, I64), limit)
+        return replace(kernel, axes=(part, *shifted.values()), effects=tuple(effects), split=split, limits={})
 
     def second(self) -> Kernel:
         kernel, builder = self.kernel, self.builder
@@ -113,7 +118,7 @@ class _Halves:
         needed = in_order(operands(kernel.row_effects), lambda expr: () if isinstance(expr, Reduce) else expr.args)
         new = rewriter.run(expr for expr in needed if not isinstance(expr, Reduce))
         effects = tuple(effect.rebuilt(new) for effect in kernel.row_effects)
-        return replace(kernel, axes=self._loops(kernel.parallel, parts), effects=effects)
+        return replace(kernel, axes=self._loops(kernel.parallel, parts), effects=effects, limits={})
 
 
 def _divided(uses: list[Use], early: Sequence[Buffer], partials: Sequence[Version]) -> tuple[list[Use], list[Use]]:

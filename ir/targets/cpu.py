@@ -13,6 +13,7 @@ class Cpu(Target):
     peels_guards: bool = True
     vectorises_one_axis: bool = True
     scans_in_blocks: bool = False
+    splits_over_capacity: bool = False
     needs_even_stacks: bool = False
     calls_numpy: bool = True
     longest_library_sum: float = math.inf

@@ -36,6 +36,7 @@ class Gpu(Target):
     peels_guards: bool = False
     vectorises_one_axis: bool = False
     scans_in_blocks: bool = True
+    splits_over_capacity: bool = True
     needs_even_stacks: bool = True
     calls_numpy: bool = False
     longest_library_sum: float = 2**31 - 1  # cuBLAS would sum a longer one in one program

@@ -15,6 +15,7 @@ class Target:
     peels_guards: bool  # its backend cuts a loop where a guard changes, which removes the guard
     vectorises_one_axis: bool  # lanes lie along a single axis, so a tiny last axis would leave most of them idle
     scans_in_blocks: bool  # one worker is too slow for a long running total, so it is done as many short ones
+    splits_over_capacity: bool  # a long reduction of run-time length is split as if it filled its capacity
     needs_even_stacks: bool  # its matrix library takes a stack in one call only if the matrices are evenly spaced
     calls_numpy: bool  # its generated code can call NumPy's C functions, and Python
     longest_library_sum: float  # the inner length past which its matrix library stops working in parallel

@@ -65,7 +65,34 @@ def test_joined_stores_leave_the_gaps_between_them_alone(jit):
 )
 def test_a_thread_takes_neighbouring_points_only_if_every_access_allows(function, is_hinted):
     (kernel,) = lower(function, sample(4096), sample(4096, dtype="u1"))._program.code.triton.values()
-    assert bool(kernel.aligned) == is_hinted
+    assert bool(kernel.divisors) == is_hinted
+
+
+@pytest.mark.parametrize(("length", "divisors"), [(1024, [8]), (1004, [4]), (1001, [])])
+def test_rows_of_a_changing_length_are_still_whole_vectors(length, divisors):
+    f = fusee.jit(lambda x: x / x.sum(1, keepdims=True), backend="triton")
+    f.lower(sample(64, 700, dtype="f4"))
+    program = f.lower(sample(64, length, dtype="f4"))._program
+    (kernel,) = program.code.triton.values()
+    assert [by for position, by in kernel.divisors.items() if "size" in list(kernel.signature)[position]] == divisors
+    assert bool(program.miss((sample(64, length - 2, dtype="f4"),), {})) == bool(divisors)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[x > 0],
+        lambda x: np.cumsum(x[x > 0]).max(),
+        lambda x: x[: np.sum(x > 0)].sum(),
+        lambda x: x[np.sum(x > 0) :].max(),
+        lambda x: x.reshape(-1, 4)[: np.sum(x > 0) // 4].sum(0),
+        lambda x: x.reshape(-1, 4)[: np.sum(x > 0) // 4].sum(),
+    ],
+)
+def test_no_one_block_goes_through_a_long_selection(jit, function):
+    kernels = lower(function, np.ones(1 << 22, "f4"))._program.code.triton
+    assert all(kernel.parallel or kernel.size <= 1 << 16 for kernel in kernels)
+    check(jit, function, sample(150_004, dtype="f8"))
 
 
 @pytest.mark.gpu
