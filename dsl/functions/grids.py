@@ -13,6 +13,7 @@ import numpy as np
 from fusee.functions import shapes
 from fusee.functions.checks import check
 from fusee.functions.creation import arange, array, iota, placed
+from fusee.functions.ragged import Ragged, with_dimensions
 from fusee.functions.shapes import makes, shape_of
 from fusee.ir import dtypes
 from fusee.ir.dtypes import BOOL, I64, DType
@@ -158,11 +159,12 @@ def _joined(key: Any, axis: int, ndmin: int, position: int) -> Any:
             start, stop, step = _bounds(item)
             items[number] = linspace(start, stop, int(abs(step))) if _is_count(step) else arange(start, stop, step)
     parts = []
-    for x in promoted(*items):
+    for item, x in zip(items, promoted(*(each.padded() if type(each) is Ragged else each for each in items))):
         added = max(ndmin - x.ndim, 0)
         before = min(position if position >= 0 else position + added + 1, added)
-        parts.append(shapes.reshape(x, (1,) * before + x.shape + (1,) * (added - before)))
-    return shapes.concatenate(parts, axis)
+        part = with_dimensions(x, item.dimensions) if type(item) is Ragged else x
+        parts.append(part[(*[None] * before, ..., *[None] * (added - before))])
+    return np.concatenate(parts, axis)
 
 
 implements(type(np.r_))(functools.partial(_joined, axis=0, ndmin=1, position=-1))

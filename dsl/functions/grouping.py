@@ -75,7 +75,7 @@ def unique(
     if items.ndim > 1:
         order = np.lexsort(lift(items).reshape(items.shape[0], -1).T[::-1])
     else:
-        order = np.argsort(items, stable=True) if return_index or return_inverse else None
+        order = np.argsort(items, stable=return_index or None) if return_index or return_inverse else None
     ordered = np.sort(items) if order is None else items[order]
     is_first = _is_first(ordered, equal_nan)
     values, starts = ordered[is_first], flatnonzero(is_first)

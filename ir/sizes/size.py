@@ -87,6 +87,8 @@ class Size(_Integer):
     def __float__(self) -> float:
         return float(int(self))
 
+    shape, ndim, size = (), 0, 1  # or `np.shape` and its kin would ask for its value
+
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return np.array(int(self), dtype)
 

@@ -12,9 +12,9 @@ N = 37
 LEVELS = [-9, 0.3, 1.7, 9]  # from all to none
 
 
-def inputs(level):
-    x = sample(N, dtype="f8")
-    return x, x > level, np.abs(sample(N, dtype="i8")) % 7, sample(N, 6, dtype="f8")
+def inputs(level, n=N):
+    x = sample(n, dtype="f8")
+    return x, x > level, np.abs(sample(n, dtype="i8")) % 7, sample(n, 6, dtype="f8")
 
 
 USES = """
@@ -43,6 +43,7 @@ np.arange(m.sum()), np.arange(k[0], 40 * k[1], 3), np.arange(x[0], 3, 0.25), np.
 np.zeros(m.sum()), np.ones((k[0], 2), int), np.full(k[1] + 1, x[0]), x[: m.sum()]
 np.add.reduceat(x, k[:5]), np.maximum.reduceat(a, np.flatnonzero(m)), np.add.reduceat(m, [0, 4, 2])
 np.concatenate([x[m], x[:2], x[~m]]), np.vstack([a[m], a[0]]), np.stack([x[m], k[m]], 1), np.append(x[m], 1)
+np.r_[x[m], 1, k[:2]], np.r_[k[m], 2], np.c_[x[m], a[m]]
 np.column_stack([x[m], a[m]]), a[m].ravel(), x[m].reshape(-1, 1), a[m].reshape(-1, 3), a[m].reshape(m.sum(), 2, -1)
 x[m].reshape(-1, 2)
 a[m] @ a[:6], a[m].T @ a[m], a[:3] @ a[m].T, a[m] @ x[:6], x[m] @ a[m], a[m] @ a[~m].T
@@ -66,6 +67,14 @@ def each_density(jit, function):
 @pytest.mark.parametrize("expression", USES.strip().splitlines())
 def test_a_use_of_a_selection(jit, expression):
     each_density(jit, function_of(expression))
+
+
+@pytest.mark.parametrize("expression", USES.strip().splitlines())
+def test_a_use_of_a_selection_keeps_sizes_general(expression):
+    function = function_of(expression)
+    compiled = fusee.jit(function, backend="numpy")
+    check_calls(lambda: (function, [inputs(0.3, n) for n in range(41, 47)]), lambda _: compiled, atol=1e-12)
+    assert compiled.cache_info().misses <= 3
 
 
 def writes(x, m, k, a):
