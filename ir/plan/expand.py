@@ -21,8 +21,8 @@ from fusee.ir.targets.target import Target
 
 def expand(graph: Graph, options: Options) -> Graph:
     new = Graph()
-    products = Products(new, options.in_loop)
     uses = collections.Counter([*graph.roots, *(operand for node in graph.nodes for operand in node.inputs)])
+    products = Products(new, options.in_loop, uses)
 
     lengths = {length for node in graph.nodes for length in node.inputs[_first_length(node) :]}
     stored_lengths: dict[Node, Node] = {}

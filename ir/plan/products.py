@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
-from fusee.ir import build, ops
+from fusee.ir import build, ops, sizes
 from fusee.ir.graph import Graph, Node
 from fusee.ir.layout import Layout, contiguous
+from fusee.ir.plan.demand import outside_is
 from fusee.ir.targets.target import Target
 
 
 class Products:
-    def __init__(self, graph: Graph, in_loop: bool) -> None:
-        self.graph, self.in_loop = graph, in_loop
+    def __init__(self, graph: Graph, in_loop: bool, uses: Mapping[Node, int]) -> None:
+        """`uses` counts those of each node in the graph that is being rewritten."""
+        self.graph, self.in_loop, self.uses = graph, in_loop, uses
         self._stacks: dict[tuple[Node, Layout], Node] = {}
 
     def expand(self, product: Node, a: Node, b: Node, target: Target) -> Node:
         """The stand-in for `product`, whose operands have become `a` and `b`."""
         is_small = self.in_loop and product.size * a.shape[-1] <= target.largest_inline_product
         if is_small or _is_many_tiny_products(product, target) or a.shape[-1] > target.longest_library_sum:
+            return self._by_elements(a, b, target)
+        if self._reads_a_computed_matrix_once(product):
             return self._by_elements(a, b, target)
         if target.needs_even_stacks and _is_scattered_stack(product, target):
             return self.graph.add(product.op, self._stacked(a), self._stacked(b))
@@ -27,6 +32,17 @@ class Products:
     def turned_round(self, product: Node) -> Node:
         a, b = (build.Term(self.graph, x) for x in product.inputs)
         return (b.mT @ a.mT).node
+
+    def _reads_a_computed_matrix_once(self, product: Node) -> bool:
+        """Beside a vector each element is used once, so storing it for the library would be most of the work."""
+        (a, b), (rows, columns) = product.inputs, product.shape[-2:]
+        if 1 not in (rows, columns) or len(a.shape) - 1 in outside_is(a, 0):  # the library stops at a run-time length
+            return False
+        matrix = source = a if columns == 1 else b
+        while isinstance(source.op, ops.View) and self.uses[source] == 1:
+            source = source.inputs[0]
+        is_computed = isinstance(source.op, (ops.Elementwise, ops.Cast, ops.Gather))
+        return is_computed and self.uses[source] == 1 and sizes.always_equal(source.size, matrix.size)
 
     def _by_elements(self, a: Node, b: Node, target: Target) -> Node:
         graph, inner, columns = self.graph, a.shape[-1], b.shape[-1]
