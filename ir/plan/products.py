@@ -22,9 +22,9 @@ class Products:
         """The stand-in for `product`, whose operands have become `a` and `b`."""
         is_small = self.in_loop and product.size * a.shape[-1] <= target.largest_inline_product
         if is_small or _is_many_tiny_products(product, target) or a.shape[-1] > target.longest_library_sum:
-            return self._by_elements(a, b, target)
+            return self._by_elements(a, self._along_rows(b, target))
         if self._reads_a_computed_matrix_once(product):
-            return self._by_elements(a, b, target)
+            return self._by_elements(a, b)
         if target.needs_even_stacks and _is_scattered_stack(product, target):
             return self.graph.add(product.op, self._stacked(a), self._stacked(b))
         return self.graph.reuse(product, [a, b])
@@ -44,11 +44,15 @@ class Products:
         is_computed = isinstance(source.op, (ops.Elementwise, ops.Cast, ops.Gather))
         return is_computed and self.uses[source] == 1 and sizes.always_equal(source.size, matrix.size)
 
-    def _by_elements(self, a: Node, b: Node, target: Target) -> Node:
-        graph, inner, columns = self.graph, a.shape[-1], b.shape[-1]
+    def _along_rows(self, b: Node, target: Target) -> Node:
+        """Packed so that vectors lie along its rows, if its columns don't hold whole vectors."""
+        inner, columns = b.shape[-2:]
         is_ragged = inner > target.short_vector and inner % target.product_lanes and columns > 1
-        if is_ragged and isinstance(b.op, ops.View) and b.op.layout.strides[-1] != 1:
-            b = graph.add(ops.Pack(), b)  # so that vectors lie along its rows
+        is_across = is_ragged and isinstance(b.op, ops.View) and b.op.layout.strides[-1] != 1
+        return self.graph.add(ops.Pack(), b) if is_across else b
+
+    def _by_elements(self, a: Node, b: Node) -> Node:
+        graph, inner, columns = self.graph, a.shape[-1], b.shape[-1]
         shape, last = (*a.shape[:-1], columns, inner), len(a.shape)
         batch = range(last - 2)
         left = build.spread(graph, a, shape, [*batch, last - 2, last])
