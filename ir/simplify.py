@@ -89,7 +89,7 @@ class SimplifyingGraph(Graph):
         return self._evaluated(node)
 
     def _evaluated(self, node: Node) -> Node | None:
-        if sizes.is_open(node.size, *(x.size for x in node.inputs)):
+        if sizes.is_open(node.size, *(x.size for x in node.inputs), *vars(node.op).values()):
             return None
         constants = [_constant_value(x) for x in node.inputs]
         if any(value is None for value in constants):

@@ -19,7 +19,7 @@ from fusee.frontend.loops import Loop
 from fusee.frontend.reader import current_reader, made, reader
 from fusee.frontend.slots import UNSET, Maybe, Variable
 from fusee.functions.checks import check
-from fusee.functions.ragged import Ragged
+from fusee.functions.ragged import Ragged, capacities, dimension_for, with_dimensions
 from fusee.ir import ops
 from fusee.ir.graph import Type
 from fusee.ir.layout import contiguous
@@ -147,18 +147,28 @@ class _Rows(Fold):
     def array(self) -> Any:  # type: ignore[override]
         return np.array
 
+    def numbered(self, iterable: Any) -> Any:
+        numbered = super().numbered(iterable)
+        self.length = dimension_for(np.maximum(self.count, 0)) if type(self.count) is Tracer else None
+        return numbered
+
+    numbered.takes_items = True  # type: ignore[attr-defined]
+
     def step(self, total: Any, element: Any, row: Any) -> Any:
         if type(row) is int:
             self.rows[row:], self.table = [element], None
             return None
         value = lift(element)
-        wanted = Type((as_size(self.count), *value.shape), value.dtype)
+        rows = as_size(self.count) if self.length is None else capacities([self.length])[0]
+        wanted = Type((rows, *value.shape), value.dtype)
         if self.table is None or Type(self.table.shape, self.table.dtype) != wanted:
             self.table = Tracer(Cell(self.trace, self.trace.graph.add(ops.Empty(wanted))), contiguous(wanted.shape))
         self.table[row] = value
         return None
 
     def result(self, total: Any) -> Any:
+        if self.table is not None and self.length is not None:
+            return self.finish(with_dimensions(self.table, [self.length, *self.table.shape[1:]]))
         return self.finish(self.rows if self.table is None else self.table)
 
 

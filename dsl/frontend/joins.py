@@ -138,8 +138,11 @@ def _with_all_numbers(structure: Structure, given: Iterator[Any], leaves: list[A
     return Structure(node, tuple([_with_all_numbers(child, given, leaves) for child in children]))
 
 
-def lined_up(label: str, a: Parts, b: Parts) -> tuple[Parts, Parts]:
-    """With one structure, the same cases and lengths, and one meaning for being missing."""
+def lined_up(label: str, a: Parts, b: Parts, *, may_fill: bool = False) -> tuple[Parts, Parts]:
+    """With one structure, the same cases and lengths, and one meaning for being missing.
+
+    With `may_fill`, an array may be empty on one side only.
+    """
     if a.structure and b.structure and a.structure != b.structure:
         raise conflict(label, _described(a), _described(b))
     structure, count = a.structure or b.structure, max(a.own_count, b.own_count)
@@ -161,7 +164,16 @@ def lined_up(label: str, a: Parts, b: Parts) -> tuple[Parts, Parts]:
             if any(other is not None and np.ndim(other) != array.ndim for other in pair):
                 raise conflict(label, *(str(kind_of(x)) for x in pair))
             lengths |= dict.fromkeys((position, axis) for axis, run in enumerate(array.runs) if run)
+        if may_fill:
+            lengths |= dict.fromkeys((position, axis) for axis in _axes_empty_in_one(*pair))
     return first.with_details([*cases], [*lengths]), second.with_details([*cases], [*lengths])
+
+
+def _axes_empty_in_one(a: Any, b: Any) -> list[int]:
+    if not {type(a), type(b)} <= {Tracer, np.ndarray} or a.ndim != b.ndim:
+        return []
+    is_empty = [[sizes.always_equal(extent, 0) for extent in x.shape] for x in (a, b)]
+    return [axis for axis, (first, second) in enumerate(zip(*is_empty)) if first != second]
 
 
 def _described(parts: Parts) -> str:
@@ -204,7 +216,7 @@ class Join:
     def __init__(self, label: str, values: Sequence[Any], regions: Sequence[Trace | None]) -> None:
         """Each of the two values was left by a region, or with None, by the code around them."""
         self.label, self.values = label, values
-        self.sides = lined_up(label, *map(parts_of, values))
+        self.sides = lined_up(label, *map(parts_of, values), may_fill=True)
         self.kept: dict[int, Any] = {}
         self.kinds: dict[int, Kind] = {}  # of the other leaves
         for position, pair in enumerate(zip(*(side.leaves for side in self.sides))):

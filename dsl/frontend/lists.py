@@ -18,7 +18,7 @@ from fusee.frontend.kinds import Kind, Sort, kind_of, promoted
 from fusee.functions.checks import check
 from fusee.functions.ragged import Ragged, clamped, room_for
 from fusee.ir import ops
-from fusee.ir.dtypes import F64, DType
+from fusee.ir.dtypes import F64
 from fusee.ir.errors import UnsupportedError
 from fusee.ir.graph import Type
 from fusee.ir.layout import contiguous
@@ -36,12 +36,12 @@ class Form(NamedTuple):
     kinds: tuple[Kind, ...]
 
 
-Lessons: TypeAlias = Mapping[object, Sequence[DType]]  # by the place where a list is made: any dtypes that it needs
+Lessons: TypeAlias = Mapping[object, Form | None]  # by the place where a list is made: any form that it must hold
 
 
 class Lesson(BaseException):
-    def __init__(self, site: object, dtypes: Sequence[DType]) -> None:
-        self.site, self.dtypes = site, dtypes
+    def __init__(self, site: object, form: Form | None) -> None:
+        self.site, self.form = site, form
 
 
 class Lists:
@@ -58,7 +58,7 @@ class Lists:
         return TracedList(site, self.lessons[site], items) if site in self.lessons else items
 
     def lesson_for(self, items: Any) -> Lesson | None:
-        return Lesson(self._sites[id(items)], ()) if type(items) is list and id(items) in self._sites else None
+        return Lesson(self._sites[id(items)], None) if type(items) is list and id(items) in self._sites else None
 
 
 def _parts(item: Any) -> tuple[type | None, Sequence[Any]]:
@@ -88,8 +88,9 @@ class TracedList(dispatch.Traced):
     _stands_for_class = list
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, site: object, dtypes: Sequence[DType], items: list[Any]) -> None:
-        self._site, self._dtypes, self._trace = site, dtypes, context.current()
+    def __init__(self, site: object, foreseen: Form | None, items: list[Any]) -> None:
+        self._site, self._foreseen, self._trace = site, foreseen, context.current()
+        self._was_read_empty = False
         self._form: Form | None = None
         self._count, self._room = np.copy(lift(len(items))), room_for(0, site, len(items))
         self._columns: list[Tracer] = []
@@ -100,17 +101,34 @@ class TracedList(dispatch.Traced):
 
     def _admit(self, item: Any) -> Sequence[Any]:
         form = _holding(self._form, item)
-        dtypes = [kind.dtype for kind in form.kinds]
-        dtypes = list(map(np.result_type, dtypes, self._dtypes)) if len(self._dtypes) == len(dtypes) else dtypes
-        if self._columns and dtypes != [column.dtype for column in self._columns]:
-            raise Lesson(self._site, dtypes)
-        self._form, graph = form, self._trace.graph
-        for kind, dtype in zip(() if self._columns else form.kinds, dtypes):
-            blank = graph.add(ops.Empty(Type((self._room, *kind.shape), dtype)))
-            self._columns.append(Tracer(Cell(self._trace, blank), contiguous(blank.shape)))
+        if self._foreseen and len(self._foreseen.kinds) == len(form.kinds):
+            wider = (
+                a._replace(dtype=np.result_type(a.dtype, b.dtype)) for a, b in zip(form.kinds, self._foreseen.kinds)
+            )
+            form = form._replace(kinds=tuple(wider))
+        if self._was_read_empty and any(kind.shape for kind in form.kinds):
+            raise _refusal("read above the line that first puts an array in it")
+        if self._was_read_empty or any(kind.dtype != x.dtype for kind, x in zip(form.kinds, self._columns)):
+            raise Lesson(self._site, form)
+        self._hold(form)
         for array in (x for x in _parts(item)[1] if type(x) is Tracer and not is_scalar(x)):
             _note_listed(array)
         return _parts(item)[1]
+
+    def _hold(self, form: Form) -> None:
+        self._form, graph = form, self._trace.graph
+        for kind in () if self._columns else form.kinds:
+            blank = graph.add(ops.Empty(Type((self._room, *kind.shape), kind.dtype)))
+            self._columns.append(Tracer(Cell(self._trace, blank), contiguous(blank.shape)))
+
+    def _form_to_read(self) -> Form:
+        """A loop's trip may read what earlier ones append further down. The trace finds that out when it gets there."""
+        if not self._form and self._foreseen and not any(kind.shape for kind in self._foreseen.kinds):
+            self._hold(self._foreseen)
+        if not self._form:
+            self._was_read_empty = True
+            raise IndexError("list index out of range")
+        return self._form
 
     def length(self) -> Any:
         return weak(lift(clamped(self._count[()], self._room).length))
@@ -123,6 +141,9 @@ class TracedList(dispatch.Traced):
         if not (columns := self.columns()):
             return lift(np.zeros(0, F64))
         return np.stack(columns, 1) if self._form and self._form.container else np.copy(columns[0])
+
+    def as_index(self) -> Any:
+        return self.as_array() if self._columns else []
 
     def restorer(self) -> Any:
         """Makes Python's list from the columns, once the program has run."""
@@ -143,9 +164,12 @@ class TracedList(dispatch.Traced):
         self.extend(items)
         return self
 
-    def pop(self) -> Any:
+    def pop(self, index: Any = -1, /) -> Any:
         check(self._count > 0, "pop from empty list", IndexError)
-        item = self[-1]
+        item = self[index]
+        for column in () if type(index) is int and index == -1 else self.columns():
+            start = index % np.maximum(self.length(), 1)
+            column[start:-1] = column[start + 1 :]
         self._count -= 1
         return item
 
@@ -153,18 +177,31 @@ class TracedList(dispatch.Traced):
         self._count[...] = 0
 
     def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, slice) or not self._form or not self._columns:
-            raise _refusal("sliced" if self._columns else "read before anything is put in it")
+        if isinstance(key, slice):
+            return self._sliced(key)
+        form = self._form_to_read()
         parts = [column[key] for column in self.columns()]
         parts = [
             as_read_only(np.copy(x)) if x.ndim else weak(x) if kind.sort is Sort.PYTHON_NUMBER else x
-            for x, kind in zip(parts, self._form.kinds)
+            for x, kind in zip(parts, form.kinds)
         ]
-        return self._form.container(parts) if self._form.container else parts[0]
+        return form.container(parts) if form.container else parts[0]
+
+    def _sliced(self, key: slice) -> TracedList:
+        part = TracedList(self._site, self._foreseen, [])
+        try:
+            part._hold(self._form_to_read())
+        except IndexError:  # nothing has been put in it
+            return part
+        chosen = [column[key] for column in self.columns()]
+        part._count[...] = chosen[0].shape[0]
+        for column, values in zip(part.columns(), chosen):
+            column[...] = values
+        return part
 
     def __setitem__(self, key: Any, item: Any) -> None:
         if isinstance(key, slice):
-            raise _refusal("sliced")
+            raise _refusal("assigned a slice")
         parts = self._admit(item)
         for column, part in zip(self.columns(), parts):
             column[key] = part

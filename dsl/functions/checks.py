@@ -30,8 +30,12 @@ def checked_index(index: Tracer, axis: int, extent: int, live: Any = None) -> Tr
     index = converted(index, I64)
     if live is False and index.ndim:
         return index
-    if extent == 0 and index.size and live is None:
-        raise IndexError(f"an index is out of bounds for axis {axis} with size 0")
+    if extent == 0 and index.size:
+        message = f"an index is out of bounds for axis {axis} with size 0"
+        if live is None or not index.ndim:
+            raise IndexError(message)
+        check(np.logical_not(live), message, IndexError)  # it can't report the index, which may be zero
+        return index
     if not index.ndim and context.current().is_in_loop and (proved := proved_index(index, extent)) is not None:
         return proved
     inside = (index >= -extent) & (index < extent)

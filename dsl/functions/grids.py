@@ -13,7 +13,7 @@ import numpy as np
 from fusee.functions import shapes
 from fusee.functions.checks import check
 from fusee.functions.creation import arange, array, iota, placed
-from fusee.functions.ragged import Ragged, with_dimensions
+from fusee.functions.ragged import Ragged, as_array, takes, with_dimensions
 from fusee.functions.shapes import makes, shape_of
 from fusee.ir import dtypes
 from fusee.ir.dtypes import BOOL, I64, DType
@@ -171,13 +171,15 @@ implements(type(np.r_))(functools.partial(_joined, axis=0, ndmin=1, position=-1)
 implements(type(np.c_))(functools.partial(_joined, axis=-1, ndmin=2, position=0))
 
 
-@implements(np.ix_)
+@takes(np.ix_, tracers_too=True)
 def ix_(*args: Any) -> Any:
-    vectors = [lift(x) for x in args]
-    if any(x.ndim != 1 for x in vectors):
-        raise ValueError("Cross index must be 1 dimensional")
-    vectors = [lift(np.nonzero(x)[0]) if x.dtype == BOOL else x for x in vectors]
-    return _grid([x if x.size else converted(x, I64) for x in vectors], sparse=True)
+    lines = []
+    for axis, x in enumerate(map(as_array, args)):
+        if x.ndim != 1:
+            raise ValueError("Cross index must be 1 dimensional")
+        x = as_array(np.nonzero(x)[0]) if x.dtype == BOOL else x if type(x) is Ragged or x.size else converted(x, I64)
+        lines.append(x[(*[None] * axis, ..., *[None] * (len(args) - axis - 1))])
+    return tuple(lines)
 
 
 def as_indices(value: Any) -> Tracer:

@@ -28,7 +28,7 @@ _ON_TRUTHS = {"logical_or": "maximum", "bitwise_or": "maximum", "logical_and": "
 
 @implements(operator.getitem)
 def getitem(x: Any, key: Any) -> Any:
-    if (place := _place(x, key)) is None:
+    if (place := _place(x, key := _without_traced_lists(key))) is None:
         return masks.select(x, key)
     found = place.found
     if place.is_ragged:
@@ -47,10 +47,16 @@ def getitem(x: Any, key: Any) -> Any:
 @implements(operator.setitem)
 def setitem(x: Any, key: Any, value: Any) -> None:
     refuse_scalar_target(x.whole if type(x) is Ragged else x)
-    if (place := _place(x, key)) is None:
+    if (place := _place(x, key := _without_traced_lists(key))) is None:
         masks.assign_where(x, key, value)
     else:
         _write(place, value, None)
+
+
+def _without_traced_lists(key: Any) -> Any:
+    if isinstance(key, tuple):
+        return tuple(map(_without_traced_lists, key))
+    return key.as_index() if hasattr(type(key), "as_index") else key
 
 
 def _place(x: Any, key: Any) -> Place | None:

@@ -191,9 +191,14 @@ def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
 @makes(np.insert)
 def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
     (x, axis), places = _with_axis(arr, axis), _static(obj, "np.insert at traced positions")
-    new, old = array(values, x.dtype, ndmin=x.ndim), np.arange(x.shape[axis])
+    new, extent = array(values, x.dtype, ndmin=x.ndim), x.shape[axis]
     if not isinstance(places, slice) and not places.ndim:
         new = shapes.moveaxis(new, 0, axis)
+        if places.dtype.kind in "iu" and -extent <= (at := int(places)) <= extent:  # this needs no table of positions
+            at = at + extent if at < 0 else at
+            new = fitted(new, x, (*x.shape[:axis], new.shape[axis], *x.shape[axis + 1 :]))
+            return concatenate([narrow(x, axis, 0, at), new, narrow(x, axis, at, extent)], axis)
+    old = np.arange(extent)
     count = np.insert(old, places, 0).size - old.size
     count = new.shape[axis - x.ndim] if count == 1 else count  # one position takes any number of slices
     new = copied(fitted(new, x, (*x.shape[:axis], count, *x.shape[axis + 1 :])))

@@ -25,7 +25,7 @@ _OPTIONS |= dict.fromkeys(("reflect", "symmetric"), ("reflect_type", "even"))
 _OPTIONS |= dict.fromkeys(("empty", "edge", "wrap"), ("", 0))
 
 
-def _pairs(value: Any, count: int) -> list[tuple[Any, Any]]:
+def pairs(value: Any, count: int) -> list[tuple[Any, Any]]:
     """A (before, after) for each of `count` axes, from any form that `pad` takes."""
     if value is None or isinstance(value, str) or not ndim(value):
         return [(value, value)] * count
@@ -96,10 +96,10 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> A
     if options:
         raise ValueError(f"unsupported keyword arguments for mode {mode!r}: {set(options)}")
     if isinstance(pad_width, dict):
-        chosen = {axis_of(axis, x.ndim): _pairs(width, 1)[0] for axis, width in pad_width.items()}
+        chosen = {axis_of(axis, x.ndim): pairs(width, 1)[0] for axis, width in pad_width.items()}
         pad_width = [chosen.get(axis, (0, 0)) for axis in range(x.ndim)]
     result = copy(x)
-    for axis, (pair, values) in enumerate(zip(_pairs(pad_width, x.ndim), _pairs(option, x.ndim))):
+    for axis, (pair, values) in enumerate(zip(pairs(pad_width, x.ndim), pairs(option, x.ndim))):
         widths = integers(pair)
         if min(widths) < 0:
             raise ValueError("index can't contain negative values")

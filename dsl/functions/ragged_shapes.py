@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from fusee.functions import creation
+from fusee.functions import creation, grids, padding
 from fusee.functions.checks import check
 from fusee.functions.ragged import (
     FUNCTIONS,
@@ -33,6 +33,7 @@ from fusee.ir.dtypes import F64, I64
 from fusee.ir.errors import ShapeError
 from fusee.tracing.dispatch import IMPLEMENTATIONS
 from fusee.tracing.operands import converted, lift
+from fusee.tracing.promotion import promoted
 from fusee.tracing.proofs import proves_at_most, traced_integer
 from fusee.tracing.scalars import as_size
 from fusee.tracing.tracer import Tracer, as_read_only, integer_case, known_value
@@ -103,6 +104,29 @@ def _arange(start: Any = 0, stop: Any = None, step: Any = None, dtype: Any = Non
     else:
         count = last - first if type(stride) is int and stride == 1 else -((first - last) // stride)
     return (steps_of(dimension_for(np.maximum(count, 0))) * stride + first).astype(dtype or natural, copy=False)
+
+
+@unless_known(np.linspace, "", "", "num")
+def _linspace(start: Any, stop: Any, num: Any = 50, endpoint: Any = True, *args: Any, **options: Any) -> Any:
+    if args or options or np.ndim(start) or np.ndim(stop):
+        return grids.linspace(start, stop, num, endpoint, *args, **options)
+    (first, last, _), steps = promoted(start, stop, 1.0), steps_of(_dimension(num))
+    intervals = np.maximum(num - bool(endpoint), 1)
+    values = steps.astype(first.dtype) * ((last - first) / converted(intervals, first.dtype)) + first
+    return np.where(steps == intervals, last, values)
+
+
+@unless_known(np.pad, "", "pad_width")
+def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
+    if mode != "constant" or isinstance(pad_width, dict) or options.keys() - {"constant_values"}:
+        return padding.pad(array, pad_width, mode, **options)
+    x = np.copy(as_array(array))
+    borders = zip(padding.pairs(pad_width, x.ndim), padding.pairs(options.get("constant_values", 0), x.ndim))
+    for axis, (widths, values) in enumerate(borders):
+        shapes = [(*x.shape[:axis], width, *x.shape[axis + 1 :]) for width in widths]
+        before, after = (IMPLEMENTATIONS[np.full](shape, value, x.dtype) for shape, value in zip(shapes, values))
+        x = concatenate([before, x, after], axis)
+    return x
 
 
 @takes(np.expand_dims)

@@ -86,7 +86,7 @@ def stage(bind: Binder, settings: Settings, history: History, array_class: type[
         except Moved as moved:
             outcome = Attempt(moved.args[0], attempt.is_device_given, False, attempt.known)
         except lists.Lesson as lesson:
-            outcome = attempt._replace(lists={**(attempt.lists or {}), lesson.site: lesson.dtypes})
+            outcome = attempt._replace(lists={**(attempt.lists or {}), lesson.site: lesson.form})
         except Exception as error:
             outcome = error
         if isinstance(outcome, Attempt):

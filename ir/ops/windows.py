@@ -91,6 +91,8 @@ class Gather(Windowed):
 
     def evaluate(self, *inputs: Any) -> Any:
         base, *indices = inputs
+        if not self.layout.size:  # every index is out of range
+            return np.zeros((*np.shape(indices[0]), *self.layout.shape[len(indices) :]), base.dtype)
         valid = self.in_range(indices)
         return self.layout.of(np.asarray(base, order="C"))[tuple(np.where(valid, index, 0) for index in indices)]
 

@@ -44,6 +44,10 @@ np.zeros(m.sum()), np.ones((k[0], 2), int), np.full(k[1] + 1, x[0]), x[: m.sum()
 np.add.reduceat(x, k[:5]), np.maximum.reduceat(a, np.flatnonzero(m)), np.add.reduceat(m, [0, 4, 2])
 np.concatenate([x[m], x[:2], x[~m]]), np.vstack([a[m], a[0]]), np.stack([x[m], k[m]], 1), np.append(x[m], 1)
 np.r_[x[m], 1, k[:2]], np.r_[k[m], 2], np.c_[x[m], a[m]]
+np.linspace(0, 1, m.sum()), np.linspace(x[0], 3, x[m].size, False), np.insert(x, 0, 0), np.insert(a, -2, 7, 1)
+np.pad(x[m], (0, -m.sum() % 4)), np.pad(a[m], 1, constant_values=3), np.pad(x, k[0])
+a[np.ix_(m, a[0] > 0)], a[np.ix_(k[m], [1, 0])]
+x[:0][np.flatnonzero(m) * 0]
 np.column_stack([x[m], a[m]]), a[m].ravel(), x[m].reshape(-1, 1), a[m].reshape(-1, 3), a[m].reshape(m.sum(), 2, -1)
 x[m].reshape(-1, 2)
 a[m] @ a[:6], a[m].T @ a[m], a[:3] @ a[m].T, a[m] @ x[:6], x[m] @ a[m], a[m] @ a[~m].T
@@ -154,9 +158,52 @@ def uses_a_stack(x, m, k, a):
     return seen, np.array(counts)
 
 
-@pytest.mark.parametrize(
-    "function", [writes, writes_too_many, shrinks, starts_whole, grows, groups, appends, stacks_rows, uses_a_stack]
-)
+def reads_before_it_appends(x, m, k, a):
+    falling = []
+    for i in range(len(x)):
+        while len(falling) >= 2 and x[falling[-1]] < x[i] and m[i]:
+            falling.pop()
+        falling.append(i)
+    a[falling, 0] = 0
+    return x[falling], np.array(falling[::-2]), sum(falling[1:])
+
+
+def uses_a_queue(x, m, k, a):
+    pending, order = [(0, 0.5)], []
+    while pending:
+        i, weight = pending.pop(0)
+        order.append(i * weight)
+        for child in (2 * i + 1, 2 * i + 2):
+            if child < len(x) and m[child]:
+                pending.append((child, weight / 2))
+    return order.pop(len(order) // 2), sum(order[:3])
+
+
+def comprehends(x, m, k, a):
+    return np.array([v * 2 for v in x[m]]), np.array([x[k == name].sum() for name in np.unique(k[m])])
+
+
+def starts_empty(x, m, k, a):
+    found = np.empty(0)
+    for value, is_wanted in zip(x, m):
+        if is_wanted:
+            found = np.append(found, value)
+    return found
+
+
+def shrinks_to_nothing(x, m, k, a):
+    total, rest = 0.0, x[:2]
+    while len(rest) > 0:
+        total += rest[0]
+        rest = rest[1:][m[1 : len(rest)]]
+    return total
+
+
+PROGRAMS = [writes, writes_too_many, shrinks, starts_whole, grows, groups, appends, stacks_rows, uses_a_stack]
+PROGRAMS += [reads_before_it_appends, uses_a_queue, comprehends, starts_empty, shrinks_to_nothing]
+
+
+@pytest.mark.parametrize("function", PROGRAMS)
 def test_a_program_with_selections(jit, backend, function):
     if function is grows and backend == "triton-interpreter":
         pytest.skip("it takes a minute to interpret")
