@@ -83,17 +83,17 @@ class ZonePlan:
         stores = [each for each in statements if isinstance(each, Store) and not isinstance(each, Prefetch)]
         return not any(store.combine or store.scatters or store.buffer in loaded for store in stores)
 
-    def _overlapping_step(self, shortest: int, statements: Sequence[Statement], most: int) -> int:
+    def _overlapping_step(self, shortest: int, statements: Sequence[Statement], most: int, full: int) -> int:
         """The width for a loop with no scalar tail: its last vector overlaps the one before.
 
-        Overlapped elements run twice, so this is 0 if a store can't be repeated.
+        Overlapped elements run twice, so this is 0 if a store can't be repeated. A whole vector has `full` lanes.
         """
         if not self.can_repeat(statements):
             return 0
         step, narrowest = min(most, _power_of_two_within(sizes.hint(shortest))), self.cpu.narrowest_step
-        if sizes.is_open(shortest) and step < self.vector_lanes:  # a narrow step isn't worth a program of its own
+        if sizes.is_open(shortest) and step < full:  # a narrow step isn't worth a program of its own
             return 0
-        return step if step >= narrowest and step * narrowest >= self.vector_lanes and shortest >= step else 0
+        return step if step >= narrowest and step * narrowest >= full and shortest >= step else 0
 
     def _is_ragged(self, axis: Axis) -> bool:
         return (
@@ -107,7 +107,7 @@ class ZonePlan:
             return 0
         tile = self.tile(vector)
         shortest = sizes.smallest(vector.extent, tile - vector.lo % tile, vector.hi % tile + 1)
-        return self._overlapping_step(shortest, self.zone.stores, most)
+        return self._overlapping_step(shortest, self.zone.stores, most, self.vector_lanes)
 
     def columns_in_registers(self, vector: Axis) -> int:
         """How many columns to sweep at a time so that their totals stay in registers, or 0 to sweep the whole tile."""
@@ -172,18 +172,17 @@ class ZonePlan:
         """The step of a loop over a row that is a single strip."""
         if sweep.reductions or not self.is_fixed(vector) or not self._is_ragged(vector):
             return 0
-        return self._overlapping_step(vector.extent, sweep.body, self.vector_lanes)
+        return self._overlapping_step(vector.extent, sweep.body, self.vector_lanes, self.vector_lanes)
 
     def end_step(self, sweep: Sweep, vector: Axis, width: int) -> int:
         """The step of a loop over what is left of a row after its whole strips."""
-        if (
-            not self.is_fixed(vector)
-            or width < self.vector_lanes
-            or sizes.always_divides(self.vector_lanes, vector.extent)
-        ):
+        # A term's lane must not depend on what else the kernel does, nor on the types that it does it in.
+        lanes = (
+            self.cpu.line_bytes // I32.itemsize if sweep.reductions and self.zone.rounds_totals else self.vector_lanes
+        )
+        if not self.is_fixed(vector) or width < lanes or sizes.always_divides(lanes, vector.extent):
             return 0
-        # A term's lane must not depend on what else the kernel does.
-        return self._overlapping_step(vector.extent, () if sweep.reductions else sweep.body, self.vector_lanes)
+        return self._overlapping_step(vector.extent, () if sweep.reductions else sweep.body, lanes, lanes)
 
     @sizes.tuning()
     def ahead_of_row(self, sweep: Sweep, vector: Axis) -> list[Stream]:

@@ -112,6 +112,13 @@ def test_bits_do_not_depend_on_earlier_calls(jit, backend, function, shape_for):
         assert np.asarray(used(x)).tobytes() == np.asarray(jit(function)(x)).tobytes(), n
 
 
+@pytest.mark.parametrize("n", [61, 125, 1000])
+def test_a_sum_keeps_its_bits_beside_narrower_types(n):
+    rows, truths = noisy(20, n).astype("f8") / 7, np.arange(n) % 3 > 0
+    alone, fused = fusee.jit(lambda x: x.sum()), fusee.jit(lambda x, m: (x.sum(), m.sum()))
+    assert [fused(x, truths)[0] for x in rows] == list(map(alone, rows))
+
+
 def test_memory_follows_the_present_call():
     f = fusee.jit(lambda x: np.cumsum(np.sort(x))[::-1] * 2)
     results = [f(sample(n)) for n in (4000, 9000, 2000)]
