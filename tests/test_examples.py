@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 from oracle import assert_same
 
 import fusee
+from fusee.runtime import devices
 
 FOLDER = Path(__file__).parents[1] / "examples"
 SMALL = {
@@ -85,3 +87,41 @@ def test_the_decorator_changes_no_result(load, jit, name):
         assert np.isfinite(want).all()
         assert_same(got, want, atol=1e-14)
     assert decorated[0].cache_info() == (1, 1)
+
+
+@pytest.mark.parametrize("name", sorted(set(SMALL) - {"transformer"}))
+def test_the_picture_is_drawn(load, name, tmp_path, capsys):
+    pytest.importorskip("matplotlib").use("agg")
+    example = load(name, None)
+    results = example["harness"].compare(lambda steps: example["simulate"](steps, **SMALL[name]), 3, 1)
+    example["harness"].show(example["draw"](*results), tmp_path / "picture.png")
+    assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
+    assert "speed-up" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_the_script_passes_its_own_checks(output_of, name):
+    assert SCRIPTS[name] in output_of(name)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_assertions_tutorial(output_of, device):
+    pattern = r"(?s)DeviceAssertionError: only positive.*index \(1,\).*IndexError: index 7 .*\[0\. +1\.0986"
+    assert re.match(pattern, output_of(ASSERTIONS, device))
+
+
+@pytest.mark.gpu
+def test_the_streams_tutorial(output_of):
+    assert "Two streams agree with NumPy." in output_of(STREAMS)
+
+
+@pytest.mark.skipif(devices.gpu_count() > 0, reason="this machine has a GPU")
+@pytest.mark.parametrize("command", [(ASSERTIONS, "cuda"), (STREAMS,)])
+def test_a_gpu_tutorial_says_that_there_is_none(output_of, command):
+    with pytest.raises(SystemExit, match="no GPU is available"):
+        output_of(*command)
+
+
+def test_the_tutorial_that_adds_an_op():
+    # In a process of its own, since it changes the compiler's tables.
+    assert "= softsign" in subprocess.check_output([sys.executable, FOLDER / f"{NEW_OP}.py"], text=True)
