@@ -197,16 +197,14 @@ class _NestPrinter:
             count = lanes.fresh("count", self._value(loop.count, running) if loop.count else f"lane * 0 + {loop.trips}")
             most = lanes.fresh("most", f"tl.max(tl.where({running}, {count}, 0))")
             test = f"{trip} < {most}"
-        is_short = (
-            loop.condition and not self.nest.sites and work_of(loop.body.steps) <= self.gpu.most_work_between_votes / 2
-        )
+        trips_for_each_vote = self._trips_for_each_vote(loop)
         with (
             lanes.loading_early(loop, f"{running} & ({count} > 0)" if loop.count else running),
             self.block(f"while {test}"),
         ):
             if loop.count:
                 self.line(f"{running} = {running} & ({trip} < {count})")
-            for _ in range(2 if is_short else 1):
+            for _ in range(trips_for_each_vote):
                 self._trip(loop, running)
             if self.nest.sites and loop.most_trips > self.gpu.trips_between_polls:
                 with self.block(f"if {trip} % {self.gpu.trips_between_polls} == 0"):
@@ -214,6 +212,13 @@ class _NestPrinter:
             if self.nest.sites and not loop.condition and loop.most_trips > self.gpu.trips_between_votes:
                 with self.block(f"if {trip} % {self.gpu.trips_between_votes} == 0"):
                     self.line(f"{most} = tl.max(tl.where({running}, {count}, 0))")
+
+    def _trips_for_each_vote(self, loop: Repeat) -> int:
+        """A power of two, so that the polls are still reached."""
+        if not loop.condition:
+            return 1
+        fitting = int(self.gpu.most_work_between_votes // (1 + work_of(loop.body.steps)))
+        return min(self.gpu.most_trips_for_each_vote, max(1, sizes.power_of_two(fitting + 1) // 2))
 
     def _trip(self, loop: Repeat, running: str) -> None:
         self._body(loop.body, running)

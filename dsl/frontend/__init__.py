@@ -4,8 +4,20 @@
 Python would if it can, and otherwise traces it as a branch or a loop. Importing a module here registers its hooks.
 """
 
-from fusee.frontend import branches, calls, folds, generators, loops, messages, numbers, questions, raising, stores
+from fusee.frontend import (
+    branches,
+    calls,
+    folds,
+    generators,
+    loops,
+    machine,
+    messages,
+    numbers,
+    questions,
+    raising,
+    stores,
+)
 from fusee.frontend.state import callables, holders
 
 __all__ = ["branches", "callables", "calls", "folds", "generators", "loops", "messages", "numbers", "questions"]
-__all__ += ["holders", "raising", "stores"]
+__all__ += ["holders", "machine", "raising", "stores"]

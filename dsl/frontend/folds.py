@@ -13,7 +13,7 @@ import numpy as np
 from fusee.frontend import branches, calls, iterables, proxies
 from fusee.frontend.carries import Variables
 from fusee.frontend.conversion import hook
-from fusee.frontend.kinds import cases_by_kind, kind_of, need_cases, promoted
+from fusee.frontend.kinds import cases_by_kind, kind_of, promoted
 from fusee.frontend.lists import TracedList
 from fusee.frontend.loops import Loop
 from fusee.frontend.reader import current_reader, made, reader
@@ -121,7 +121,7 @@ def _is_real_number(x: Any) -> bool:
 
 
 def _are_alike(a: Any, b: Any) -> bool:
-    return not need_cases(cases_by_kind(a) | cases_by_kind(b))
+    return len({kind.dtype for kind in cases_by_kind(a) | cases_by_kind(b)}) == 1
 
 
 def _extreme_of(function: Any, first: Any, second: Any) -> Tracer:

@@ -7,7 +7,7 @@ with a flag, and a promoted value beside them. That serves wherever the type mak
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,11 +102,10 @@ def cases_by_kind(leaf: Any) -> dict[Kind, Case]:
     return {} if leaf is None else {kind_of(case.value): case for case in cases_of(leaf) or [Case(True, leaf)]}
 
 
-def need_cases(kinds: Iterable[Kind]) -> bool:
-    """Python's float and NumPy's float64 need none, and nor do its int and int64."""
-    dtypes_by_sort = [(kind.dtype, kind.sort) for kind in kinds]
-    is_numbers = all(sort is not Sort.ARRAY for _, sort in dtypes_by_sort)
-    return is_numbers and len({dtype for dtype, _ in dtypes_by_sort}) > 1
+def need_cases(kinds: Collection[Kind]) -> bool:
+    """Python's bool and NumPy's need none."""
+    distinct = {(kind.dtype, kind.dtype != bool and kind.sort) for kind in kinds if kind.sort is not Sort.ARRAY}
+    return len(distinct) > 1 and all(kind.sort is not Sort.ARRAY for kind in kinds)
 
 
 def holder_of(leaves: Sequence[Any]) -> Kind:

@@ -21,7 +21,7 @@ from fusee.ir.dtypes import C128, F64, I64
 from fusee.tracing import dispatch
 from fusee.tracing.operands import converted, elementwise, lift
 from fusee.tracing.scalars import Scalar, replayed
-from fusee.tracing.tracer import Tracer, by_case, cases_of, is_python_number, known_value, weak
+from fusee.tracing.tracer import Tracer, by_case, has_several_dtypes, is_python_number, known_value, weak
 
 
 def _is_unknown(x: Any) -> bool:
@@ -37,7 +37,7 @@ def _replaces(*functions: Any) -> Callable[[Callable[..., Any]], None]:
         for function in functions:
 
             def call(*args: Any, _function: Any = function, **kwargs: Any) -> Any:
-                if any(map(cases_of, args)):
+                if any(map(has_several_dtypes, args)):
                     return by_case(functools.partial(calls.REPLACEMENTS[_function], **kwargs), *args)
                 if _is_unknown([*args, *kwargs.values()]):
                     return traced(*args, **kwargs)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import abc
-import functools
 import operator
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -92,16 +90,6 @@ def _id(value: Any, /) -> int:
         source, "id({0}) != {1}", id(source.value), why="keeps changing, and its id is used."
     )
     return id(source.value)
-
-
-def _read_clock(clock: Callable[[], Any]) -> Any:
-    """It is read as each call begins."""
-    reads = current_mirrors().reads
-    return current_mirrors().imported(reads.result_of(reads.fixed(clock, clock.__name__), value=clock()))
-
-
-for _clock in (time.time, time.time_ns, time.monotonic, time.perf_counter):
-    calls.REPLACEMENTS[_clock] = functools.partial(_read_clock, _clock)
 
 
 @hook

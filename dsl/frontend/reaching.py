@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import importlib
+import os
 import sys
 from collections.abc import Callable
 from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
@@ -87,6 +88,8 @@ def holder(owner: Any, name: str) -> Any:
         return owner
     if issubclass(type(owner), ModuleType):
         owner = mirrors.known(unread.real_of(owner))
+        if owner is os and name == "environ":
+            return SimpleNamespace(environ=mirrors.imported(mirrors.reads.fixed(os.environ, "os.environ")))
         is_own = type(owner) is Module and not name.startswith("__")
         return SimpleNamespace(**{name: module_attribute(owner, name)}) if is_own else owner
     if name == "append" and elements(owner):

@@ -6,12 +6,13 @@ Tracing it at two capacities shows its results' types, and which of their axes f
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from fusee import modes
+from fusee.functions.fallback import map_nested
 from fusee.functions.ragged import FUNCTIONS, Ragged, UnknownLength, capacities, clamped, dimensions_of, with_dimensions
 from fusee.functions.slices import Run
 from fusee.ir import build, dtypes, ops, sizes
@@ -38,15 +39,9 @@ class _Place:
         return getattr(array[tuple(slice(lengths.get(axis)) for axis in range(array.ndim))], self.restore)()
 
 
-def _mapped(function: Callable[[Any], Any], thing: Any) -> Any:
-    if isinstance(thing, (list, tuple)):
-        return getattr(type(thing), "_make", type(thing))([_mapped(function, item) for item in thing])
-    return {key: _mapped(function, item) for key, item in thing.items()} if type(thing) is dict else function(thing)
-
-
 def _leaves(thing: Any) -> list[Any]:
     found: list[Any] = []
-    _mapped(found.append, thing)
+    map_nested(found.append, thing)
     return found
 
 
@@ -62,14 +57,14 @@ def _trial(function: Any, call: Any, extra: int) -> tuple[Any, bool]:
         return blanks[-1]
 
     with context.current().region().active():
-        result = dispatch.call_function(function, *_mapped(blank, call))
+        result = dispatch.call_function(function, *map_nested(blank, call))
     cells = list(map(cell_of, blanks))
     return result, any(type(x) is Tracer and cell_of(x) in cells for x in _leaves(result))
 
 
 def _run(function: Any, call: Any, foreseen: Sequence[Sequence[tuple[int, bool]]], *arrays: Any) -> list[Any]:
     remaining = iter(arrays)
-    args, kwargs = _mapped(lambda x: x.taken_from(remaining) if type(x) is _Place else x, call)
+    args, kwargs = map_nested(lambda x: x.taken_from(remaining) if type(x) is _Place else x, call)
     results = list(map(np.asarray, _leaves(function(*args, **kwargs))))
     for result, shape in zip(results, foreseen):
         if result.ndim != len(shape) or any(not is_open and n != m for n, (m, is_open) in zip(result.shape, shape)):
@@ -91,7 +86,7 @@ def _at_length(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], re
         raise DataDependentError(f"np.{function.__name__} has no derivative for an array whose length depends on data.")
     forms = [_form(a, b) for a, b in zip(firsts, seconds)]
     operands = [node for x in _leaves(call) if type(x) in (Tracer, Ragged) for node in _nodes(x)]
-    kept = _mapped(
+    kept = map_nested(
         lambda x: _Place(x) if type(x) in (Tracer, Ragged) else specialised(x) if type(x) is Scalar else x, call
     )
     types = [Type(tuple(extent for extent, _ in form), x.dtype) for form, x in zip(forms, firsts)]
@@ -108,7 +103,7 @@ def _at_length(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], re
         whole = weak(whole) if type(x) is Tracer and is_python_number(x) else as_read_only(whole) if is_view else whole
         values.append(with_dimensions(whole, dimensions))
     remaining = iter(values)
-    return _mapped(lambda _: next(remaining), model)
+    return map_nested(lambda _: next(remaining), model)
 
 
 def _form(a: Any, b: Any) -> list[tuple[int, bool]]:

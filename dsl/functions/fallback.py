@@ -19,10 +19,10 @@ from fusee.tracing.tracer import Tracer, concrete
 @implements(dispatch.on_constants)
 def on_constants(function: Callable[..., Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     try:
-        args, kwargs = _mapped(_untraced, (args, dict(kwargs)))
+        args, kwargs = map_nested(_untraced, (args, dict(kwargs)))
     except TracedValueError:
         raise dispatch.unsupported(name) from None
-    return _mapped(_traced, function(*args, **kwargs))
+    return map_nested(_traced, function(*args, **kwargs))
 
 
 @implements(getattr)
@@ -41,8 +41,8 @@ def _traced(value: Any) -> Any:
     return lift(value) if type(value) is np.ndarray and value.dtype.kind in "biufc" else value
 
 
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, (list, tuple)):
-        items = [_mapped(function, item) for item in value]
+        items = [map_nested(function, item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return {key: _mapped(function, item) for key, item in value.items()} if type(value) is dict else function(value)
+    return {key: map_nested(function, item) for key, item in value.items()} if type(value) is dict else function(value)

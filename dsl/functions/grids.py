@@ -13,7 +13,7 @@ import numpy as np
 from fusee.functions import shapes
 from fusee.functions.checks import check
 from fusee.functions.creation import arange, array, iota, placed
-from fusee.functions.ragged import Ragged, as_array, takes, with_dimensions
+from fusee.functions.ragged import Ragged, as_array, padded_of, takes, with_dimensions
 from fusee.functions.shapes import makes, shape_of
 from fusee.ir import dtypes
 from fusee.ir.dtypes import BOOL, I64, DType
@@ -159,7 +159,7 @@ def _joined(key: Any, axis: int, ndmin: int, position: int) -> Any:
             start, stop, step = _bounds(item)
             items[number] = linspace(start, stop, int(abs(step))) if _is_count(step) else arange(start, stop, step)
     parts = []
-    for item, x in zip(items, promoted(*(each.padded() if type(each) is Ragged else each for each in items))):
+    for item, x in zip(items, promoted(*map(padded_of, items))):
         added = max(ndmin - x.ndim, 0)
         before = min(position if position >= 0 else position + added + 1, added)
         part = with_dimensions(x, item.dimensions) if type(item) is Ragged else x

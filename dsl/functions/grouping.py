@@ -18,6 +18,7 @@ from fusee.functions.ragged import (
     dimensions_of,
     lined_up,
     live_mask,
+    padded_of,
     steps_of,
     takes,
     with_dimensions,
@@ -31,10 +32,6 @@ from fusee.tracing.operands import lift
 from fusee.tracing.tracer import Tracer, known_value
 
 
-def _padded(x: Any) -> Any:
-    return x.padded() if type(x) is Ragged else x
-
-
 def _filled(dimensions: Any, value: Any, dtype: Any) -> Any:
     shape = [getattr(each, "capacity", each) for each in dimensions]
     return with_dimensions(creation.full(shape, value, dtype), dimensions)
@@ -42,7 +39,7 @@ def _filled(dimensions: Any, value: Any, dtype: Any) -> Any:
 
 def _is_first(rows: Any, equal_nan: bool) -> Any:
     """Of each run of equal items."""
-    padded = _padded(rows)
+    padded = padded_of(rows)
     later, earlier = padded[1:], padded[:-1]
     differs = later != earlier
     if equal_nan and rows.ndim == 1 and rows.dtype.kind in "fc":
@@ -53,7 +50,7 @@ def _is_first(rows: Any, equal_nan: bool) -> Any:
 
 def _next_starts(starts: Any, end: Any) -> Any:
     steps = steps_of(dimensions_of(starts)[0])
-    following = with_dimensions(entry_of(_padded(starts), _padded(steps) + 1), dimensions_of(starts))
+    following = with_dimensions(entry_of(padded_of(starts), padded_of(steps) + 1), dimensions_of(starts))
     return np.where(steps + 1 < starts.shape[0], following, end)
 
 
@@ -175,7 +172,7 @@ def _owners(counts: Any) -> Any:
     last = np.maximum(passed.shape[0] - 1, 0)
     whole, dimensions = getattr(passed, "whole", passed), dimensions_of(ends)
     live = live_mask(dimensions)
-    places = np.where((_padded(ends) <= last) & (True if live is None else live), _padded(ends), whole.shape[0])
+    places = np.where((padded_of(ends) <= last) & (True if live is None else live), padded_of(ends), whole.shape[0])
     histograms.add_into(whole, places, 1)
     return np.cumsum(passed)
 
@@ -210,9 +207,7 @@ def _delete(arr: Any, obj: Any, axis: Any = None) -> Any:
 def _insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
     x, axis = _with_axis(arr, axis)
     if np.ndim(obj) or isinstance(obj, slice) or x.ndim > 1:
-        return dispatch.IMPLEMENTATIONS[dispatch.on_constants](
-            np.insert, "np.insert at several traced positions", (lift(x), obj), {}
-        )
+        raise dispatch.unsupported("np.insert at several traced positions")
     check(lift((obj >= -x.shape[0]) & (obj <= x.shape[0])), "an index to insert at is out of bounds", IndexError)
     joined = concatenate([x[:obj], np.ravel(as_array(values)).astype(x.dtype), x[obj:]])
     return joined if Ragged in (type(x), type(values)) else joined.whole[: x.shape[0] + np.size(values)]

@@ -22,6 +22,7 @@ from fusee.functions.ragged import (
     is_same,
     length_node,
     live_mask,
+    padded_of,
     steps_of,
     takes,
     with_dimensions,
@@ -41,7 +42,7 @@ from fusee.tracing.tracer import Tracer, from_node, known_value, layout_of, node
 def _flat_positions(mask: Any) -> Any:
     """Counted through its capacities."""
     dimensions, count = dimensions_of(mask), np.sum(mask)
-    padded = mask.padded() if type(mask) is Ragged else mask
+    padded = padded_of(mask)
     if (live := live_mask(dimensions[1:] and dimensions)) is not None:
         padded = padded & live
     flat, graph = node_of(padded.ravel()), context.current().graph

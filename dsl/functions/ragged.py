@@ -200,6 +200,10 @@ def steps_of(dimension: Dimension) -> Any:
     return with_dimensions(from_node(context.current().graph.add(ops.Iota(*capacities([dimension])))), [dimension])
 
 
+def padded_of(x: Any) -> Any:
+    return x.padded() if type(x) is Ragged else x
+
+
 def dimensions_of(x: Any) -> list[Dimension]:
     return x.dimensions if type(x) is Ragged else list(x.shape if type(x) is Tracer else np.shape(x))
 

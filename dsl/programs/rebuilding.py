@@ -32,7 +32,7 @@ from fusee.functions.ragged import Ragged
 from fusee.ir.errors import UnsupportedError
 from fusee.programs.inputs import is_traceable
 from fusee.tracing import dispatch
-from fusee.tracing.tracer import cases_of, cell_of, origin_line
+from fusee.tracing.tracer import cases_of, cell_of, has_several_dtypes, origin_line
 from fusee.values import trees
 from fusee.values.array_base import ArrayBase
 from fusee.values.containers import kind_of, put_attribute
@@ -88,7 +88,7 @@ class Rebuilder:
             return (
                 self._names[id(value)][0] if id(value) in self._names else self._note(value, self._ragged(value, label))
             )
-        if cases_of(value) and not modes.current.get().exports:
+        if has_several_dtypes(value) and not modes.current.get().exports:
             return self._call(actual_case, label, tuple(map(tuple, cases_of(value))))
         if kind_of(value) is Leaf and (not issubclass(type(value), np.ndarray) or is_traceable(value)):
             self.leaves.append(value)

@@ -20,9 +20,9 @@ from fusee.tracing.tracer import (
     Tracer,
     as_scalar,
     by_case,
-    cases_of,
     check_holds,
     from_node,
+    has_several_dtypes,
     is_scalar,
     is_weak,
     layout_of,
@@ -105,7 +105,7 @@ def converted(value: Any, dtype: DType) -> Tracer:
     x = lift(value)
     if x.dtype == dtype:
         return x
-    if cases_of(x) and dtypes.is_inexact(x.dtype):  # its promoted value may be rounded
+    if has_several_dtypes(x) and dtypes.is_inexact(x.dtype):  # its promoted value may be rounded
         return by_case(lambda value: converted(value, dtype), x)
     if is_weak(x) and dtype.kind in "iu":
         check_holds(dtype, x)

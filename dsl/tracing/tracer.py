@@ -7,6 +7,7 @@ it must have only ndarray's attributes, so the rest of fusee reaches it through 
 from __future__ import annotations
 
 import enum
+import functools
 import itertools
 import operator
 import sys
@@ -338,6 +339,10 @@ def cases_of(x: Any) -> Sequence[Case]:
     return x._cases if type(x) is Tracer else ()
 
 
+def has_several_dtypes(x: Any) -> bool:
+    return len({np.result_type(_sample(case.value)) for case in cases_of(x)}) > 1
+
+
 def by_case(function: Callable[..., Any], *operands: Any) -> Any:
     """Calls it in a branch for each type that the operands may have."""
     return dispatch.IMPLEMENTATIONS[by_case](function, *operands)
@@ -443,17 +448,34 @@ def _keeping_weakness(name: str) -> Any:
         if any(map(cases_of, operands)) and _has_dtype_by_case(operands):
             return by_case(_as_operator(name), *operands)
         if not all(is_weak(x) or _is_python_bool(x) for x in operands):
-            return method(*operands)
+            return _pythons_on_some_paths(name, operands, method(*operands))
         is_own_not = name == "__invert__" and package_of(sys._getframe(1)) == "fusee"  # Python's ~True is -2
         if not ((is_logical or is_own_not) and all(map(_is_python_bool, operands))):
             operands = [_as_int(x) if _is_python_bool(x) else x for x in operands]
         if others and name[2:-2] not in _COMPARISONS:
-            is_flipped = name[3:-2] in _ARITHMETIC
-            check_operands(name[2 + is_flipped : -2], *operands[:: -1 if is_flipped else 1])
+            _check_if_pythons(name, *operands)
         result = method(*operands)
         return result if result is NotImplemented else weak(result)
 
     return operate
+
+
+def _pythons_on_some_paths(name: str, operands: Sequence[Any], result: Any) -> Any:
+    """After `s = 0.0` and a loop of `s += x[i]`, `s / n` is Python's division only if the loop added nothing."""
+    cases = [[Case(True, x)] if is_weak(x) else [case for case in cases_of(x) if is_weak(case.value)] for x in operands]
+    if not all(cases) or name[2:-2] in _COMPARISONS or type(result) is not Tracer:
+        return result
+    flags = [functools.reduce(np.logical_or, [case.holds for case in each]) for each in cases]
+    holds = functools.reduce(np.logical_and, [flag for flag in flags if flag is not True])
+    if name.endswith(("div__", "mod__", "pow__")) or (result.dtype.kind == "i" and name.endswith(("mul__", "shift__"))):
+        by_case(functools.partial(_check_if_pythons, name), *operands)
+    return with_cases(result, [Case(holds, weak(result)), Case(np.logical_not(holds), result)])
+
+
+def _check_if_pythons(name: str, *operands: Any) -> None:
+    if all(map(is_weak, operands)):
+        is_flipped = name[3:-2] in _ARITHMETIC
+        check_operands(name[2 + is_flipped : -2], *operands[:: -1 if is_flipped else 1])
 
 
 def _has_dtype_by_case(operands: Sequence[Any]) -> bool:

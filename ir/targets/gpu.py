@@ -109,7 +109,8 @@ class Gpu(Target):
 
     # Nests: plan/nesting.py and plan/launches.py
     most_serial_trips: int = 64  # independent ones in a nest of one thread: more repay a launch of their own
-    most_work_between_votes: int = 100  # additions: a `while` with half as many takes two trips for each vote
+    most_work_between_votes: int = 160  # additions: a `while` with fewer takes several trips for each vote
+    most_trips_for_each_vote: int = 4  # more would mostly run under empty masks
     trips_between_votes: int = 64  # on whether any lane is left, in a counted loop in which they can fail
     trips_between_polls: int = 1 << 16  # of the error record, which is in the host's memory
     most_lane_programs: int = 1 << 16  # each takes more trips past this, which spreads the long ones well enough

@@ -106,3 +106,28 @@ def test_cases_cost_nothing_where_the_type_makes_no_difference(lower):
     x = sample(5000)
     mixed, alike = (lower(lambda x, zero=zero: rectified(x, zero), x) for zero in (0, np.float32(0)))
     assert mixed.stats.kernels == alike.stats.kernels
+
+
+def mean_of_positives(x):
+    total, count = 0.0, 0
+    for v in x:
+        if v > 0:
+            total, count = total + v, count + 1
+    return 2 * total / count
+
+
+def test_an_empty_sum_is_still_pythons_number(jit):
+    compiled, x = jit(mean_of_positives), np.linspace(-1, 1, 50)
+    assert compiled(x) == mean_of_positives(x)
+    with pytest.raises(ZeroDivisionError):
+        float(compiled(x - 2))
+
+
+def test_a_sum_with_terms_divides_as_numpys_does(jit):
+    def f(x):
+        total = 0.0
+        for v in x:
+            total += v if v > 0 else 0.0
+        return total / (total - total)
+
+    assert jit(f)(np.linspace(-1, 1, 50)) == np.inf

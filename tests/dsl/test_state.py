@@ -10,9 +10,13 @@ import functools
 import gc
 import io
 import linecache
+import os
 import queue
+import secrets
 import threading
+import time
 import types
+import uuid
 import weakref
 
 import numpy as np
@@ -584,3 +588,31 @@ def test_many_numbers_are_not_many_parameters(count, jit):
     for values in [[float(n) for n in range(count)], [n + 0.5 for n in range(count)]]:
         check_calls(lambda: (f, [(ramp(3), values)]), lambda _: compiled)  # noqa: B023
     assert compiled.lower(ramp(3), values).ir.count("parameter") == 1
+
+
+@pytest.mark.parametrize(
+    "read", [lambda: os.environ["RATE"], lambda: os.environ.get("RATE", "0"), lambda: os.getenv("RATE", default="0")]
+)
+def test_the_environment_is_live(read, monkeypatch):
+    compiled = fusee.jit(lambda x: x * float(read()))
+    for rate in (2, 3):
+        monkeypatch.setenv("RATE", str(rate))
+        assert_same(compiled(X), X * rate)
+
+
+def test_entropy_and_clocks_are_read_on_each_call():
+    compiled = fusee.jit(lambda: (secrets.randbelow(2**60), secrets.randbits(60), time.perf_counter_ns()))
+    assert all(a != b for a, b in zip(compiled(), compiled(), strict=True))
+
+
+@pytest.mark.parametrize("make", [lambda: os.urandom(4), lambda: uuid.uuid4(), lambda: secrets.token_hex()])
+def test_an_object_made_from_entropy_is_refused(make):
+    with pytest.raises(fusee.UnsupportedError, match="entropy"):
+        fusee.jit(make)()
+
+
+@pytest.mark.parametrize("read", [lambda file: file.tell(), lambda file: len(file.getvalue()), lambda file: next(file)])
+def test_reading_a_file_in_memory_is_refused(read):
+    file = io.StringIO("a line")
+    with pytest.raises(fusee.UnsupportedError, match="is a file"):
+        fusee.jit(lambda x: x + read(file))(X)

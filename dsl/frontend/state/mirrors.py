@@ -144,7 +144,7 @@ class Mirrors:
             return self._snapshot(source)
         self.reads.guard_value(source)
         if _is_stream(value):
-            return self.add(source, _SealedStream(source.title))
+            return self.add(source, _SealedStream(source.title, value))
         self.opaque.append(source)
         return value
 
@@ -283,13 +283,19 @@ def _module_of(thing: Any) -> Any:
 def _is_stream(value: Any) -> bool:
     """Whether reading it uses it up."""
     if isinstance(value, io.IOBase):
-        return isinstance(getattr(value, "buffer", value), io.BufferedReader)
+        return not value.closed and value.readable()
     return issubclass(type(value), (Iterator, queue.Queue, queue.SimpleQueue))
 
 
+_WRITING = ("write", "writelines", "flush")
+
+
 class _SealedStream:
-    def __init__(self, title: str) -> None:
+    """It can only be written to."""
+
+    def __init__(self, title: str, stream: Any) -> None:
         self._title = title
+        vars(self).update({name: getattr(stream, name) for name in _WRITING if hasattr(stream, name)})
 
     def __iter__(self) -> _SealedStream:
         return self
