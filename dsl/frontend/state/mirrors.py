@@ -283,7 +283,7 @@ def _module_of(thing: Any) -> Any:
 def _is_stream(value: Any) -> bool:
     """Whether reading it uses it up."""
     if isinstance(value, io.IOBase):
-        return not value.closed and value.readable()
+        return type(value).__module__ == "_io" and not value.closed and value.readable()
     return issubclass(type(value), (Iterator, queue.Queue, queue.SimpleQueue))
 
 
