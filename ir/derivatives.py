@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ from fusee.ir import build, dtypes, ops
 from fusee.ir.errors import FuseeError, UnsupportedError
 from fusee.ir.graph import NOTHING, Cotangents, Differentiated, Graph, Linear, Node, Op, Operands, Tangents, Type
 from fusee.ir.layout import Layout, Shape, contiguous
+
+MOST_SHIFTS = 64  # of a convolution's window: the gradient of a larger one is a scatter
 
 
 def is_differentiable(node: Node | Type) -> bool:
@@ -128,6 +131,11 @@ def _added_through(graph: Graph, total: Node | None, part: ops.Part, of: Node) -
     if repeated := tuple(axis for axis, stride in enumerate(layout.strides) if not stride and layout.shape[axis] > 1):
         value = graph.add(ops.Reduce("add", repeated), value)
         layout = layout.transpose([axis for axis in range(len(layout.shape)) if axis not in repeated])
+    if layout.may_repeat and _is_product(value) and (shifts := _shifts(graph, layout, value)):
+        for shift in shifts:  # which planning makes one product of
+            total = _added_through(graph, total, shift, of)
+        assert total
+        return total
     if layout.may_repeat:  # as sliding windows do
         return _added_through(graph, total, ops.Part(contiguous((of.size,)), value, [_positions(graph, layout)]), of)
     if layout.size == of.size:
@@ -135,6 +143,27 @@ def _added_through(graph: Graph, total: Node | None, part: ops.Part, of: Node) -
     if total and 4 * layout.size < of.size:  # in place, so that it costs only the window
         return graph.add(ops.Update(layout), total, build.apply(graph, "add", build.view(graph, total, layout), value))
     return _added(graph, total, graph.add(ops.Update(layout), build.zeros_like(graph, of), value), of)
+
+
+def _is_product(x: Node) -> bool:
+    return isinstance(x.op, ops.Matmul) or (x.op.only_renames and _is_product(x.inputs[0]))
+
+
+def _shifts(graph: Graph, layout: Layout, value: Node) -> list[ops.Part]:
+    """The same as a few parts, in each of which no element repeats."""
+    layouts = [(layout, contiguous(value.shape))]
+    while (first := layouts[0][0]).may_repeat:
+        shape, axis = first.shape, _shortest_overlapping_axis(first)
+        if len(layouts) * shape[axis] > MOST_SHIFTS:
+            return []
+        layouts = [(a.narrow(axis, n, 1), b.narrow(axis, n, 1)) for a, b in layouts for n in range(shape[axis])]
+    return [ops.Part(window, build.view(graph, value, own)) for window, own in layouts]
+
+
+def _shortest_overlapping_axis(layout: Layout) -> int:
+    axes = [axis for axis, extent in enumerate(layout.shape) if extent > 1]
+    pairs = [pair for pair in itertools.combinations(axes, 2) if layout.transpose(pair).may_repeat]
+    return min([axis for pair in pairs for axis in pair] or axes, key=lambda axis: layout.shape[axis])
 
 
 def _positions(graph: Graph, layout: Layout) -> Node:

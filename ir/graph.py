@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeAlias
@@ -198,6 +199,9 @@ class Graph:
     def roots(self) -> list[Node]:
         """The values that outlive a run."""
         return [*self.outputs, *self.writes.values()]
+
+    def count_uses(self) -> Mapping[Node, int]:
+        return collections.Counter([*self.roots, *(operand for node in self.nodes for operand in node.inputs)])
 
     def rebuild(self, into: Graph, visit: Callable[[Node, list[Node]], Node] | None = None) -> Graph:
         """Copies this graph `into` an empty one. `visit(node, new_inputs)` makes each node's stand-in."""

@@ -12,6 +12,8 @@ from typing import Any, TypeGuard
 
 from fusee.ir import sizes
 
+FIRST_INNER = 100  # axes from this number on belong to one expression, and not to a kernel
+
 
 class Atom:
     """A variable with an inclusive range. `key` identifies it and orders it among other atoms."""
@@ -51,6 +53,8 @@ class Axis(Atom):
         return self.hi - self.lo + 1
 
     def __repr__(self) -> str:
+        if self.number >= FIRST_INNER:
+            return f"k{self.number - FIRST_INNER}"
         return f"{'r' if self.reduced else 'i'}{self.number}"
 
 

@@ -13,13 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from fusee.backends.c.compiler import build_library
 from fusee.ir.dtypes import DType
 from fusee.ir.errors import DeviceError
 from fusee.ir.layout import Layout
 from fusee.ir.ops.products import blas_order
-from fusee.ir.targets.cpu import Cpu
-from fusee.runtime import devices, support
+from fusee.runtime import devices
 from fusee.runtime.support import Library, ffi
 
 _LETTERS = {"f": "s", "d": "d", "F": "c", "D": "z"}
@@ -58,22 +56,6 @@ def _first_found(choices: Sequence[Sequence[str]]) -> list[int] | None:
 def _in_numpy(name: str) -> int:
     core: Any = np._core
     return Library(core._multiarray_umath.__file__).address(name)
-
-
-def own_gemm(dtype: DType, dimensions: Sequence[int], cpu: Cpu) -> int:
-    """The address of `native/gemm.c`'s product if that beats the BLAS, and otherwise zero."""
-    m, n, k, _, _, b_transposed, *_ = dimensions
-    fills_panels = cpu.gemm_idle_share * (-n % (cpu.gemm_panel_bytes // dtype.itemsize)) <= n
-    fewest_rows = cpu.gemm_fewest_rows_transposed if b_transposed else cpu.gemm_fewest_rows
-    repays_packing = m >= fewest_rows and k >= cpu.gemm_shortest_sum and m * n * k > cpu.gemm_least_work
-    suits = dtype.kind == "f" and fills_panels and repays_packing and m * k * dtype.itemsize <= cpu.gemm_most_left_bytes
-    return _build_gemm(dtype) if suits and support.load().address("fz_has_avx512") else 0
-
-
-@functools.cache
-def _build_gemm(dtype: DType) -> int:
-    source = f"typedef {'float' if dtype.itemsize == 4 else 'double'} real;\n{support.source('gemm.c')}"
-    return Library(build_library(source, fast_math=True)).address("fz_gemm")  # fused multiply-adds, as a BLAS
 
 
 @functools.cache

@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from fusee.ir import ops, sizes
-from fusee.ir.dtypes import DType
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.plan.interfaces import arguments_of_launch
 from fusee.ir.plan.steps import (
@@ -30,7 +29,6 @@ from fusee.ir.plan.steps import (
     walk,
 )
 from fusee.ir.sizes.resolving import MOST_REMEMBERED, Resolve, Values, unchanged
-from fusee.ir.targets.cpu import Cpu
 from fusee.runtime import devices, entries, library, matmul, support
 from fusee.runtime.links import Links
 from fusee.runtime.machines import CpuKernel, CpuNest, GpuKernel, Loaded, PythonKernel
@@ -291,8 +289,7 @@ class Table:
         dtype, dimensions = step.outputs[0].buffer.dtype, matmul.dimensions(*(x.layout for x in step.inputs))
         if not (functions := matmul.blas_functions(dtype, sizes.largest(*dimensions))):
             return []
-        own = sizes.computed(_own_gemm(dtype, self.tuning.cpu), *dimensions[:6])
-        return [*functions, own, dtype.itemsize, dtype.kind == "c", *pointers, *dimensions]
+        return [*functions, dtype.itemsize, dtype.kind == "c", *pointers, *dimensions]
 
     def _at_lengths(self, step: Product) -> list[Any]:
         """Its dimensions, after the instructions that read those which only the run can tell."""
@@ -308,7 +305,7 @@ class Table:
         dtype, pointers = step.outputs[0].buffer.dtype, list(map(self.start_of, (*step.inputs, *step.outputs)))
         if step.device != "cpu":
             self.uses_cublas = True
-            cublas: list[Operand | int] = [*matmul.cublas_functions(dtype), (Slot.CUBLAS, 0), (Slot.STREAM, 0), 0]
+            cublas: list[Operand | int] = [*matmul.cublas_functions(dtype), (Slot.CUBLAS, 0), (Slot.STREAM, 0)]
             dimensions = self._at_lengths(step)
             self._call("fz_cublas", *cublas, dtype.itemsize, dtype.kind == "c", *pointers, *dimensions)
         elif words := self._blas_words(step, pointers):
@@ -320,11 +317,6 @@ class Table:
 
 def _values(facts: Any, *read: int) -> Resolve:
     return Values(facts, dict(zip(facts.read_symbols, read))).of_lasting
-
-
-@functools.cache
-def _own_gemm(dtype: DType, cpu: Cpu) -> Callable[..., int]:
-    return lambda *dimensions: matmul.own_gemm(dtype, dimensions, cpu)
 
 
 def _is_gpu_kernels(step: Step) -> bool:

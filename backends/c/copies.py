@@ -123,7 +123,8 @@ def using_copies(
     kernel: Kernel, vector: Axis | None, tiles: Mapping[Axis, int], cpu: Cpu
 ) -> tuple[Kernel, list[LocalCopy]]:
     """The kernel that accesses local arrays instead, and the copies that a task must make around it."""
-    if vector is None or not (copied := rows_to_copy(kernel, vector, cpu)):
+    copied = [rows for rows in rows_to_copy(kernel, vector, cpu) if _fits(rows, vector, tiles)] if vector else []
+    if not (vector and copied):
         return kernel, []
     builder = Builder()
     copies = [_local_copy(f"tile{number}", rows, vector, tiles, cpu) for number, rows in enumerate(copied)]
@@ -146,6 +147,15 @@ def using_copies(
         return store._replace(buffer=place[0], address=builder.index(place[1])) if place else store
 
     return kernel.rewritten(builder, kernel.axes, {}, redirect_load).with_stores(redirect_store), copies
+
+
+def _fits(rows: Rows, vector: Axis, tiles: Mapping[Axis, int]) -> bool:
+    """A product's stages have tiles that weren't chosen for their copies."""
+    others = [axis for axis in tiles if axis != vector and axis is not rows.length]
+    is_one_matrix = all(sizes.always_equal(tiles[axis], 1) for axis in others if rows.start.stride(axis))
+    return is_one_matrix and all(
+        sizes.always_equal(tiles[axis], axis.extent) for axis in others if axis in rows.spanned
+    )
 
 
 def _local_copy(name: str, rows: Rows, vector: Axis, tiles: Mapping[Axis, int], cpu: Cpu) -> LocalCopy:

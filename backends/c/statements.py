@@ -27,14 +27,17 @@ from fusee.ir.kernel.expr import (
     Expr,
     Guard,
     IndexValue,
+    Inner,
+    Joined,
     Load,
     Parameter,
+    Peak,
     Reduce,
     Scan,
     Variable,
 )
 from fusee.ir.kernel.kernel import Check, Store
-from fusee.ir.kernel.statements import If, Statement, Sweep, is_inline, is_shift
+from fusee.ir.kernel.statements import If, InnerLoop, Statement, Sweep, is_inline, is_shift
 
 
 class LaneArray(NamedTuple):
@@ -128,7 +131,7 @@ class StatementPrinter:
                 return f"{total} = {combined(expr.combine, expr.dtype, total, self.operand(expr.args[0]))}"
             case Cast() | Bitcast() | Apply():
                 return spell(expr, [self.operand(arg) for arg in expr.args])
-            case Parameter() | IndexValue() | Branch() | Reduce():
+            case Parameter() | IndexValue() | Branch() | Reduce() | Inner() | Peak() | Joined():
                 raise AssertionError(f"{expr} is not a statement of a shared and scheduled kernel")
             case _:
                 assert_never(expr)
@@ -146,7 +149,7 @@ class StatementPrinter:
             case Check():
                 site, condition, report = map(self.text, statement)
                 line(f"if (!{condition}) fz_fail(errors, {site}, {report});")
-            case Sweep():
+            case Sweep() | InnerLoop():
                 raise AssertionError("a sweep is printed by its zone")
             case _:
                 name = self.fresh("v")

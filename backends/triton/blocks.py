@@ -34,6 +34,8 @@ class Blocks(NamedTuple):
     warps: int
     outer: tuple[Axis, ...] = ()
     vectors: bool = True  # whether a thread should take neighbouring points
+    terms: int = 0  # of a matrix product's sums, in each trip
+    stages: int = 1  # trips whose loads are under way at once
 
     def programs(self, extents: Sequence[int]) -> int:
         parallel = [side for side in self.sides if not side.is_reduced]
@@ -42,12 +44,25 @@ class Blocks(NamedTuple):
 
     def halved(self, gpu: Gpu) -> Blocks:
         """With half the points. The first side gives way first: a reduced side that is cut takes several trips."""
+        if self.terms:
+            return self._with_smaller_tile(gpu)
         first, *others = self.sides
         if first.block > gpu.narrowest_side or not others:
             sides = (first._replace(block=first.block // 2), *others)
         else:
             sides = (first, others[0]._replace(block=others[0].block // 2))
         return self._replace(sides=sides, warps=max(1, self.warps // 2))
+
+    def _with_smaller_tile(self, gpu: Gpu) -> Blocks:
+        rows, columns = self.sides
+        if self.stages > 2:
+            return self._replace(stages=2)
+        if self.terms > gpu.narrowest_tile:
+            return self._replace(terms=self.terms // 2)
+        if columns.block > rows.block:
+            return self._replace(sides=(rows, columns._replace(block=columns.block // 2)))
+        rows = rows._replace(block=rows.block // 2)
+        return self._replace(sides=(rows, columns), warps=max(1, self.warps // 2), stages=1)
 
 
 def with_points_per_thread(per_thread: int, *sides: Side) -> Blocks:

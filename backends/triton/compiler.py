@@ -53,7 +53,7 @@ def build_to_fit(
 def build_cubin(kernel: TritonKernel, card: Card, fast_math: bool) -> Cubin:
     options = {
         "num_warps": kernel.blocks.warps,
-        "num_stages": 1,
+        "num_stages": kernel.blocks.stages,
         "enable_fp_fusion": fast_math,
         "enable_reflect_ftz": False,
         "sanitize_overflow": False,

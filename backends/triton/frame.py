@@ -1,14 +1,16 @@
 """The function that is being printed: its names, and the coordinates and masks of its block.
 
-Along the first side the position is `x`, and along the second `y`.
+Along the first side the position is `x`, and along the second `y`. A loop over an inner axis adds two more sides
+while it is open. Those with even numbers lie as the first does, and those with odd numbers as the second.
 """
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -20,7 +22,7 @@ from fusee.ir import sizes
 from fusee.ir.dtypes import I32, I64
 from fusee.ir.index import Axis
 from fusee.ir.kernel.buffer import Buffer
-from fusee.ir.kernel.expr import Affine, Argument, Const, Coordinate, Expr, IndexValue
+from fusee.ir.kernel.expr import Affine, Argument, Const, Coordinate, Expr, IndexValue, Inner
 from fusee.ir.kernel.kernel import Kernel, bits, points
 from fusee.ir.kernel.statements import is_shift
 from fusee.ir.targets.gpu import Gpu
@@ -28,6 +30,7 @@ from fusee.ir.targets.gpu import Gpu
 Count: TypeAlias = int | str  # known now, or a formula of the launch's arguments
 
 FIRST, SECOND = 0, 1  # sides
+_SPREADS = "[:, None]", "[None, :]"
 _LARGEST_BLOCK = 2**16  # positions run this far past the last point
 
 
@@ -38,6 +41,8 @@ class Frame:
         self.index_type = I32 if all(number < 2**31 - _LARGEST_BLOCK for number in _reached(kernel)) else I64
         at_most = sizes.always_at_most if gpu.has_few_blocks else operator.le  # a loop serves every length
         self.in_one_trip = not blocks.sides[-1].is_reduced or at_most(blocks.sides[-1].trips, 1)
+        self.sides = dict(enumerate(blocks.sides))
+        self.inner_axes: dict[Axis, str] = {}  # their names
         self.writer = Writer(braces=False)
         self.line = self.writer.line
         self.names: dict[Expr, str] = {}
@@ -51,8 +56,11 @@ class Frame:
     def body(self) -> list[str]:
         return [f"{name} = {text}" for text, name in self._constants.items()] + self.writer.lines
 
+    def unused(self, stem: str) -> str:
+        return f"{stem}{next(self._numbers)}"
+
     def fresh(self, stem: str, formula: str) -> str:
-        name = f"{stem}{next(self._numbers)}"
+        name = self.unused(stem)
         self.line(f"{name} = {formula}")
         return name
 
@@ -69,7 +77,7 @@ class Frame:
             case Argument():
                 return f"p{value.number}"
             case Coordinate():
-                return str(value.axis)
+                return self.inner_axes.get(value.axis) or str(value.axis)
             case Affine(args=[]) if sizes.is_open(value.offset):
                 return f"{value.offset}.to({triton_type(value.dtype)})"
             case Affine(args=[]):
@@ -91,10 +99,11 @@ class Frame:
         return side.is_reduced and side.block == 1 and not self.kernel.is_ordered
 
     def sides_along(self, axes: int) -> set[int]:
-        return {number for number, side in enumerate(self.blocks.sides) if axes & bits(side.axes)}
+        return {number for number, side in self.sides.items() if axes & bits(side.axes)}
 
     def shape(self, sides: set[int]) -> str:
-        return str([side.block if number in sides else 1 for number, side in enumerate(self.blocks.sides)])
+        blocks = {number % 2: self.sides[number].block for number in sides}
+        return str([blocks.get(number, 1) for number in range(len(self.blocks.sides))])
 
     def count(self, axes: Sequence[Axis]) -> Count:
         """The number of points on `axes`."""
@@ -143,13 +152,27 @@ class Frame:
         if self.walks_singly(side):  # as a scalar, what varies only with it is loaded once for each thread
             self.line(f"{position} = start + {self.constant(self.index_type.type(0))}")
         else:
-            spread = ("[:, None]", "[None, :]")[number] if len(self.blocks.sides) == 2 else ""
+            spread = _SPREADS[number] if len(self.blocks.sides) == 2 else ""
             self.line(f"{position} = {start}tl.arange(0, {side.block}){spread}{self._widening}")
         for axis, digit in zip(side.axes, _digits(position, [self.count([axis]) for axis in side.axes])):
             self.line(f"{axis} = {digit}")
         if tests := self._liveness(side, position):
             self.masks[number] = f"{position}_live"
             self.line(f"{position}_live = {' & '.join(tests)}")
+
+    @contextlib.contextmanager
+    def inner_sides(self, inner: Inner, start: str, block: int) -> Iterator[tuple[int, int]]:
+        """Defines a block of its twin, which lies down, and of its axis, which lies across. Gives their numbers."""
+        numbers = len(self.sides), len(self.sides) + 1
+        for number, axis, spread in zip(numbers, (inner.twin, inner.axis), _SPREADS):
+            self.sides[number] = Side((axis,), block)
+            name = self.inner_axes[axis] = self.fresh("k", f"{start} + tl.arange(0, {block}){spread}{self._widening}")
+            if not sizes.always_divides(block, axis.extent):
+                self.masks[number] = self.fresh("live", f"{name} < {axis.extent}")
+        yield numbers
+        for number in numbers:
+            del self.sides[number]
+            self.masks.pop(number, None)
 
     def _liveness(self, side: Side, position: str) -> list[str]:
         count, split, tests = self.count(side.axes), self.kernel.split, []
@@ -169,7 +192,7 @@ def _reached(kernel: Kernel) -> list[int]:
         + sum(abs(scale) * sizes.largest(-atom.lo, atom.hi) for atom, scale in i.terms)
         for i in indices
     ]
-    return [points(kernel.parallel), points(kernel.reduced), *sums]
+    return [points(kernel.parallel), points(kernel.reduced), *(inner.axis.extent for inner in kernel.inners), *sums]
 
 
 def _factors(counts: Sequence[Count]) -> list[str]:

@@ -1,7 +1,7 @@
 """A kernel as a Triton function.
 
 `tiling.py` or `buckets.py` decides on its block. `frame.py` prints the block's coordinates, `statements.py` the
-arithmetic and the effects, and `totals.py` the reductions and scans.
+arithmetic and the effects, `totals.py` the reductions and scans, and `inner_loops.py` the matrix products.
 """
 
 from __future__ import annotations
@@ -12,11 +12,14 @@ from fusee.backends.triton.accesses import interleaved_buffers, row_divisors
 from fusee.backends.triton.blocks import Blocks
 from fusee.backends.triton.buckets import choose_bucket
 from fusee.backends.triton.frame import Frame
+from fusee.backends.triton.product_tiles import choose_tile
+from fusee.backends.triton.products import with_twins
 from fusee.backends.triton.spelling import signature_type
 from fusee.backends.triton.statements import StatementPrinter
 from fusee.backends.triton.tiling import choose_blocks
 from fusee.ir.kernel.kernel import Kernel
 from fusee.ir.kernel.legalise import legalise, parameter_type, storage_type
+from fusee.ir.kernel.peaks import with_peaks
 from fusee.ir.kernel.schedule import schedule
 from fusee.ir.kernel.verifier import verify
 from fusee.ir.sizes.facts import name_of, symbols_in
@@ -35,15 +38,16 @@ class TritonKernel(NamedTuple):
 
 
 def generate(kernel: Kernel, name: str, fast_math: bool, tuning: Tuning, blocks: Blocks | None = None) -> TritonKernel:
-    kernel, gpu = legalise(kernel), tuning.gpu
-    blocks = blocks or tuning.revise(choose_bucket(kernel, gpu) if gpu.has_few_blocks else choose_blocks(kernel, gpu))
+    kernel, gpu = with_twins(legalise(with_peaks(kernel))), tuning.gpu
+    choose = choose_tile if kernel.multiplies else choose_bucket if gpu.has_few_blocks else choose_blocks
+    blocks = blocks or tuning.revise(choose(kernel, gpu))
     interleaved = interleaved_buffers(kernel, gpu) if len(blocks.sides) == 1 else {}
     frame = Frame(kernel, name, blocks, gpu)
     statements = schedule(kernel, frame.index_type, keep=lambda _: frame.in_one_trip)
     verify(statements)
 
     frame.open_program()
-    StatementPrinter(frame, interleaved, fast_math).print(statements, None)
+    StatementPrinter(frame, interleaved, fast_math).print_kernel(statements)
     symbols = symbols_in("\n".join(frame.body))
     signature = _signature(frame) | dict.fromkeys(map(name_of, symbols), signature_type(frame.index_type))
     lines = [f"@triton.jit\ndef {helper}(a, b):\n    return {formula}\n\n" for helper, formula in frame.helpers.items()]

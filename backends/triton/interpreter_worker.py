@@ -72,7 +72,26 @@ def _splat(builder: Any, block: Any, scalar: Any) -> Any:
     return interpreter.TensorHandle(np.full(block.shape, scalar.data.flat[0]), scalar.dtype.scalar)
 
 
-def _range(*bounds: Any) -> range:
+def _widened(block: Any) -> Any:
+    """The interpreter holds a bfloat16 as its bits."""
+    return (block.data.astype(np.uint32) << 16).view(np.float32) if block.dtype.scalar.is_bf16() else block.data
+
+
+def _dot(builder: Any, a: Any, b: Any, total: Any, *_: Any) -> Any:
+    product = np.matmul(_widened(a), _widened(b), dtype=total.data.dtype)
+    return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
+
+
+def _convert(builder: Any, x: Any, to: Any, _own: Any = interpreter.InterpreterBuilder.cast_impl) -> Any:
+    """The interpreter's own conversions of bfloat16 mistake subnormals, and don't round to the nearest."""
+    if not to.scalar.is_bf16():
+        return _own(builder, interpreter.TensorHandle(_widened(x), tl.float32) if x.dtype.scalar.is_bf16() else x, to)
+    bits = x.data.view(np.uint32)
+    rounded = np.where(np.isnan(x.data), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+    return interpreter.TensorHandle(rounded.astype(np.uint16), to.scalar)
+
+
+def _range(*bounds: Any, **_: Any) -> range:
     """The interpreter holds a scalar as an array of one element, which newer NumPy won't take for an int."""
     return range(*(bound.handle.data.item() if isinstance(bound, tl.tensor) else bound for bound in bounds))
 
@@ -105,6 +124,8 @@ def main() -> None:
     interpreter.ReduceOps.generic_reduce = _reduce_by_halves
     interpreter.ScanOps.generic_scan = _scan_by_doubling
     interpreter.InterpreterBuilder.create_atomic_rmw = _atomic
+    interpreter.InterpreterBuilder.create_dot = _dot
+    interpreter.InterpreterBuilder.cast_impl = _convert
     interpreter.InterpreterBuilder.create_splat = _splat
     # Looking for integer overflow takes half the time, and the answer is dropped outside Triton's debug mode.
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)

@@ -35,7 +35,7 @@ from fusee.ir.kernel.expr import (
 from fusee.ir.kernel.kernel import Check, Kernel, Store
 from fusee.ir.kernel.legalise import legalise, storage_type
 from fusee.ir.kernel.schedule import schedule
-from fusee.ir.kernel.statements import If, Statement, Sweep, is_inline
+from fusee.ir.kernel.statements import If, InnerLoop, Statement, Sweep, is_inline
 from fusee.ir.kernel.verifier import verify
 from fusee.ir.plan.interfaces import interface_of
 from fusee.ir.plan.steps import Launch, Nest, Repeat
@@ -223,6 +223,8 @@ class LanePrinter:
                     self._store(statement, mask)
                 case Check():
                     self._check(statement, mask)
+                case InnerLoop():
+                    raise AssertionError("a kernel with an inner loop is not a part of a nest")
                 case _:
                     self._values[statement] = self.fresh("v", self._formula(statement, mask))
 

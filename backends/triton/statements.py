@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, assert_never
 
 from fusee.backends.triton.frame import FIRST, SECOND, Frame
+from fusee.backends.triton.inner_loops import InnerLoops
+from fusee.backends.triton.products import joined
 from fusee.backends.triton.spelling import spell
 from fusee.backends.triton.totals import Totals
 from fusee.ir.kernel.buffer import Buffer
@@ -22,14 +24,18 @@ from fusee.ir.kernel.expr import (
     Expr,
     Guard,
     IndexValue,
+    Inner,
+    Joined,
     Load,
     Parameter,
+    Peak,
     Reduce,
     Scan,
     Variable,
+    waits_for_loop,
 )
 from fusee.ir.kernel.kernel import Check, Effect, Store, bits
-from fusee.ir.kernel.statements import If, Statement, Sweep
+from fusee.ir.kernel.statements import If, InnerLoop, Statement, Sweep, results_of
 from fusee.ir.sizes import power_of_two
 
 _ATOMICS = {"add": "atomic_add", "maximum": "atomic_max", "minimum": "atomic_min"}
@@ -45,9 +51,26 @@ class StatementPrinter:
         self.frame, self.kernel, self.line, self.text = frame, frame.kernel, frame.line, frame.text
         self.interleaved, self.fast_math = interleaved, fast_math
         self.totals = Totals(frame)
+        self.inner_loops = InnerLoops(frame)
         self._arm_masks: dict[str, str] = {}  # their names, by formula
         self._waiting: dict[Buffer, dict[int, Store]] = {buffer: {} for buffer in interleaved}
         self._needs_barrier = True
+
+    def print_kernel(self, statements: Sequence[Statement]) -> None:
+        """If products in parts have met a number that they can't take, the tile's loops run again without parts."""
+        loops = [statement for statement in statements if isinstance(statement, InnerLoop)]
+        if not self.inner_loops.start_watching():
+            self.print(statements, None)
+            return
+        end = statements.index(loops[-1]) + 1
+        self.print(statements[:end], None)
+        names, masks = dict(self.frame.names), dict(self._arm_masks)
+        with self.inner_loops.redoing():
+            self.print(statements[:end], None)
+            for value in (x for statement in statements[:end] for x in results_of(statement) if waits_for_loop(x)):
+                self.line(f"{names[value]} = {self.text(value)}")
+        self.frame.names, self._arm_masks = names, masks
+        self.print(statements[end:], None)
 
     def print(self, statements: Sequence[Statement], mask: _Mask | None) -> None:
         for statement in statements:
@@ -56,6 +79,8 @@ class StatementPrinter:
                     self._if(statement, mask)
                 case Sweep():
                     self._sweep(statement)
+                case InnerLoop():
+                    self._inner_loop(statement, mask)
                 case Check():
                     self._check(statement)
                 case Store():
@@ -72,13 +97,27 @@ class StatementPrinter:
                 return f"{self.text(expr.args[0])} >= 0"
             case Scan():
                 return self.totals.scan(expr)
+            case Peak():
+                return self.inner_loops.peak(expr)
+            case Joined():
+                return joined([frame.text(arg) for arg in expr.args])
             case Affine():
                 return frame.sum(expr)
             case Division():
                 return f"{frame.operand(expr.args[0])} {'%' if expr.is_remainder else '//'} {expr.divisor}"
             case Cast() | Bitcast() | Apply():
                 return spell(expr, [frame.operand(arg) for arg in expr.args], self.fast_math)
-            case Const() | Argument() | Coordinate() | Variable() | Parameter() | IndexValue() | Branch() | Reduce():
+            case (
+                Const()
+                | Argument()
+                | Coordinate()
+                | Variable()
+                | Parameter()
+                | IndexValue()
+                | Branch()
+                | Reduce()
+                | Inner()
+            ):
                 raise AssertionError(f"{expr} is not a statement of a shared and scheduled kernel")
             case _:
                 assert_never(expr)
@@ -89,6 +128,9 @@ class StatementPrinter:
             place, masking = self._access(pointer, load.address, load.axes | mask.axes, [mask.name])
         else:
             place, masking = self._access(pointer, load.address, load.axes, [], may_be_scalar=True)
+        if not self.kernel.multiplies:
+            return f"tl.load({place}{masking})"
+        self.inner_loops.loads[load] = place, masking = place, masking and f"{masking}, other=0"
         return f"tl.load({place}{masking})"
 
     def _access(
@@ -126,6 +168,15 @@ class StatementPrinter:
             self.print(sweep.body, None)
         if not self.frame.in_one_trip:  # names made inside a loop are gone
             self._arm_masks = outer_masks
+
+    def _inner_loop(self, loop: InnerLoop, mask: _Mask | None) -> None:
+        outer_masks = dict(self._arm_masks)
+
+        def print_trip(body: Sequence[Statement]) -> None:
+            self.print(body, mask)
+            self._arm_masks = dict(outer_masks)
+
+        self.inner_loops.print(loop, print_trip)
 
     def _check(self, check: Check) -> None:
         axes = _axes_of(check)

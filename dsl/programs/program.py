@@ -12,7 +12,7 @@ from fusee.ir.kernel.kernel import Kernel
 from fusee.ir.plan.options import Options
 from fusee.ir.plan.planner import make_plan
 from fusee.ir.plan.steps import Nest, Plan
-from fusee.ir.targets import EAGER
+from fusee.ir.targets import EAGER, for_card
 from fusee.programs import progress, running
 from fusee.programs.binding import Settings
 from fusee.programs.codegen import Code
@@ -42,7 +42,9 @@ class Program:
     @cached_property
     def plan(self) -> Plan:
         interprets = self.settings.backend == "triton-interpreter"
-        options = Options(self.staged.device, self.tuning, interprets, self.repeatable, self.facts)
+        device = self.staged.device
+        tuning = self.tuning if device == "cpu" else for_card(self.tuning, devices.card(device))
+        options = Options(device, tuning, interprets, self.repeatable, self.facts)
         with progress.shown(lambda: "planning kernels"):
             return make_plan(self.staged.graph, options)
 

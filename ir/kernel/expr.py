@@ -11,11 +11,12 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from fusee.ir.dtypes import DType
-from fusee.ir.index import Atom, Axis, Index
+from fusee.ir.index import FIRST_INNER, Atom, Axis, Index
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.scalar import FUNCTIONS
 
 REDUCED = int("10" * 128, 2)  # the bits of all reduced axes; see Axis.bit
+INNER = REDUCED >> 2 * FIRST_INNER + 1 << 2 * FIRST_INNER  # and of all inner axes
 _serials = itertools.count()
 
 
@@ -161,6 +162,56 @@ class Scan(Expression):
         self.axes |= REDUCED
 
 
+@dataclass(eq=False, repr=False)
+class Inner(Expression):
+    """A reduction over an axis of its own, so it can stand wherever a value can.
+
+    The next number is kept for the axis's twin, which a backend may use in a product's second operand.
+    """
+
+    axis: Axis
+    combine: str = "add"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.axes &= ~(self.axis.bit | self.twin.bit)
+
+    @property
+    def twin(self) -> Axis:
+        return Axis(self.axis.number + 1, self.axis.extent)
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether it varies along another's axis."""
+        return bool(self.axes & INNER)
+
+    @property
+    def peak(self) -> Peak | None:
+        return next((expr for expr in varying_parts(self.args) if isinstance(expr, Peak)), None)
+
+
+class Total(Inner):
+    """total(term)"""
+
+
+class Dot(Inner):
+    """dot(a, b): the sum of their products, as accurate as a library's. They may be narrower than it is."""
+
+
+class Peak(Expression):
+    """peak(score): a finite number, the same for a block of an inner axis, that no score so far exceeds.
+
+    A sum of terms in exp(score - peak) is rescaled whenever the peak rises.
+    In peak(score, kept, fill), the score is `fill` wherever `kept` is false, and the loop's sums have no other factor
+    than a product's second operand. So a block with nothing kept changes nothing, if exp(fill - peak) is zero and
+    that operand is finite.
+    """
+
+
+class Joined(Expression):
+    """joined(high, middle, low): the float32 that three bfloat16s, given as bits, stand for. See `ops.Join`."""
+
+
 class Cast(Expression):
     """cast(value): the nearest value in another dtype."""
 
@@ -210,7 +261,10 @@ class Division(Expression):
 
 Leaf: TypeAlias = Const | Parameter | Argument | Variable | Coordinate
 Arithmetic: TypeAlias = Cast | Bitcast | Apply
-Expr: TypeAlias = Leaf | Arithmetic | IndexValue | Load | Guard | Branch | Reduce | Scan | Affine | Division
+OfProducts: TypeAlias = Inner | Peak | Joined
+Expr: TypeAlias = (
+    Leaf | Arithmetic | OfProducts | IndexValue | Load | Guard | Branch | Reduce | Scan | Affine | Division
+)
 
 
 class Dynamic(Atom):
@@ -230,6 +284,16 @@ def index_of(address: Expr) -> Index:
     """The index of a load, a store or a guard that hasn't been scheduled."""
     assert isinstance(address, IndexValue)
     return address.index
+
+
+def waits_for_loop(expr: Expr) -> bool:
+    """For a whole walk along an inner axis."""
+    return any(isinstance(part, Inner) and not part.is_nested for part in in_order([expr]))
+
+
+def varying_parts(terms: Iterable[Expr]) -> list[Expr]:
+    """What `terms` need at each step along an inner axis."""
+    return [expr for expr in in_order(terms, lambda x: x.args if x.axes & INNER else ()) if expr.axes & INNER]
 
 
 def in_order(roots: Iterable[Expr], enter: Callable[[Expr], Sequence[Expr]] | None = None) -> list[Expr]:

@@ -17,7 +17,20 @@ from fusee.ir.dtypes import DType, is_inexact
 from fusee.ir.index import Axis, Index
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.builder import Builder, Rewriter
-from fusee.ir.kernel.expr import REDUCED, Branch, Dynamic, Expr, IndexValue, Load, Reduce, Scan, in_order, index_of
+from fusee.ir.kernel.expr import (
+    REDUCED,
+    Branch,
+    Dot,
+    Dynamic,
+    Expr,
+    IndexValue,
+    Inner,
+    Load,
+    Reduce,
+    Scan,
+    in_order,
+    index_of,
+)
 
 
 class Store(NamedTuple):
@@ -97,6 +110,15 @@ class Kernel:
         return [expr for expr in self.exprs if isinstance(expr, Reduce)]
 
     @cached_property
+    def inners(self) -> list[Inner]:
+        return [expr for expr in self.exprs if isinstance(expr, Inner)]
+
+    @property
+    def multiplies(self) -> bool:
+        """Whether it has a matrix product, so that a backend must work on it in tiles."""
+        return any(isinstance(inner, Dot) for inner in self.inners)
+
+    @cached_property
     def parallel(self) -> tuple[Axis, ...]:
         return tuple(axis for axis in self.axes if not axis.reduced)
 
@@ -155,7 +177,7 @@ class Kernel:
     @property
     def rounds_totals(self) -> bool:
         """Whether the order of its reductions shows in its results."""
-        totals = [expr for expr in self.exprs if isinstance(expr, (Reduce, Scan))]
+        totals = [expr for expr in self.exprs if isinstance(expr, (Reduce, Scan, Inner))]
         return any(total.combine in ("add", "multiply") and is_inexact(total.dtype) for total in totals)
 
     @property

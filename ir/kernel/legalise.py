@@ -1,6 +1,6 @@
 """Rewrites a kernel to use only the primitives that backends spell.
 
-Afterwards there are no complex numbers, no bfloat16, and no arithmetic on float16. Booleans are
+Afterwards there are no complex numbers, and no arithmetic on halves outside a product. Booleans are
 stored as uint8, bfloat16 as uint16, and a complex number as two floats.
 """
 
@@ -32,10 +32,14 @@ from fusee.ir.kernel.expr import (
     Expr,
     Guard,
     IndexValue,
+    Inner,
+    Joined,
     Load,
     Parameter,
+    Peak,
     Reduce,
     Scan,
+    Total,
     Variable,
     index_of,
 )
@@ -147,14 +151,14 @@ class _Expander:
                 return self._cast(args[0], dtype)
             case Bitcast():
                 return self._from_storage(self._to_storage(args[0]).bits(storage_type(dtype)), dtype)
-            case Branch() | Reduce() | Scan():
+            case Branch() | Reduce() | Scan() | Total():
                 return self._part_by_part(expr, args)
-            case Const() | Guard() | Variable() | Coordinate() | Affine() | Division():
+            case Const() | Guard() | Variable() | Coordinate() | Affine() | Division() | Inner() | Peak() | Joined():
                 return self.value(expr.with_args(tuple(arg.expr for arg in args)))
             case _:
                 assert_never(expr)
 
-    def _part_by_part(self, expr: Branch | Reduce | Scan, args: Sequence[Any]) -> Value | Complex:
+    def _part_by_part(self, expr: Branch | Reduce | Scan | Total, args: Sequence[Any]) -> Value | Complex:
         def expand(values: Sequence[Value]) -> Value:
             return self._branch(*values) if isinstance(expr, Branch) else self._total(expr, values[0])
 
@@ -168,14 +172,14 @@ class _Expander:
         result = self.builder.branch(condition.expr, if_true.bits(held).expr, if_false.bits(held).expr)
         return Value(result, self).bits(if_true.dtype)
 
-    def _total(self, expr: Reduce | Scan, term: Value) -> Value:
+    def _total(self, expr: Reduce | Scan | Total, term: Value) -> Value:
         """In a type that backends can combine."""
         held, combine = term.dtype, expr.combine
         if dtypes.is_half(term.dtype):
             held = F32
         elif term.dtype == BOOL:
             held, combine = U8, "maximum" if combine in ("add", "maximum") else "minimum"
-        total = self.value(type(expr)(held, (compositions.cast(term, held).expr,), combine))
+        total = self.value(replace(expr, dtype=held, args=(compositions.cast(term, held).expr,), combine=combine))
         return compositions.cast(total, term.dtype)
 
     def _cast(self, x: Value | Complex, dtype: DType) -> Value | Complex:

@@ -18,11 +18,13 @@ from fusee.ir.targets.target import Target
 def normalise(kernel: Kernel, builder: Builder, target: Target) -> Kernel:
     """Removes divisions from indices, merges axes that run as one, and unrolls tiny axes."""
     for _ in range(target.most_cuts):
-        cut = next(_cuts(kernel), None)
+        cut = next((cut for cut in cuts(kernel) if cut[0] in kernel.axes), None)
         if cut is None:
             break
         kernel = _cut(kernel, builder, *cut)
     kernel = _coalesce(kernel, builder)
+    if kernel.multiplies:
+        return kernel
     while axis := next((a for a in reversed(kernel.axes) if _should_unroll(kernel, a, target)), None):
         kernel = _coalesce(_unroll(kernel, builder, axis), builder)
     return kernel
@@ -32,7 +34,7 @@ def _indices(kernel: Kernel) -> list[Index]:
     return [part for index in kernel.indices for part in index.nested()]
 
 
-def _cuts(kernel: Kernel) -> Iterator[tuple[Axis, int]]:
+def cuts(kernel: Kernel) -> Iterator[tuple[Axis, int]]:
     """Axes that an index divides evenly, each with the extent of its inner piece."""
     divisions = [atom for index in _indices(kernel) for atom, _ in index.terms if isinstance(atom, (Div, Mod))]
     for division in divisions:

@@ -61,8 +61,11 @@ class _Printer:
                 return f"{args[1]} if {args[0]} else {args[2]}"
             case exprs.Reduce() | exprs.Scan():
                 return f"{type(expr).__name__.lower()} {expr.combine}({args[0]})"
-            case exprs.Cast() | exprs.Bitcast():
-                return f"{type(expr).__name__.lower()}({args[0]})"
+            case exprs.Inner():
+                name = "dot" if isinstance(expr, exprs.Dot) else f"total {expr.combine}"
+                return f"{name}({', '.join(args)}) over {expr.axis} < {expr.axis.extent}"
+            case exprs.Cast() | exprs.Bitcast() | exprs.Peak() | exprs.Joined():
+                return f"{type(expr).__name__.lower()}({', '.join(args)})"
             case exprs.Apply():
                 return f"{expr.function}({', '.join(args)})"
             case exprs.Affine():

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import enum
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -17,6 +17,7 @@ from fusee.ir.dtypes import DType
 from fusee.ir.index import Atom, Axis, Div, Index, Mod
 from fusee.ir.kernel.builder import Builder
 from fusee.ir.kernel.expr import (
+    INNER,
     REDUCED,
     Affine,
     Branch,
@@ -26,13 +27,14 @@ from fusee.ir.kernel.expr import (
     Expr,
     Guard,
     IndexValue,
+    Inner,
     Load,
     Reduce,
     Scan,
     in_order,
 )
 from fusee.ir.kernel.kernel import Effect, Kernel, Store, operands
-from fusee.ir.kernel.statements import If, Statement, Sweep, is_inline, operands_of, results_of
+from fusee.ir.kernel.statements import If, InnerLoop, Statement, Sweep, is_inline, operands_of, results_of
 
 Scope: TypeAlias = ChainMap[Expr, Expr]  # from the kernel's expressions to the values that statements define
 
@@ -40,6 +42,17 @@ Scope: TypeAlias = ChainMap[Expr, Expr]  # from the kernel's expressions to the 
 def schedule(kernel: Kernel, index_type: DType, keep: Callable[[Expr], bool] = lambda _: False) -> list[Statement]:
     """The statements for one point of the parallel axes. `keep` picks values not to compute twice."""
     return _Scheduler(_IndexWriter(index_type).rewrite(kernel), keep).run()
+
+
+def ready_with(first: Inner, exprs: Iterable[Expr], known: Container[Expr]) -> list[Inner]:
+    """The reductions among `exprs` that can share its loop, since they wait for no other."""
+
+    def waits(inner: Inner) -> bool:
+        needed = in_order(inner.args, lambda expr: () if expr in known else expr.args)
+        return any(isinstance(x, Inner) and x not in known and not x.axes & inner.axis.bit for x in needed)
+
+    alike = [x for x in exprs if isinstance(x, Inner) and x not in known and x.axis == first.axis]
+    return [first, *(inner for inner in alike if inner is not first and not waits(inner))]
 
 
 class _IndexWriter:
@@ -75,8 +88,8 @@ class _IndexWriter:
 
     def _index(self, index: Index) -> Expr:
         terms = [(self._atom(atom), scale) for atom, scale in index.terms]
-        of_row = [(value, scale) for value, scale in terms if not value.axes & REDUCED]
-        swept = [(value, scale) for value, scale in terms if value.axes & REDUCED]
+        of_row = [(value, scale) for value, scale in terms if not value.axes & (REDUCED | INNER)]
+        swept = [(value, scale) for value, scale in terms if value.axes & (REDUCED | INNER)]
         if swept and [scale for _, scale in of_row] not in ([], [1]):  # the row's part is computed before the sweep
             terms = [(self._sum(of_row), 1), *swept]
         # The constant comes last and apart, so that a stencil's neighbours share the rest.
@@ -108,6 +121,7 @@ class _Scheduler:
         self.body: list[Statement] = []
         self.row: Scope = ChainMap()
         self.keepable: dict[Expr, Expr] = {}  # from the sweeps so far
+        self.open_axes = 0  # the inner ones whose loops are being filled
         self.makers: dict[Expr, Sweep] = {}  # of the values that no later sweep has used yet
 
     def run(self) -> list[Statement]:
@@ -148,7 +162,9 @@ class _Scheduler:
         lacking = [expr for expr in in_order(roots, lambda e: () if e in scope else e.args) if expr not in scope]
         needs: dict[Expr, _Where] = dict.fromkeys(roots, _Need.ALWAYS)
         for expr in reversed(lacking):
-            if isinstance(expr, Scan):  # a running total can't skip a step
+            if isinstance(expr, Scan) or (
+                isinstance(expr, Inner) and self.kernel.multiplies
+            ):  # neither can skip a step
                 needs[expr] = _Need.ALWAYS
             for number, arg in enumerate(expr.args):
                 where = needs[expr]
@@ -166,7 +182,13 @@ class _Scheduler:
 
     def _define(self, exprs: Iterable[Expr], scope: Scope) -> list[Statement]:
         statements: list[Statement] = []
-        for expr in exprs:
+        here = [expr for expr in exprs if not expr.axes & INNER & ~self.open_axes]
+        for expr in here:
+            if expr in scope:
+                continue
+            if isinstance(expr, Inner):
+                statements += self._define_inners(ready_with(expr, here, scope), scope)
+                continue
             if isinstance(expr, Branch):
                 statements.append(self._define_branch(expr, scope))
                 continue
@@ -174,6 +196,18 @@ class _Scheduler:
             if not is_inline(value):
                 statements.append(value)
         return statements
+
+    def _define_inners(self, inners: Sequence[Inner], scope: Scope) -> list[Statement]:
+        terms, outside = [arg for inner in inners for arg in inner.args], self.open_axes
+        before = self._define(self._always_needed(terms, scope), scope)
+        self.open_axes |= inners[0].axis.bit | inners[0].twin.bit
+        within = scope.new_child()
+        loop = InnerLoop(self._define(self._always_needed(terms, within), within), [])
+        self.open_axes = outside
+        for inner in inners:
+            scope[inner] = value = inner.with_args(tuple([within[arg] for arg in inner.args]))
+            loop.inners.append(value)
+        return [*before, loop]
 
     def _define_branch(self, branch: Branch, scope: Scope) -> If:
         arms, values = [], []

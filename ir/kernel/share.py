@@ -28,6 +28,7 @@ from fusee.ir.kernel.expr import (
     Expr,
     Guard,
     IndexValue,
+    Inner,
     Load,
     LoopCounter,
     Parameter,
@@ -71,7 +72,7 @@ def share(kernels: Sequence[Kernel], specialised_sizes: int) -> list[Binding]:
     bindings: dict[_Skeleton, Binding] = {}
     for by_size in families.values():
         groups = list(by_size.values())
-        if len(groups) > specialised_sizes:
+        if len(groups) > specialised_sizes and not groups[0][0].kernel.multiplies:
             groups = [[member for group in groups for member in group]]
         for members in groups:
             bindings.update(zip(members, _Sharer(members).bindings()))
@@ -123,6 +124,8 @@ class _Skeleton:
                 self.parameters.append(expr)
             case Reduce() | Scan():
                 return expr.combine
+            case Inner():
+                return expr.combine, expr.axis
         return None
 
     def _buffer(self, buffer: Buffer) -> int:
@@ -267,7 +270,7 @@ class _Sharer:
 
     def _atom(self, atom: Atom) -> Index:
         if isinstance(atom, Axis):
-            return self.axes[atom].index
+            return self.axes.get(atom, atom).index
         if isinstance(atom, Dynamic):
             return Dynamic(self.new[atom.expr], atom.lo, max(next(self.columns))).index
         assert isinstance(atom, (Div, Mod))

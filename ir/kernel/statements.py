@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from fusee.ir.kernel.expr import Affine, Branch, Expr, Leaf, Reduce, in_order
+from fusee.ir.index import Axis
+from fusee.ir.kernel.expr import Affine, Branch, Expr, Inner, Leaf, Reduce, in_order
 from fusee.ir.kernel.kernel import Check, Store
 
 
@@ -37,7 +38,19 @@ class Sweep:
     kept: list[Expr] = field(default_factory=list)
 
 
-Statement: TypeAlias = Expr | If | Sweep | Store | Check  # an expression defines its own value
+@dataclass(eq=False)
+class InnerLoop:
+    """One walk along an inner axis. It defines `inners`."""
+
+    body: list[Statement]
+    inners: list[Inner]
+
+    @property
+    def axis(self) -> Axis:
+        return self.inners[0].axis
+
+
+Statement: TypeAlias = Expr | If | Sweep | InnerLoop | Store | Check  # an expression defines its own value
 
 
 def is_shift(expr: Expr) -> bool:
@@ -63,6 +76,8 @@ def operands_of(statement: Statement) -> list[Expr]:
             return _from_outside(statement.if_true + statement.if_false, statement.result.args)
         case Sweep():
             return _from_outside(statement.body, [reduction.args[0] for reduction in statement.reductions])
+        case InnerLoop():
+            return _from_outside(statement.body, [arg for inner in statement.inners for arg in inner.args])
         case Store() | Check():
             return named(statement.operands)
         case _:
@@ -75,12 +90,24 @@ def _from_outside(body: list[Statement], used_afterwards: Iterable[Expr]) -> lis
     return [value for value in dict.fromkeys(used) if value not in defined]
 
 
+def needed_for(values: Iterable[Expr], body: Sequence[Statement]) -> list[Statement]:
+    """The statements of `body` that compute them."""
+    wanted, found = set(named(values)), list[Statement]()
+    for statement in reversed(body):
+        if not wanted.isdisjoint(results_of(statement)):
+            wanted.update(operands_of(statement))
+            found.append(statement)
+    return found[::-1]
+
+
 def results_of(statement: Statement) -> list[Expr]:
     match statement:
         case If():
             return [statement.result]
         case Sweep():
             return [*statement.reductions]
+        case InnerLoop():
+            return [*statement.inners]
         case Store() | Check():
             return []
         case _:

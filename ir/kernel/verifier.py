@@ -8,7 +8,7 @@ from fusee.ir.errors import InvalidIRError
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.expr import REDUCED, Expr, Load
 from fusee.ir.kernel.kernel import Check, Store
-from fusee.ir.kernel.statements import If, Statement, Sweep, named
+from fusee.ir.kernel.statements import If, InnerLoop, Statement, Sweep, named
 
 Level = Literal["row", "sweep", "arm"]
 
@@ -38,6 +38,8 @@ class _Verifier:
                 case Sweep():
                     _require(level == "row", "is nested", "a sweep")
                     self._sweep(statement, visible)
+                case InnerLoop():
+                    self._inner_loop(statement, visible, level)
                 case If():
                     self._if(statement, visible, level)
                 case Store() | Check():
@@ -56,6 +58,11 @@ class _Verifier:
         self.kept.update(sweep.kept)
         for reduction in sweep.reductions:
             self._define(reduction, visible, "row")
+
+    def _inner_loop(self, loop: InnerLoop, visible: set[Expr], level: Level) -> None:
+        self._use([arg for inner in loop.inners for arg in inner.args], self.block(loop.body, visible, "arm"))
+        for inner in loop.inners:
+            self._define(inner, visible, level)
 
     def _if(self, statement: If, visible: set[Expr], level: Level) -> None:
         _require(statement.condition.dtype == BOOL, "is a condition, but not boolean", statement.condition)

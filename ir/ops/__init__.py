@@ -14,8 +14,8 @@ from fusee.ir.ops.elementwise import (
 )
 from fusee.ir.ops.extents import InRange, Live, Positions, Span, Trim
 from fusee.ir.ops.library import AtLength, Draw, Entry, Library, Print, Result
-from fusee.ir.ops.products import Matmul
-from fusee.ir.ops.reductions import Cumulative, Reduce
+from fusee.ir.ops.products import Dot, Join, Matmul, NestedDot
+from fusee.ir.ops.reductions import Cumulative, Reduce, Total
 from fusee.ir.ops.sources import Constant, Empty, Extent, Input, Iota, Parameter, Trip, Undefined
 from fusee.ir.ops.windows import Concatenate, Gather, Part, Update, View
 
@@ -28,6 +28,7 @@ __all__ = [
     "Constant",
     "Copy",
     "Cumulative",
+    "Dot",
     "Draw",
     "Elementwise",
     "Empty",
@@ -37,10 +38,12 @@ __all__ = [
     "InRange",
     "Input",
     "Iota",
+    "Join",
     "Length",
     "Library",
     "Live",
     "Matmul",
+    "NestedDot",
     "Pack",
     "Parameter",
     "Print",
@@ -51,6 +54,7 @@ __all__ = [
     "Result",
     "Span",
     "StopGradient",
+    "Total",
     "Transfer",
     "Trim",
     "Trip",

@@ -1,14 +1,15 @@
-"""The matrix product."""
+"""The matrix product, and the forms that planning gives it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from fusee.ir import build
+from fusee.ir.dtypes import F32, U16, U32, DType
 from fusee.ir.graph import Cotangents, Graph, Node, Op, Operands, Tangents, Type
 from fusee.ir.layout import Layout
 
@@ -69,3 +70,48 @@ class Matmul(Op):
         )
         result = build.Term(graph, build.reshape(graph, product, (size, rows, product.shape[1])))
         return (result if mapped[0] else result.mT).node
+
+
+@dataclass(frozen=True)
+class Dot(Op):
+    """A `Matmul` that a kernel computes, in `dtype`. Its operands may be narrower. Only planning adds it."""
+
+    dtype: DType
+    stored_because = "it is a matrix product"
+
+    def infer(self, *inputs: Node) -> Type:
+        a, b = inputs
+        self.require(len(a.shape) >= 2 and (*a.shape[:-2], a.shape[-1]) == b.shape[:-1], "shapes don't suit")
+        return Type((*a.shape[:-1], b.shape[-1]), self.dtype)
+
+    def evaluate(self, *inputs: Any) -> Any:
+        return np.matmul(*(x.astype(self.dtype) for x in inputs))
+
+
+@dataclass(frozen=True)
+class NestedDot(Dot):
+    """Each kernel that reduces it, or what is computed from it, computes it again."""
+
+    stored_because = ""
+
+
+@dataclass(frozen=True)
+class Join(Op):
+    """join(high, middle, low): a float32 from the bits of three bfloat16s. Only planning adds it.
+
+    They add up to it times `SCALE`, which keeps the lowest bit of any float32 within their range. If it is too large
+    for that, or not finite, `high` is a NaN and the others are its own bits.
+    """
+
+    SCALE: ClassVar[float] = 2.0**16
+    NAN: ClassVar[int] = 0x7FC0
+    is_pointwise = is_never_stored = True
+
+    def infer(self, *inputs: Node) -> Type:
+        self.require(all(x.type == (inputs[0].shape, U16) for x in inputs), "operands differ in type")
+        return Type(inputs[0].shape, F32)
+
+    def evaluate(self, *inputs: Any) -> Any:
+        high, middle, low = (x.astype(U32) << 16 for x in inputs)
+        total = high.view(F32) + middle.view(F32) + low.view(F32)
+        return np.where(inputs[0] == self.NAN, (middle | low >> 16).view(F32), total / F32.type(self.SCALE))

@@ -67,6 +67,13 @@ class Reduce(Op):
 
 
 @dataclass(frozen=True)
+class Total(Reduce):
+    """Along one axis of what is computed from a `NestedDot`. Only planning adds it."""
+
+    stored_because = "it is a reduction"
+
+
+@dataclass(frozen=True)
 class Cumulative(Op):
     combine: str
     axis: int

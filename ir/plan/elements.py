@@ -9,23 +9,28 @@ from typing import Any, TypeAlias, TypeVar
 from fusee.ir import dtypes, ops
 from fusee.ir.dtypes import BOOL, I32, U64
 from fusee.ir.graph import Node
-from fusee.ir.index import ZERO, Axis, Index, flatten, linear
+from fusee.ir.index import FIRST_INNER, ZERO, Axis, Index, flatten, linear
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.builder import Builder
 from fusee.ir.kernel.expr import (
+    INNER,
     Apply,
     CallParameter,
     Const,
+    Dot,
     Dynamic,
     Expr,
     IndexValue,
+    Joined,
     LoopCounter,
     Parameter,
     Reduce,
     Scan,
+    Total,
 )
 from fusee.ir.kernel.kernel import Check, Effect, Kernel, Store
 from fusee.ir.kernel.loops import combined, steps_along, term_at
+from fusee.ir.kernel.tiles import in_tile_order
 from fusee.ir.layout import Layout, Shape
 from fusee.ir.plan.demand import Demand, Lengths
 from fusee.ir.plan.versions import Version
@@ -77,6 +82,9 @@ class Inliner:
     def store(self, node: Node, buffer: Buffer) -> Kernel:
         self.lines[node.line] = None
         match node.op:
+            case ops.Dot() | ops.Total():
+                axes, at = loop_over(node.shape)
+                value = self.element(node, at)
             case ops.Reduce(combine, along):
                 axes, at = self._loop_over(node.inputs[0].shape, self.demand.of_operand(node, 0), along)
                 value = self._total(Reduce, combine, self.element(node.inputs[0], at), axes)
@@ -177,6 +185,14 @@ class Inliner:
                 return (yield from self._concatenate(inputs, axis, at))
             case ops.Update(layout):
                 return (yield from self._select(node, layout, at))
+            case ops.Dot():
+                return (yield from self._dot(node, at))
+            case ops.Join():
+                return builder.add(
+                    Joined(node.dtype, ((yield inputs[0], at), (yield inputs[1], at), (yield inputs[2], at)))
+                )
+            case ops.Total(combine, (along,)):
+                return (yield from self._inner_total(inputs[0], combine, along, at))
             case ops.Reduce() as op:
                 return (yield from self._unrolled(inputs[0], op, at))
         raise AssertionError(f"{node} can't be inlined")
@@ -206,6 +222,17 @@ class Inliner:
         leading = len(node.inputs[1].shape)
         picked, _ = yield from self._pick(layout, node.inputs[1:], at[:leading])
         return (yield from self._through(node.inputs[0], layout, (*picked, *at[leading:])))
+
+    def _dot(self, node: Node, at: Coordinates) -> Rule:
+        (a, b), (*batch, row, column) = node.inputs, at
+        axis = _inner_axis(a.shape[-1], at)
+        operands = (yield a, (*batch, row, axis.index)), (yield b, (*batch, axis.index, column))
+        return self.builder.add(Dot(node.dtype, in_tile_order(*operands, _axis_around(at)), axis))
+
+    def _inner_total(self, terms: Node, combine: str, along: int, at: Coordinates) -> Rule:
+        axis = _inner_axis(terms.shape[along], at)
+        term = yield terms, (*at[:along], axis.index, *at[along:])
+        return self.builder.add(Total(terms.dtype, (term,), axis, combine))
 
     def _unrolled(self, terms: Node, op: ops.Reduce, at: Coordinates) -> Rule:
         values = []
@@ -289,6 +316,18 @@ class Inliner:
         if isinstance(inside, Const):
             return (yield (node.inputs[1], within) if inside.value else (node.inputs[0], at))
         return builder.branch(inside, (yield node.inputs[1], within), (yield node.inputs[0], at))
+
+
+def _axis_around(at: Coordinates) -> Axis | None:
+    """The innermost inner axis that moves the coordinates."""
+    axes = [atom for index in at for atom in index.variables() if isinstance(atom, Axis) and atom.bit & INNER]
+    return max(axes, key=lambda axis: axis.number, default=None)
+
+
+def _inner_axis(extent: int, at: Coordinates) -> Axis:
+    """Reductions at one depth have the same axis, so that they share their terms."""
+    around = _axis_around(at)
+    return Axis(around.number + 2 if around else FIRST_INNER, extent)
 
 
 def _in_range(value: Expr, extent: int) -> Index:

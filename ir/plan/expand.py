@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import math
 
 from fusee.ir import build, dtypes, ops, sizes
@@ -14,15 +13,13 @@ from fusee.ir.ops.extents import by_counting
 from fusee.ir.plan import entries, small_matrices
 from fusee.ir.plan.demand import outside_is
 from fusee.ir.plan.options import Options
-from fusee.ir.plan.products import Products, is_transposed_product
 from fusee.ir.plan.scatters import expand_scatter
 from fusee.ir.targets.target import Target
 
 
 def expand(graph: Graph, options: Options) -> Graph:
     new = Graph()
-    uses = collections.Counter([*graph.roots, *(operand for node in graph.nodes for operand in node.inputs)])
-    products = Products(new, options.in_loop, uses)
+    uses = graph.count_uses()
 
     lengths = {length for node in graph.nodes for length in node.inputs[_first_length(node) :]}
     stored_lengths: dict[Node, Node] = {}
@@ -44,12 +41,6 @@ def expand(graph: Graph, options: Options) -> Graph:
         match node.op:
             case ops.Transfer(device) if (inputs[0].device or options.device) == device:
                 return new.add(ops.Copy(), *inputs)
-            case ops.View(layout) if (
-                uses[node.inputs[0]] == 1
-                and isinstance(inputs[0].op, ops.Matmul)
-                and is_transposed_product(node.inputs[0], layout, target)
-            ):
-                return products.turned_round(inputs[0])
             case ops.Positions():
                 return _positions(new, inputs[0], stored(node.inputs[1], inputs[1]), target)
             case ops.Live() | ops.Span() | ops.Trim():
@@ -60,8 +51,6 @@ def expand(graph: Graph, options: Options) -> Graph:
                 return node
             case ops.Result(number) if node.inputs[0] in inlined:
                 return new.add(ops.Copy(), inlined[node.inputs[0]][number])
-            case ops.Matmul():
-                return products.expand(node, inputs[0], inputs[1], target)
             case ops.Reduce(combine, axes) if outer := _axes_across_short_runs(inputs[0], axes, target):
                 columns = new.add(ops.Reduce(combine, outer), *inputs)
                 return new.add(ops.Reduce(combine, tuple(a - len(outer) for a in axes if a not in outer)), columns)

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from fusee.ir.index import Axis
 from fusee.ir.kernel.buffer import Buffer
+from fusee.ir.kernel.expr import Dot
 from fusee.ir.kernel.kernel import Kernel
 from fusee.ir.plan.steps import Call, Launch, Nest, Plan, Repeat, Step, Transfer
 from fusee.ir.sizes import example
@@ -30,6 +31,9 @@ def loops_of(kernel: Kernel) -> str:
         return " x ".join(f"up to {axis.extent}" if axis in is_open else str(axis.extent) for axis in axes)
 
     parallel = f"{extents(kernel.parallel) or 1} in parallel"
+    if kernel.multiplies:
+        terms = " and ".join(str(inner.axis.extent) for inner in kernel.inners if isinstance(inner, Dot))
+        return f"{parallel}, with matrix products of {terms} terms"
     return f"{parallel}, reducing {extents(kernel.reduced)}" if kernel.reduced else parallel
 
 

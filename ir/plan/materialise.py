@@ -10,7 +10,7 @@ from fusee.ir import dtypes, ops, sizes
 from fusee.ir.graph import Graph, Node, users_of
 from fusee.ir.inheritance import inheritance
 from fusee.ir.plan.recomputing import Recomputing
-from fusee.ir.plan.windows import box_of, flat_view, under_views
+from fusee.ir.plan.windows import box_of, flat_view, overlaps_itself, under_views
 from fusee.ir.simplify import uniform_value
 from fusee.ir.targets.target import Target
 
@@ -23,8 +23,11 @@ class Materialised:
         self.stored: dict[Node, str] = {}
         self._selects: set[Node] = set()  # updates that are done as choices
         self._short: set[Node] = set()  # reductions that may be unrolled
+        self._in_tiles: set[Node] = set()  # nested products, and what is computed from them before it is reduced
         self._store_what_must_be()
-        Recomputing(graph, target, self.users, self.stored, self._selects, self._short).store_what_pays()
+        Recomputing(
+            graph, target, self.users, self.stored, self._selects, self._short, self._in_tiles
+        ).store_what_pays()
         self._store_before_overwrites()
 
     def is_in_place(self, update: Node) -> bool:
@@ -49,11 +52,24 @@ class Materialised:
                     self._place_update(
                         node, op, depths[node] <= self.target.longest_select and node not in in_arguments
                     )
+            if node not in self.stored and (type(node.op) is ops.NestedDot or self._in_tiles.intersection(node.inputs)):
+                self._in_tiles.add(node)
+            if isinstance(node.op, ops.Dot):
+                self._place_operands(node)
             if node.op.runs_alone:
                 for operand in node.inputs:
                     self._store(self._to_read_from(node, operand), f"{node.op.name} needs it in memory")
         for output in self.graph.outputs:
             self._store(under_views(output), "it is a result")
+
+    def _place_operands(self, product: Node) -> None:
+        for operand in product.inputs:
+            source = under_views(operand)
+            if isinstance(source.op, ops.Join):
+                for part in source.inputs:
+                    self._store(part, "tensor cores take a float32 in three parts")
+            elif source not in self._in_tiles and overlaps_itself(operand):
+                self._store(source, "a matrix product reads overlapping windows of it")
 
     def _place_reduction(self, node: Node, widest_source: int) -> None:
         terms, target = node.inputs[0].size, self.target

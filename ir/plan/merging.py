@@ -12,6 +12,7 @@ from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.builder import Builder, Rewriter
 from fusee.ir.kernel.expr import Expr, Load
 from fusee.ir.kernel.kernel import Kernel, Store, points
+from fusee.ir.kernel.tiles import has_nested, sides_of
 from fusee.ir.plan.overlap import clashes
 from fusee.ir.plan.splitting import starves
 from fusee.ir.targets.target import Target
@@ -27,6 +28,8 @@ def merge(first: Kernel, second: Kernel, builder: Builder, target: Target, is_de
         raise Refusal("a scatter runs alone")
     if sum(target.weight(expr.cost) for expr in {*first.exprs, *second.exprs}) > target.most_expressions:
         raise Refusal("the kernel would grow too large")
+    if first.multiplies or second.multiplies:
+        return _with_product(first, second, builder, target, is_dependent)
     if second.reduced and not first.reduced:
         moved = _fit(first, second)
         merged = _join(replace(first.rewritten(builder, second.axes, moved), limits=second.limits), second, {}, builder)
@@ -48,12 +51,32 @@ def merge(first: Kernel, second: Kernel, builder: Builder, target: Target, is_de
     return merged
 
 
+def _with_product(first: Kernel, second: Kernel, builder: Builder, target: Target, is_dependent: bool) -> Kernel:
+    """A product takes in what follows it, element by element. It joins only the totals along its own rows."""
+    if not (first.multiplies and is_dependent) or second.reduced or second.has_checks:
+        raise Refusal("a matrix product takes in only what is done to each of its elements")
+    if not second.multiplies:
+        merged = _join(first, second, _fit(second, first), builder)
+    elif sides_of(first).columns or not has_nested(second) or not set(first.stored).isdisjoint(first.loaded):
+        raise Refusal("each has a matrix product")
+    else:
+        rows = [axis for axis in second.axes if axis not in sides_of(second).columns]
+        if not sizes.always_equal(points(rows), first.size):
+            raise Refusal("their loops differ")
+        merged = _join(first.rewritten(builder, second.axes, _in_step(first.axes, rows)), second, {}, builder)
+        if sides_of(merged) != sides_of(second):
+            raise Refusal("their tiles differ")
+    if len({*merged.loaded, *merged.stored}) > target.most_buffers:
+        raise Refusal("the kernel would use too many buffers")
+    return merged
+
+
 def with_checks(kernel: Kernel, checks: Kernel, builder: Builder, target: Target, must_share: bool) -> Kernel | None:
     """Checks have no result and may be repeated, so they can run on any of a kernel's axes that fit.
 
     With `must_share`, only if that saves a load.
     """
-    if len(kernel.exprs) > 2 * target.most_expressions:
+    if len(kernel.exprs) > 2 * target.most_expressions or kernel.multiplies:
         return None
     for axes in itertools.islice(_subsets(kernel.axes), target.check_placements):
         if not sizes.always_equal(points(axes), checks.size):

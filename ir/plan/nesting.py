@@ -47,7 +47,8 @@ def work_of(steps: Sequence[Step]) -> float:
     for step in steps:
         match step:
             case Launch():
-                total += sizes.hint(step.kernel.size) * (1 + sum(expr.cost for expr in step.kernel.exprs))
+                terms = sum(sizes.hint(inner.axis.extent) for inner in step.kernel.inners)
+                total += sizes.hint(step.kernel.size) * (1 + terms + sum(expr.cost for expr in step.kernel.exprs))
             case Repeat():
                 total += sizes.hint(step.most_trips) * (1 + work_of(step.body.steps))
             case Choose():
@@ -63,7 +64,7 @@ def _on_cpu(control: Repeat | Choose, cpu: Cpu) -> bool:
     for step in walk([control]):
         if isinstance(step, Launch):
             with sizes.tuning(not step.kernel.rounds_totals):
-                step.is_inline = step.kernel.size <= cpu.largest_inline_kernel
+                step.is_inline = not step.kernel.multiplies and step.kernel.size <= cpu.largest_inline_kernel
     _choose_threads([control], cpu)
     return True
 
@@ -90,6 +91,8 @@ def _on_gpu(control: Repeat | Choose, gpu: Gpu, plan: Plan) -> bool:
     if _outsider(control, (Launch,)):
         return False
     launches = [step for step in walk([control]) if isinstance(step, Launch)]
+    if any(launch.kernel.multiplies for launch in launches):
+        return False
     loops = _lanes(control) if isinstance(control, Repeat) else []
     lanes = math.prod(loop.most_trips for loop in loops)
     if lanes > 1 and _suits_lanes(launches, lanes, gpu):

@@ -34,9 +34,11 @@ class Recomputing:
         stored: dict[Node, str],
         selects: Set[Node],
         short_reductions: Set[Node],
+        in_tiles: Set[Node],
     ) -> None:
         self.graph, self.target, self.users = graph, target, users
         self.stored, self.selects, self.short_reductions = stored, selects, short_reductions
+        self.in_tiles = in_tiles
         self.costs: dict[Node, _Cost] = {}
         self.evaluations: dict[Node, Evaluations] = {node: {} for node in graph.nodes}
         self.paths: dict[tuple[int, Hashable], int] = {}
@@ -50,7 +52,13 @@ class Recomputing:
             self.costs[node] = self._estimate(node)
         for node in reversed(self.graph.nodes):
             own = self.evaluations.pop(node)
-            if node not in self.stored and own and node.inputs and not node.op.is_never_stored:
+            if (
+                node not in self.stored
+                and own
+                and node.inputs
+                and not node.op.is_never_stored
+                and node not in self.in_tiles
+            ):
                 if reason := self._reason_to_store(node, own) or self._reason_to_cut(node, own):
                     self.stored[node] = reason
             if node in self.stored:
@@ -133,6 +141,9 @@ class Recomputing:
         match node.op:
             case ops.View() | ops.Gather():
                 return (node.op, node.inputs[1:], position), 1
+            case ops.Dot():  # once for each tile of the other operand
+                tiles = -(-node.shape[-1 - position] // self.target.product_tile)
+                return (node, position), tiles * node.inputs[position].size / node.size
             case ops.Reduce() if node in self.stored:
                 return None, node.inputs[position].size / node.size
             case ops.Update() if position > 1:  # an index is evaluated for each element that it places

@@ -48,3 +48,16 @@ def under_views(node: Node) -> Node:
     while isinstance(node.op, ops.View):
         node = node.inputs[0]
     return node
+
+
+def overlaps_itself(node: Node) -> bool:
+    """Whether it shows an element in several places, as sliding windows do, other than by broadcasting."""
+    while isinstance(node.op, ops.View):
+        if without_broadcasts(node.op.layout).may_repeat:
+            return True
+        node = node.inputs[0]
+    return False
+
+
+def without_broadcasts(layout: Layout) -> Layout:
+    return layout.transpose([axis for axis, stride in enumerate(layout.strides) if stride])

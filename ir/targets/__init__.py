@@ -5,11 +5,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import functools
+import math
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from fusee.ir.targets.cpu import Cpu
-from fusee.ir.targets.gpu import Gpu
+from fusee.ir.targets.gpu import Card, Gpu
 
 Choices = TypeVar("Choices")
 
@@ -27,4 +29,12 @@ class Tuning:
 
 
 DEFAULT = Tuning()
-EAGER = Tuning(gpu=Gpu(has_few_blocks=True, tiny_axis=1, short_sum=1))  # which unrolls nothing
+# It unrolls nothing, and leaves products to the library.
+EAGER = Tuning(
+    Cpu(least_tiled_work=math.inf), Gpu(has_few_blocks=True, tiny_axis=1, short_sum=1, least_tiled_work=math.inf)
+)
+
+
+@functools.lru_cache(64)
+def for_card(tuning: Tuning, card: Card) -> Tuning:
+    return tuning if card.has_quick_bfloat16 else replace(tuning, gpu=replace(tuning.gpu, splits_float32=False))

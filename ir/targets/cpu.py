@@ -15,11 +15,21 @@ class Cpu(Target):
     scans_in_blocks: bool = False
     splits_over_capacity: bool = False
     needs_even_stacks: bool = False
+    beats_library: bool = True
+    splits_float32: bool = False
     calls_numpy: bool = True
     longest_library_sum: float = math.inf
 
     short_run: int = 512  # eight cache lines, which is too few for the prefetcher to start
     small_matrix: int = 16  # a BLAS call takes about as long as such a product
+    least_streamed_stack: float = 1 << 16  # the BLAS takes a call for each
+    least_fused_work: int = 1 << 23  # a tenth of a millisecond
+    least_streamed_work: int = 1 << 16  # the BLAS would pack it first
+    large_product_side: float = 1024  # its blocks suit the last cache too
+    product_tile: int = 256  # it stays in the second-level cache, with a block of each operand
+    enough_tiles: int = 16  # one for each core of a large machine
+    shortest_product_part: int = 2048  # some tens of microseconds
+    enough_nested_rows: int = 1024  # a tile for each core of a large machine
     parallelism: int = 64  # a few pieces for each core of a large machine
     piece: int = 1 << 15  # some microseconds, which repays waking a thread
     columns: int = 1024  # their totals stay in the first-level cache
@@ -98,11 +108,12 @@ class Cpu(Target):
     shortest_fetch: int = 128  # bytes: lines arrive in pairs
     cached_row: int = 1 << 14  # elements: this row, the next and the results fit in the cache together
 
-    # The product in runtime/native/gemm.c, where it beats the BLAS
-    gemm_panel_bytes: int = 256  # of a row of the right operand, in one panel
-    gemm_idle_share: int = 8  # at most one column in this many is padding
-    gemm_fewest_rows: int = 48  # that repay packing the right operand
-    gemm_fewest_rows_transposed: int = 384  # if packing must transpose it too
-    gemm_shortest_sum: int = 16  # a shorter one is mostly loading and storing the results
-    gemm_least_work: int = 10**6  # multiplications: below this the BLAS has kernels that pack nothing
-    gemm_most_left_bytes: int = 1 << 23  # it reads the left operand again for each block of columns
+    # Tiles of products: c/product_tiles.py
+    panel_bytes: int = 256  # of the lanes that are multiplied at a time: four of the widest vectors
+    panel_rows: int = 6  # that are multiplied by them: their sums fill the registers
+    tile_lane_bytes: int = 1024  # with the next two, a tile and its operands stay in the second-level cache
+    tile_rows: int = 264  # enough to repay packing the lanes' operand
+    block_terms: int = 192  # a panel of this many stays in the first-level cache
+    nested_terms: int = 128  # with a nested product's panel too
+    streamed_terms: int = 32  # rows of a matrix that is read once: the prefetcher follows this many
+    fewest_product_tasks: int = 8  # so that the cores share a product

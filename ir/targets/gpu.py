@@ -1,5 +1,6 @@
 """The GPU's table, measured on an H100. A program is one block of threads, and costs are in additions."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +18,11 @@ class Card:
     shared_bytes: int  # for one program
     cuda_major: int  # of the driver
 
+    @property
+    def has_quick_bfloat16(self) -> bool:
+        """Whether its tensor cores are over six times as quick as its float32 arithmetic, as in data centres."""
+        return self.capability in (80, 90, 100, 103)
+
 
 ABSENT_CARD = Card(capability=90, shared_bytes=227 << 10, cuda_major=12)  # an H100: compiled for when there is no GPU
 
@@ -29,6 +35,15 @@ class Shape(NamedTuple):
     per_thread: int
 
 
+class Tile(NamedTuple):
+    """A product's block."""
+
+    rows: int
+    columns: int
+    terms: int  # in each trip
+    stages: int  # trips whose loads are under way at once
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Gpu(Target):
     stores_in_order: bool = False
@@ -38,11 +53,21 @@ class Gpu(Target):
     scans_in_blocks: bool = True
     splits_over_capacity: bool = True
     needs_even_stacks: bool = True
+    beats_library: bool = False
+    splits_float32: bool = True
     calls_numpy: bool = False
     longest_library_sum: float = 2**31 - 1  # cuBLAS would sum a longer one in one program
 
     short_run: int = 0  # a warp reads a run of any length in whole sectors
     small_matrix: int = 4  # cuBLAS has good kernels for stacks of anything larger
+    least_streamed_stack: float = 1 << 20  # cuBLAS is slow on short rows
+    least_fused_work: int = 1 << 29  # some tens of microseconds
+    least_streamed_work: int = 1 << 19  # about a launch's time
+    large_product_side: float = math.inf
+    product_tile: int = 128  # its sums fill the registers
+    enough_tiles: int = 512  # a few for each multiprocessor
+    shortest_product_part: int = 128  # a few trips
+    enough_nested_rows: int = 1 << 13  # a tile for most multiprocessors
     parallelism: int = 2048  # some programs for each multiprocessor
     piece: int = 1 << 13  # a few trips of one program
     columns: int = 128  # a program's threads, one for each
@@ -96,6 +121,20 @@ class Gpu(Target):
     held_row_threads: int = 4096  # times the points for each thread: the longest row that stays in registers
     streamed_trips: int = 8  # that a long row should take, so that loads overlap
     tiny_row: int = 64  # a shorter row fits in a warp whatever the block
+
+    # Matrix products: triton/product_tiles.py
+    narrowest_tile: int = 16  # tensor cores take no shorter side
+    warp_rows: int = 16  # of a tile, that each warp takes
+    half_tile: Tile = Tile(128, 256, 64, 3)
+    presplit_tile: Tile = Tile(
+        64, 128, 32, 3
+    )  # two programs fit a multiprocessor, so one adds while the other multiplies
+    splitting_tile: Tile = Tile(128, 128, 32, 3)  # a larger tile has more uses for each element that it splits
+    plain_tile: Tile = Tile(64, 64, 16, 3)  # without tensor cores
+    streaming_tile: Tile = Tile(16, 64, 64, 3)  # for few rows
+    nested_tile: Tile = Tile(128, 128, 64, 3)  # around another product, whose block is rows by terms
+    most_held_sums: int = 128 * 192  # in the tiles of nested products: more would leave the registers
+    fewest_tiles: int = 128  # about one for each multiprocessor
 
     # A kernel that reduces one short row costs little more than its launch, so few blocks serve: triton/tiling.py
     lone_rows: tuple[int, ...] = (32, 256, 1024)

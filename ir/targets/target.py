@@ -17,6 +17,8 @@ class Target:
     scans_in_blocks: bool  # one worker is too slow for a long running total, so it is done as many short ones
     splits_over_capacity: bool  # a long reduction of run-time length is split as if it filled its capacity
     needs_even_stacks: bool  # its matrix library takes a stack in one call only if the matrices are evenly spaced
+    beats_library: bool  # its own products are as quick as its library's, so any fusion is a gain
+    splits_float32: bool  # six products of bfloat16 parts, on tensor cores, are quicker than one of float32
     calls_numpy: bool  # its generated code can call NumPy's C functions, and Python
     longest_library_sum: float  # the inner length past which its matrix library stops working in parallel
 
@@ -34,8 +36,30 @@ class Target:
     short_vector: int = 8  # likewise for a matrix by a vector, which gives the library less to do for each call
     many_results: int = 1 << 14  # elements: a smaller product is quick whichever way it is done
     product_lanes: int = 8  # an inner length that isn't a multiple of this vectorises badly
-    few_calls: int = 8  # to the library: no more are cheaper than packing the stack
+    few_calls: int = 8  # to the library: more cost more than compiling a kernel for the stack
     full_call: int = 1 << 22  # elements of a result: one call this large fills the machine by itself
+    least_streamed_stack: (
+        float  # elements of a stack of matrices by vectors that a kernel reads faster than the library
+    )
+    least_tiled_work: float = 1 << 18  # multiplications: a smaller product is quick, whatever must be stored for it
+    least_fused_work: int  # multiplications that repay compiling a kernel where the library would do
+    few_rows: int = 16  # a product with no more, or as few columns, only streams its other operand
+    least_streamed_work: int  # elements of that operand that repay compiling a kernel
+    large_product_side: float  # the library is best at a product with no shorter side
+    product_tile: int  # the side of the usual tile
+    smallest_tile: int = 64  # and of the smallest that is efficient
+    enough_tiles: int  # of those, to keep the machine busy
+    shortest_product_part: int  # terms: fewer don't repay storing a partial sum
+
+    # Operands in parts: plan/operands.py
+    least_presplit_work: int = 1 << 32  # multiplications that repay a kernel that splits an operand
+    fewest_presplit_uses: int = 512  # of each element: fewer don't repay storing its parts
+
+    # Products that are never stored: plan/nested_products.py
+    widest_nested_side: int = 128  # of their sums, and of a matrix that they multiply: a tile holds it whole
+    least_nested_size: int = 1 << 16  # elements: a smaller product stays in cache
+    most_nested_nodes: int = 100  # computed from one: each consumer repeats them
+    enough_nested_rows: int  # to keep the machine busy, however long each is
 
     # Storing or recomputing: plan/materialise.py and plan/recomputing.py
     load_cost: int = 8  # from a large array, at memory's speed

@@ -1,8 +1,7 @@
-/* Batched matrix products through BLAS, `gemm.c` and cuBLAS. `matmul.py` lays out the arguments. */
+/* Batched matrix products through BLAS and cuBLAS. `matmul.py` lays out the arguments. */
 
 typedef struct {
     int64_t library[4]; /* BLAS: gemm, gemv, get and set the thread count. cuBLAS: gemm, set the stream, handle, stream. */
-    void (*own)(int64_t, int64_t, int64_t, void *, int64_t, int64_t, void *, int64_t, int64_t, void *, int64_t); /* gemm.c */
     int64_t size, is_complex; /* of an element */
     char *a, *b, *c;
     int64_t m, n, k, a_transposed, lda, b_transposed, ldb, rank;
@@ -36,16 +35,7 @@ enum { ROW_MAJOR = 101, PLAIN = 111 }; /* CBLAS's numbers; PLAIN + 1 is transpos
     else if (is_single(p)) CALL(float, 1, 0);                   \
     else CALL(double, 1, 0)
 
-#ifdef __AVX512F__
-const int fz_has_avx512 = 1;
-#endif
-
 static void gemm(const product *p, int64_t m, int64_t n, char *a, char *b, char *c) {
-    if (p->own) {
-        p->own(m, n, p->k, a, p->a_transposed ? 1 : p->lda, p->a_transposed ? p->lda : 1, b,
-               p->b_transposed ? 1 : p->ldb, p->b_transposed ? p->ldb : 1, c, p->n);
-        return;
-    }
 #define GEMM(scalar, alpha, beta)                                                                                   \
     ((void (*)(int, int, int, int64_t, int64_t, int64_t, scalar, void *, int64_t, void *, int64_t, scalar, void *,  \
                int64_t))p->library[0])(ROW_MAJOR, PLAIN + p->a_transposed, PLAIN + p->b_transposed, m, n, p->k,     \
@@ -111,15 +101,6 @@ int fz_blas(const int64_t *arguments) {
     if (!p->m || !p->k) return memset(p->c, 0, p->m * p->n * p->size), 0; /* a length that only the run could tell */
     int64_t items = batch_size(p), rows = p->m, columns = p->n, tiles = 1;
     int64_t work = p->m * p->n * p->k * (p->m == 1 || p->n == 1 ? 16 : 1) + 2000;
-    if (p->own) { /* it packs only b, so cuts between columns are nearly free */
-        for (columns = 1024 / p->size;; columns * p->size > 512 ? (columns /= 2) : (rows = (rows + 11) / 12 * 6)) {
-            tiles = ((p->m + rows - 1) / rows) * ((p->n + columns - 1) / columns);
-            if (items * tiles >= 2 * thread_limit || (rows <= 96 && columns * p->size <= 512)) break;
-        }
-        int64_t grain = 1 + PRODUCT_CHUNK * tiles / work;
-        fz_parallel(multiply_tiles, (int64_t[]){(int64_t)p, rows, columns}, items * tiles, grain, 0);
-        return 0;
-    }
     /* Each tile packs its operands anew, so there are only as many as keep every thread equally busy. */
     while (p->library[2] && items * tiles < 4 * thread_limit && items * tiles % thread_limit && work / tiles > 2 * PRODUCT_CHUNK) {
         int64_t *longer = rows >= columns ? &rows : &columns;

@@ -155,7 +155,16 @@ def test_every_op_has_a_program(monkeypatch):
         fusee.jit(derivative).lower(point(0))
     # These have no operands, are abstract, or are made only by differentiation itself.
     exempt = {Op, ops.sources.Source, ops.windows.Windowed, ops.Parameter, ops.Barrier, derivatives.Pullback}
-    exempt |= {ops.Entry, ops.Length, ops.Pack, ops.Trip}  # only planning adds them
+    exempt |= {
+        ops.Entry,
+        ops.Length,
+        ops.Pack,
+        ops.Trip,
+        ops.Dot,
+        ops.NestedDot,
+        ops.Join,
+        ops.Total,
+    }  # only planning adds them
     exempt |= {
         ops.AtLength,
         ops.Draw,

@@ -5,6 +5,7 @@
 #include "fusee_math_f32.h"
 #include "fusee_math_f64.h"
 #include "fusee_nest.h"
+#include "fusee_product.h"
 #include "fusee_transpose.h"
 
 /* One launch argument. A narrow scalar sits in the low bytes. */

@@ -1,0 +1,55 @@
+"""Chooses the block of a kernel that has matrix products."""
+
+from __future__ import annotations
+
+from fusee.backends.triton.blocks import Blocks, Side
+from fusee.backends.triton.products import Method, method_of
+from fusee.ir.kernel.expr import Dot, Joined
+from fusee.ir.kernel.kernel import Kernel, points
+from fusee.ir.kernel.tiles import has_nested, sides_of
+from fusee.ir.targets.gpu import WARP, Gpu, Tile
+
+
+def choose_tile(kernel: Kernel, gpu: Gpu) -> Blocks:
+    outer, rows, columns = sides_of(kernel)
+    tile = _usual_tile(kernel, gpu)
+    if points(columns) <= gpu.few_rows < points(rows) and not has_nested(kernel):
+        tile = tile._replace(rows=max(tile[:2]), columns=min(tile[:2]))
+    height, width = fitted(tile.rows, points(rows), gpu), fitted(tile.columns, points(columns), gpu)
+    terms = max(fitted(tile.terms, inner.axis.extent, gpu) for inner in kernel.inners if not inner.is_nested)
+    if not any(isinstance(inner, Dot) and not inner.is_nested for inner in kernel.inners):
+        width = 1
+    if has_nested(kernel):
+        nested = sum(inner.is_nested for inner in kernel.inners)
+        while terms > gpu.narrowest_tile and height * (width + 2 * nested * terms) > gpu.most_held_sums:
+            terms //= 2
+    while points(outer) * points(rows) * max(width, points(columns)) < gpu.fewest_tiles * height * width:
+        if width > max(height, gpu.smallest_tile) and not has_nested(kernel):
+            width //= 2
+        elif height > gpu.smallest_tile:
+            height //= 2
+        else:
+            break
+    warps = max(gpu.threads // WARP, height // gpu.warp_rows)
+    return Blocks((Side(rows, height), Side(columns, width)), warps, outer, terms=terms, stages=tile.stages)
+
+
+def fitted(block: int, extent: int, gpu: Gpu) -> int:
+    while block > gpu.narrowest_tile and extent <= block // 2:
+        block //= 2
+    return block
+
+
+def _usual_tile(kernel: Kernel, gpu: Gpu) -> Tile:
+    dots = [inner for inner in kernel.inners if isinstance(inner, Dot)]
+    methods, (_, rows, columns) = {method_of(dot, kernel, gpu) for dot in dots}, sides_of(kernel)
+    if has_nested(kernel):
+        return gpu.plain_tile._replace(columns=gpu.nested_tile.columns) if Method.PLAIN in methods else gpu.nested_tile
+    if points(rows) <= gpu.few_rows or points(columns) <= gpu.few_rows:
+        return gpu.streaming_tile
+    if Method.PLAIN in methods:
+        return gpu.plain_tile
+    if Method.IN_PARTS not in methods:
+        return gpu.half_tile
+    must_split = dots[0].args[1].dtype == dots[0].dtype and not isinstance(dots[0].args[1], Joined)
+    return gpu.splitting_tile if must_split and points(columns) > gpu.smallest_tile else gpu.presplit_tile

@@ -1,0 +1,130 @@
+"""Lets a sum that is weighted by exp(s - max s) share the walk that finds the maximum.
+
+Call g exponential in s if g(s) = g(m) * exp(s - m) for any m. Then the sum of g(s) * w is g(max s) times the sum of
+exp(s - max s) * w. That last sum can use the highest s so far, if it is rescaled whenever that rises.
+So a softmax's division, a log-sum-exp, and the NaN of a row with no finite score all end up in g(max s).
+"""
+
+from __future__ import annotations
+
+from fusee.ir import dtypes
+from fusee.ir.dtypes import F32
+from fusee.ir.kernel.builder import Builder, Rewriter
+from fusee.ir.kernel.expr import (
+    INNER,
+    Apply,
+    Cast,
+    Const,
+    Expr,
+    Inner,
+    Peak,
+    Total,
+    in_order,
+    varying_parts,
+    waits_for_loop,
+)
+from fusee.ir.kernel.kernel import Kernel
+
+
+def with_peaks(kernel: Kernel) -> Kernel:
+    """A loop has one peak, so a kernel with several maxima is left to walk again."""
+    if sum(map(_is_maximum, kernel.inners)) != 1:
+        return kernel
+    kernel = kernel.replacing([x for x in kernel.inners if x.combine == "add" and not x.is_nested], _sharing_walk)
+    peaks = [expr for expr in kernel.exprs if isinstance(expr, Peak)]
+    if all(x.is_nested or _is_maximum(x) or _is_bare_weight(x.args[0]) for x in kernel.inners):
+        return kernel.replacing(peaks, _with_mask)
+    return kernel
+
+
+def _uncast(expr: Expr) -> Expr:
+    while isinstance(expr, Cast):
+        expr = expr.args[0]
+    return expr
+
+
+def _is_bare_weight(term: Expr) -> bool:
+    match _uncast(term):
+        case Apply(function="exp", args=[Apply(function="subtract", args=[_, Peak()])]):
+            return True
+    return False
+
+
+def _with_mask(builder: Builder, peak: Expr) -> Expr:
+    (score,) = peak.args
+    match _uncast(score):
+        case Apply(function="where", args=[kept, _, Const() as fill]):
+            pass
+        case Apply(function="where", args=[dropped, Const() as fill, _]):
+            kept = builder.call("invert", dropped)
+        case _:
+            return peak
+    if any(isinstance(expr, Inner) for expr in in_order([kept])):
+        return peak
+    return builder.add(peak.with_args((score, kept, builder.cast(fill, peak.dtype))))
+
+
+def _is_maximum(expr: Expr) -> bool:
+    return isinstance(expr, Total) and expr.combine == "maximum" and dtypes.kind(expr.dtype) == "f"
+
+
+def _sharing_walk(builder: Builder, total: Expr) -> Expr:
+    assert isinstance(total, Inner)
+    term, *others = total.args
+    maximum = next(filter(_is_maximum, in_order([term])), None)
+    if not isinstance(maximum, Total) or maximum.axis != total.axis or any(map(waits_for_loop, others)):
+        return total
+    (score,) = maximum.args
+    if not (weight := _exponential_factor(term, score)):
+        return total
+    wide = builder.cast(score, F32 if dtypes.is_half(score.dtype) else score.dtype)
+    so_far = builder.call("exp", builder.call("subtract", wide, builder.add(Peak(wide.dtype, (wide,)))))
+    term = _replaced(builder, term, weight, builder.cast(so_far, weight.dtype))
+    at_maximum = builder.cast(_replaced(builder, weight, score, maximum), total.dtype)
+    return builder.call("multiply", at_maximum, builder.add(total.with_args((term, *others))))
+
+
+def _replaced(builder: Builder, root: Expr, old: Expr, new: Expr) -> Expr:
+    rewriter = Rewriter(builder, {})
+    rewriter.new = {expr: expr for expr in in_order([root])} | {old: new}
+    return rewriter.run(expr for expr in varying_parts([root]) if expr is not old)[root]
+
+
+def _passes_through(expr: Expr, functions: tuple[str, str]) -> list[tuple[Expr, list[Expr]]]:
+    """The operands that it is linear in, or for sums a shift of, each with its other operands."""
+    commutative, one_sided = functions
+    match expr:
+        case Cast(args=[x]) if dtypes.kind(x.dtype) == dtypes.kind(expr.dtype) == "f":
+            return [(x, [])]
+        case Apply(args=[a, b]) if expr.function == commutative:
+            return [(a, [b]), (b, [a])]
+        case Apply(args=[a, b]) if expr.function == one_sided:
+            return [(a, [b])]
+    return []
+
+
+def _exponential_factor(term: Expr, score: Expr) -> Expr | None:
+    """The part that is exponential in the score, if the term is that times what needn't wait."""
+    if _is_exponential(term, score):
+        return term
+    match term:
+        case Apply(function="where", args=[condition, kept, Const(value=0)]):
+            choices = [(kept, [condition])]
+        case _:
+            choices = _passes_through(term, ("multiply", "divide"))
+    found = (_exponential_factor(x, score) for x, rest in choices if not any(map(waits_for_loop, rest)))
+    return next(filter(None, found), None)
+
+
+def _beside_invariants(expr: Expr, functions: tuple[str, str]) -> list[Expr]:
+    return [x for x, rest in _passes_through(expr, functions) if not any(other.axes & INNER for other in rest)]
+
+
+def _is_exponential(expr: Expr, score: Expr) -> bool:
+    if isinstance(expr, Apply) and expr.function == "exp":
+        return _is_shift(expr.args[0], score)
+    return any(_is_exponential(x, score) for x in _beside_invariants(expr, ("multiply", "divide")))
+
+
+def _is_shift(expr: Expr, score: Expr) -> bool:
+    return expr is score or any(_is_shift(x, score) for x in _beside_invariants(expr, ("add", "subtract")))

@@ -1,0 +1,261 @@
+"""Matrix products in kernels: their operands, what follows them, attention and convolution."""
+
+import functools
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+
+import fusee
+from fusee import modes
+from fusee.ir.targets import Tuning
+from fusee.ir.targets.cpu import Cpu
+from fusee.ir.targets.gpu import Gpu
+
+# So that products small enough for a test take the ways of large ones.
+LOW = {"least_tiled_work": 1, "least_fused_work": 1, "least_streamed_work": 1, "least_nested_size": 1}
+EAGER_TO_FUSE = Tuning(Cpu(**LOW), Gpu(**LOW))
+EAGER_TO_SPLIT = Tuning(Cpu(**LOW), Gpu(**LOW, least_presplit_work=1, fewest_presplit_uses=1))
+
+
+@pytest.fixture(autouse=True)
+def small_products_fuse():
+    with modes.changed(tuning=EAGER_TO_FUSE):
+        yield
+
+
+@pytest.fixture(params=["c", "triton-interpreter", pytest.param("triton", marks=pytest.mark.gpu)])
+def compiled(request):
+    return functools.partial(fusee.jit, backend=request.param)
+
+
+def normal(*shapes, dtype=np.float32):
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal(shape).astype(dtype) for shape in shapes]
+
+
+def as_tuple(results):
+    return results if isinstance(results, tuple) else (results,)
+
+
+def assert_accurate(jit, function, *args, plain=None):
+    """Within a few roundings of the largest exact result, and with NumPy's infinities and NaNs."""
+    plain = plain or function
+    wide = [x.astype(np.float64) if x.dtype.kind in "fV" else x for x in args]
+    with np.errstate(all="ignore"):
+        results = zip(*(as_tuple(f(*given)) for f, given in [(jit(function), args), (plain, args), (plain, wide)]))
+    for got, want, exact in results:
+        got, finite = np.asarray(got), np.isfinite(want)
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        np.testing.assert_array_equal(got[~finite], want[~finite])
+        error, numpys = (np.abs(x[finite] - exact[finite]).max(initial=0) for x in (got, want))
+        assert error <= 2 * numpys + 16 * ml_dtypes.finfo(want.dtype).eps * np.abs(exact[finite]).max(initial=0)
+
+
+PRODUCTS = {
+    "epilogue": lambda a, b: np.maximum(a @ b + b[0], 0),
+    "transposed": lambda a, b: (a.T.copy().T @ b.T.copy().T, b.T @ b),
+    "stack": lambda a, b: a[:66].reshape(2, 33, -1) @ np.stack([b, b[::-1]]),
+    "few rows": lambda a, b: (a[:3] @ b, a[:5] @ a.T, a @ b[:, :3]),
+    "gathered": lambda a, b: a[np.arange(50) * 7 % 67] @ b[:, np.arange(40) * 3],
+    "int8 weights": lambda a, b: a @ (b * 9).astype(np.int8),
+    "padded": lambda a, b: np.pad(a, ((1, 2), (0, 0))) @ np.concatenate([b[:, :9], b[:, :30]], 1),
+    "chain": lambda a, b: np.tanh(a @ b) @ b.T + a,
+    "several results": lambda a, b: (h := a @ b, h * h),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_product_agrees_with_numpy(compiled, name):
+    assert_accurate(compiled, PRODUCTS[name], *normal((67, 150), (150, 141)))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float64])
+def test_other_dtypes(compiled, dtype):
+    a, b = normal((67, 150), (150, 141), dtype=dtype)
+    assert_accurate(compiled, lambda a, b, c: (a @ b + b[0], c @ b), a, b, a.astype(np.float32))
+
+
+def test_long_sums_with_few_results_are_cut(compiled):
+    assert_accurate(compiled, lambda a, b: a.T @ b + 1, *normal((8192, 20), (8192, 24)))
+
+
+def test_what_follows_a_product_joins_its_kernel(lower):
+    stats = lower(PRODUCTS["epilogue"], *normal((512, 100), (100, 512))).stats
+    assert (stats.kernels, stats.library_calls, stats.temp_bytes) == (1, 0, 0)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.int8])
+def test_narrow_weights_are_not_widened_in_memory(lower, dtype):
+    x, w, scale = normal((8, 200), (200, 3000), (3000,))
+    for function in (lambda x, w, scale: x @ w, lambda x, w, scale: x @ (w * scale)):
+        stats = lower(function, x, w.astype(dtype), scale).stats
+        assert (stats.library_calls, stats.temp_bytes) == (0, 0)
+
+
+EXTREMES = [3.4028235e38, -1.1754942e-38, 1e-45, 3.3e-36, 1e30, 0.1]
+
+
+@pytest.mark.parametrize("tuning", [EAGER_TO_FUSE, EAGER_TO_SPLIT], ids=["split in the kernel", "split before"])
+@pytest.mark.parametrize("extreme", EXTREMES)
+def test_a_permutation_is_exact(compiled, tuning, extreme):
+    (x,) = normal((70, 70))
+    x[::9, 5], permutation = extreme, np.eye(70, dtype=np.float32)[np.arange(70) * 3 % 70]
+    with modes.changed(tuning=tuning):
+        left, right = compiled(lambda p, x: (p @ x, x @ p))(permutation, x)
+    np.testing.assert_array_equal(left, permutation @ x)
+    np.testing.assert_array_equal(right, x @ permutation)
+
+
+@pytest.mark.parametrize("tuning", [EAGER_TO_FUSE, EAGER_TO_SPLIT], ids=["split in the kernel", "split before"])
+def test_infinities_and_nans_are_the_librarys(compiled, tuning):
+    a, b = normal((70, 40), (40, 50))
+    a[1, 2], a[3, 4], a[3, 5], b[7, 8], b[2, 9] = np.inf, np.inf, -np.inf, np.nan, 0
+    with modes.changed(tuning=tuning):
+        assert_accurate(compiled, lambda a, b: a @ b, a, b)
+
+
+def softmax(s):
+    e = np.exp(s - s.max(-1, keepdims=True))
+    return e / e.sum(-1, keepdims=True)
+
+
+def log_sum_exp(s):
+    top = s.max(-1, keepdims=True)
+    return top + np.log(np.exp(s - top).sum(-1, keepdims=True))
+
+
+def causal(s):
+    return np.where(np.arange(s.shape[-2])[:, None] >= np.arange(s.shape[-1]), s, -np.inf)
+
+
+def shared_heads(q, k, v, bias):
+    weights = softmax(np.einsum("hgqd,hkd->hgqk", q.reshape(2, 2, *q.shape[1:]), k[:2]))
+    return np.einsum("hgqk,hkd->hgqd", weights, v[:2])
+
+
+def divided_last(q, k, v, bias):
+    e = np.exp((s := q @ k.mT) - s.max(-1, keepdims=True))
+    return e @ v / e.sum(-1, keepdims=True)
+
+
+ATTENTIONS = {
+    "plain": lambda q, k, v, bias: softmax(q @ k.mT / 4) @ v,
+    "causal": lambda q, k, v, bias: softmax(causal(q @ k.mT)) @ v,
+    "bias": lambda q, k, v, bias: softmax(q @ k.mT + bias) @ v,
+    "masked rows": lambda q, k, v, bias: softmax(np.where(bias[:, :1] > bias[0], q @ k.mT, -np.inf)) @ v,
+    "dropout": lambda q, k, v, bias: np.where(bias > -1, softmax(q @ k.mT) / 0.8, 0) @ v,
+    "log-sum-exp": lambda q, k, v, bias: np.exp((s := q @ k.mT) - log_sum_exp(s)) @ v,
+    "einsum": lambda q, k, v, bias: np.einsum("hqk,hkd->qhd", softmax(np.einsum("hqd,hkd->hqk", q, k)), v),
+    "broadcast keys": lambda q, k, v, bias: softmax(q @ k[:1].mT) @ v[:1],
+    "shared heads": shared_heads,
+    "divided last": divided_last,
+    "transposed": lambda q, k, v, bias: v.mT @ softmax(q @ k.mT).mT,
+    "no softmax": lambda q, k, v, bias: np.maximum(q @ k.mT, 0) @ v,
+    "only totals": lambda q, k, v, bias: (log_sum_exp(q @ k.mT), (q @ k.mT).argmin(1) * 1.0, np.abs(q @ k.mT).sum()),
+}
+
+
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_attention_agrees_with_numpy(compiled, name):
+    assert_accurate(compiled, ATTENTIONS[name], *normal((4, 70, 12), (4, 150, 12), (4, 150, 20), (70, 150)))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+def test_attention_in_other_dtypes(compiled, dtype):
+    args = normal((2, 70, 12), (2, 150, 12), (2, 150, 20), (70, 150), dtype=dtype)
+    assert_accurate(compiled, ATTENTIONS["bias"], *args)
+
+
+@pytest.mark.parametrize("tuning", [EAGER_TO_FUSE, EAGER_TO_SPLIT], ids=["split in the kernel", "split before"])
+def test_attention_with_infinite_operands(compiled, tuning):
+    q, k, v = normal((70, 12), (90, 12), (90, 20))
+    k[3, 0], v[5, 1] = -np.inf, np.inf
+    with modes.changed(tuning=tuning):
+        assert_accurate(compiled, lambda q, k, v: softmax(q @ k.T) @ v, q, k, v)
+
+
+@pytest.mark.parametrize("fill", [-np.inf, -1e30, -3])
+@pytest.mark.parametrize("special", [1, np.inf])
+def test_blocks_that_a_mask_rules_out_still_count_where_they_would(compiled, fill, special):
+    def f(q, k, v, position):
+        return softmax(np.where(position[: len(q), None] < position, fill, q @ k.T)) @ v
+
+    q, k, v = normal((140, 12), (400, 12), (400, 20))
+    v[-1, 3] = special
+    for position in (np.arange(400), np.arange(400)[::-1], np.r_[np.arange(140) - 200, np.arange(260)]):
+        assert_accurate(compiled, f, q, k, v, position.copy())
+
+
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_attention_stores_no_scores(lower, name):
+    *heads, bias = normal(*[(4, 1024, 32)] * 3, (1024, 1024))
+    with modes.changed(tuning=Tuning()):
+        lowered = lower(ATTENTIONS[name], *heads, bias)
+    assert lowered.stats.library_calls == 0 and lowered.stats.temp_bytes < bias.nbytes / 3
+
+
+def attention_gradients(name):
+    return fusee.grad(lambda *args: np.sin(ATTENTIONS[name](*args)).sum(), argnums=(0, 1, 2))
+
+
+@pytest.mark.parametrize("name", ["plain", "causal", "shared heads"])
+def test_the_gradient_of_attention(compiled, name):
+    function, args = attention_gradients(name), normal((4, 70, 6), (4, 90, 6), (4, 90, 6), ())
+    assert_accurate(compiled, function, *args, plain=fusee.jit(function, backend="numpy"))
+
+
+@pytest.mark.parametrize("name", ["plain", "causal", "shared heads"])
+def test_the_gradient_of_attention_stores_no_scores(lower, name):
+    with modes.changed(tuning=Tuning()):
+        stats = lower(attention_gradients(name), *normal(*[(4, 2048, 16)] * 3, ())).stats
+    assert stats.temp_bytes < 2048 * 2048
+
+
+def shifts(x, stride=1):
+    side = x.shape[1] - 2
+    return [x[:, a : a + side : stride, b : b + side : stride] for a in range(3) for b in range(3)]
+
+
+CONVOLUTIONS = {
+    "windows": lambda x, w: np.einsum("nhwcab,abco->nhwo", sliding_window_view(x, (3, 3), (1, 2)), w),
+    "tensordot": lambda x, w: np.tensordot(sliding_window_view(x, (3, 3), (1, 2)), w, ([4, 5, 3], [0, 1, 2])),
+    "patches": lambda x, w: np.concatenate(shifts(x), -1) @ w.reshape(-1, w.shape[-1]),
+    "stacked": lambda x, w: np.stack(shifts(x, 2), -2).reshape(-1, w[..., 0].size) @ w.reshape(-1, w.shape[-1]),
+    "shifts": lambda x, w: sum(part @ w[n // 3, n % 3] for n, part in enumerate(shifts(x))),
+    "channels first": lambda x, w: np.einsum(
+        "nchwab,abco->nohw", sliding_window_view(x.transpose(0, 3, 1, 2).copy(), (3, 3), (2, 3)), w
+    ),
+    "padded": lambda x, w: CONVOLUTIONS["patches"](np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), w),
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_convolution_agrees_with_numpy(compiled, name):
+    assert_accurate(compiled, CONVOLUTIONS[name], *normal((2, 19, 19, 32), (3, 3, 32, 24)))
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_convolution_stores_no_patches(lower, name):
+    x, w = normal((8, 64, 64, 32), (3, 3, 32, 32))
+    with modes.changed(tuning=Tuning()):
+        stats = lower(CONVOLUTIONS[name], x, w).stats
+    assert stats.library_calls == 0 and stats.temp_bytes < 2 * x.nbytes
+
+
+def convolution_gradients(name):
+    return fusee.grad(lambda x, w: np.sin(CONVOLUTIONS[name](x, w)).sum(), argnums=(0, 1))
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_the_gradient_of_convolution(compiled, name):
+    function, args = convolution_gradients(name), normal((2, 9, 9, 18), (3, 3, 18, 20))
+    assert_accurate(compiled, function, *args, plain=fusee.jit(function, backend="numpy"))
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_the_gradient_of_convolution_stores_no_patches(lower, name):
+    x, w = normal((8, 64, 64, 32), (3, 3, 32, 32))
+    with modes.changed(tuning=Tuning()):
+        assert lower(convolution_gradients(name), x, w).stats.temp_bytes < 5 * x.nbytes
