@@ -21,8 +21,8 @@ STRUCTURE = {
     "nbody_forces": (1, 0),
     "embedding_bag": (1, 0),
     "banded_overlay": (1, 0),
-    "mlp": (1, 2),
-    "attention": (1, 2),
+    "mlp": (2, 0),
+    "attention": (1, 0),
     "tiny_call": (1, 0),
 }
 
@@ -84,7 +84,8 @@ def test_workload_in_the_fusee_namespace_gives_the_same_program(name):
 def test_workload_fuses_and_compiles(name, lower):
     function, args = workload(name)
     lowered = lower(function, *args)
-    assert (lowered.stats.kernels, lowered.stats.library_calls) == STRUCTURE[name]
+    is_small_for_gpu = name == "mlp" and "triton" in lowered.source
+    assert (lowered.stats.kernels, lowered.stats.library_calls) == ((1, 2) if is_small_for_gpu else STRUCTURE[name])
     assert lowered.stats.fills == 0
     assert callable(lowered.compile())
 

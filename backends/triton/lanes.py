@@ -80,6 +80,7 @@ class LanePrinter:
         self.details = [site for site in nest.own_sites if site in nest.details]
         self._alternates = bool(nest.parallel_loops)  # one lane's scratch may change places with the caller's memory
         self.pointers: dict[Buffer, str] = {}  # for those that aren't at their own name
+        self.unused_outside: dict[Buffer, str] = {}  # with a loop's mask: lanes that have left it may hold anything
         self._in_registers: set[Buffer] = set()
         self._constants: dict[str, str] = {}
         self._values: dict[Expr, str] = {}
@@ -244,7 +245,10 @@ class LanePrinter:
             value = self.fresh("v", combined(store.combine, store.value.dtype, old, value))
         if store.buffer in self._in_registers:
             register = self.element(store.buffer, _position(store.address), mask)
-            self.line(f"{register} = tl.where({mask}, {value}, {register})")
+            if self.unused_outside.get(store.buffer) == mask:
+                self.line(f"{register} = tl.broadcast_to({value}, {_LANES})")
+            else:
+                self.line(f"{register} = tl.where({mask}, {value}, {register})")
         else:
             self.line(f"tl.store({self._place(store.buffer, self._operand(store.address))}, {value}, mask={mask})")
 

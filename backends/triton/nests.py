@@ -15,11 +15,12 @@ from fusee.backends.triton.generate import TritonKernel
 from fusee.backends.triton.lanes import NO_SITE, LanePrinter, scalar_name
 from fusee.backends.triton.spelling import signature_type
 from fusee.ir import sizes
+from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.expr import index_of
 from fusee.ir.kernel.legalise import parameter_type, storage_type
 from fusee.ir.plan.interfaces import arguments_of
 from fusee.ir.plan.nesting import work_of
-from fusee.ir.plan.steps import Body, Choose, Launch, Nest, Place, Repeat, Step
+from fusee.ir.plan.steps import Body, Choose, Launch, Nest, Place, Repeat, Step, walk
 from fusee.ir.sizes.facts import name_of, symbols_in
 from fusee.ir.targets.gpu import WARP, Gpu
 
@@ -197,6 +198,7 @@ class _NestPrinter:
             count = lanes.fresh("count", self._value(loop.count, running) if loop.count else f"lane * 0 + {loop.trips}")
             most = lanes.fresh("most", f"tl.max(tl.where({running}, {count}, 0))")
             test = f"{trip} < {most}"
+        lanes.unused_outside |= dict.fromkeys(self._used_only_by(loop), running)
         trips_for_each_vote = self._trips_for_each_vote(loop)
         with (
             lanes.loading_early(loop, f"{running} & ({count} > 0)" if loop.count else running),
@@ -212,6 +214,12 @@ class _NestPrinter:
             if self.nest.sites and not loop.condition and loop.most_trips > self.gpu.trips_between_votes:
                 with self.block(f"if {trip} % {self.gpu.trips_between_votes} == 0"):
                     self.line(f"{most} = tl.max(tl.where({running}, {count}, 0))")
+
+    def _used_only_by(self, loop: Repeat) -> list[Buffer]:
+        """The locals of the body that it is in that no other step reads."""
+        (body,) = (body for step in (self.nest, *self.nest.steps) for body in step.bodies if loop in body.steps)
+        read = {buffer for step in walk([step for step in body.steps if step is not loop]) for buffer in step.reads}
+        return [buffer for buffer in body.locals if buffer not in read]
 
     def _trips_for_each_vote(self, loop: Repeat) -> int:
         """A power of two, so that the polls are still reached."""

@@ -17,12 +17,7 @@ from fusee.ir.targets.target import Target
 
 def normalise(kernel: Kernel, builder: Builder, target: Target) -> Kernel:
     """Removes divisions from indices, merges axes that run as one, and unrolls tiny axes."""
-    for _ in range(target.most_cuts):
-        cut = next((cut for cut in cuts(kernel) if cut[0] in kernel.axes), None)
-        if cut is None:
-            break
-        kernel = _cut(kernel, builder, *cut)
-    kernel = _coalesce(kernel, builder)
+    kernel = _coalesce(without_divisions(kernel, builder, target), builder)
     if kernel.multiplies:
         return kernel
     while axis := next((a for a in reversed(kernel.axes) if _should_unroll(kernel, a, target)), None):
@@ -30,20 +25,25 @@ def normalise(kernel: Kernel, builder: Builder, target: Target) -> Kernel:
     return kernel
 
 
+def without_divisions(kernel: Kernel, builder: Builder, target: Target) -> Kernel:
+    for _ in range(target.most_cuts):
+        free = [axis for axis in kernel.axes if axis not in kernel.limits]
+        if not (cut := next((cut for cut in cuts(kernel.indices) if cut[0] in free), None)):
+            break
+        kernel = _cut(kernel, builder, *cut)
+    return kernel
+
+
 def _indices(kernel: Kernel) -> list[Index]:
     return [part for index in kernel.indices for part in index.nested()]
 
 
-def cuts(kernel: Kernel) -> Iterator[tuple[Axis, int]]:
+def cuts(indices: Sequence[Index]) -> Iterator[tuple[Axis, int]]:
     """Axes that an index divides evenly, each with the extent of its inner piece."""
-    divisions = [atom for index in _indices(kernel) for atom, _ in index.terms if isinstance(atom, (Div, Mod))]
-    for division in divisions:
+    atoms = [atom for index in indices for part in index.nested() for atom, _ in part.terms]
+    for division in (atom for atom in atoms if isinstance(atom, (Div, Mod))):
         for axis, scale in division.operand.terms:
-            if (
-                isinstance(axis, Axis)
-                and axis not in kernel.limits
-                and sizes.always_divides(abs(scale), division.divisor)
-            ):
+            if isinstance(axis, Axis) and sizes.always_divides(abs(scale), division.divisor):
                 inner = division.divisor // abs(scale)
                 if sizes.always_divides(inner, axis.extent) and 1 < inner < axis.extent:
                     yield axis, inner

@@ -11,7 +11,8 @@ from fusee.ir.index import Axis, Index, flatten, unflatten
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.builder import Builder, Rewriter
 from fusee.ir.kernel.expr import Expr, Load
-from fusee.ir.kernel.kernel import Kernel, Store, points
+from fusee.ir.kernel.kernel import Kernel, Store, distance, points
+from fusee.ir.kernel.loops import without_divisions
 from fusee.ir.kernel.tiles import has_nested, sides_of
 from fusee.ir.plan.overlap import clashes
 from fusee.ir.plan.splitting import starves
@@ -56,6 +57,7 @@ def _with_product(first: Kernel, second: Kernel, builder: Builder, target: Targe
     if not (first.multiplies and is_dependent) or second.reduced or second.has_checks:
         raise Refusal("a matrix product takes in only what is done to each of its elements")
     if not second.multiplies:
+        second = _in_order_of(first, without_divisions(second, builder, target))
         merged = _join(first, second, _fit(second, first), builder)
     elif sides_of(first).columns or not has_nested(second) or not set(first.stored).isdisjoint(first.loaded):
         raise Refusal("each has a matrix product")
@@ -69,6 +71,14 @@ def _with_product(first: Kernel, second: Kernel, builder: Builder, target: Targe
     if len({*merged.loaded, *merged.stored}) > target.most_buffers:
         raise Refusal("the kernel would use too many buffers")
     return merged
+
+
+def _in_order_of(writer: Kernel, reader: Kernel) -> Kernel:
+    """With its axes in the order in which it reads what the writer stores, in case that is transposed."""
+    load = next((load for load in reader.loads if load.buffer in writer.stored), None)
+    if not load or reader.limits:
+        return reader
+    return replace(reader, axes=tuple(sorted(reader.axes, key=lambda axis: -distance(load.address, axis))))
 
 
 def with_checks(kernel: Kernel, checks: Kernel, builder: Builder, target: Target, must_share: bool) -> Kernel | None:

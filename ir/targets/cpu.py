@@ -111,6 +111,8 @@ class Cpu(Target):
     # Tiles of products: c/product_tiles.py
     panel_bytes: int = 256  # of the lanes that are multiplied at a time: four of the widest vectors
     panel_rows: int = 6  # that are multiplied by them: their sums fill the registers
+    most_panel_rows: int = 8  # beside a narrower panel: each needs a register for its address
+    idle_rows_share: int = 10  # one idle row in this many costs about as much as packing them
     tile_lane_bytes: int = 1024  # with the next two, a tile and its operands stay in the second-level cache
     tile_rows: int = 264  # enough to repay packing the lanes' operand
     block_terms: int = 192  # a panel of this many stays in the first-level cache

@@ -103,8 +103,6 @@ def test_what_numpy_refuses_is_refused(function):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("m, n, k", [(48, 256, 100), (53, 250, 300), (389, 571, 513), (1000, 60, 17)])
 def test_medium_products_with_ragged_edges(jit, m, n, k, dtype):
-    """On AVX-512 these are for `runtime/native/gemm.c`."""
-
     def f(a, b, c):
         return a[1:, 2:] @ b[:, 3:], a[1:, 2:] @ c.T, np.asfortranarray(a)[1:, 2:] @ b[:, 3:]
 
@@ -138,7 +136,7 @@ def test_a_matrix_against_a_stack_has_one_product_for_its_gradient(jit):
     assert gradient.lower(w, x).stats.temp_bytes < len(x) * w.nbytes
 
 
-def test_small_heads_are_packed_into_one_stack_for_a_gpu(jit):
+def test_small_heads_are_read_where_they_lie(jit):
     def f(q, k):
         q, k = (x.reshape(12, 32, 3, 16).swapaxes(1, 2) for x in (q, k))
         scores = q @ k.mT
@@ -146,6 +144,5 @@ def test_small_heads_are_packed_into_one_stack_for_a_gpu(jit):
 
     args = sample(12, 32, 48), sample(12, 32, 48, seed=1)
     check(jit, f, *args, **EXACT)
-    on_gpu, on_cpu = (fusee.jit(f, backend=backend).lower(*args) for backend in ("triton", "c"))
-    assert "in this order" in on_gpu.explain() and on_gpu.stats.copies <= 2  # k and its transpose share one
-    assert on_cpu.stats.copies == 0
+    stats = fusee.jit(f, backend="triton").lower(*args).stats
+    assert (stats.library_calls, stats.copies) == (0, 0)

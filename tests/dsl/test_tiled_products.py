@@ -11,7 +11,8 @@ import fusee
 from fusee import modes
 from fusee.ir.targets import Tuning
 from fusee.ir.targets.cpu import Cpu
-from fusee.ir.targets.gpu import Gpu
+from fusee.ir.targets.gpu import Card, Gpu
+from fusee.runtime import devices
 
 # So that products small enough for a test take the ways of large ones.
 LOW = {"least_tiled_work": 1, "least_fused_work": 1, "least_streamed_work": 1, "least_nested_size": 1}
@@ -61,6 +62,7 @@ PRODUCTS = {
     "gathered": lambda a, b: a[np.arange(50) * 7 % 67] @ b[:, np.arange(40) * 3],
     "int8 weights": lambda a, b: a @ (b * 9).astype(np.int8),
     "padded": lambda a, b: np.pad(a, ((1, 2), (0, 0))) @ np.concatenate([b[:, :9], b[:, :30]], 1),
+    "turned afterwards": lambda a, b: (a[:66] @ b).reshape(6, 11, 3, 47).transpose(2, 0, 3, 1).copy(),
     "chain": lambda a, b: np.tanh(a @ b) @ b.T + a,
     "several results": lambda a, b: (h := a @ b, h * h),
 }
@@ -211,6 +213,20 @@ def test_the_gradient_of_attention_stores_no_scores(lower, name):
     with modes.changed(tuning=Tuning()):
         stats = lower(attention_gradients(name), *normal(*[(4, 2048, 16)] * 3, ())).stats
     assert stats.temp_bytes < 2048 * 2048
+
+
+@pytest.mark.parametrize("capability", [75, 80, 86, 89, 90, 120])
+def test_products_compile_for_other_cards(monkeypatch, capability):
+    shared_bytes = {75: 64, 80: 163, 90: 227}.get(capability, 99) << 10
+    monkeypatch.setattr(devices, "card", lambda _: Card(capability, shared_bytes, 13))
+
+    def f(q, halves):
+        return softmax(causal(q @ q.mT)) @ q, halves @ halves.mT, np.dot(*[halves[0].astype(ml_dtypes.bfloat16)] * 2)
+
+    q, halves = normal((2, 256, 32), (40, 256, 256))
+    lowered = fusee.jit(f, backend="triton").lower(q, halves.astype(np.float16))
+    assert ("* 65536.0" in lowered.source) == (capability in (80, 90))
+    assert callable(lowered.compile())
 
 
 def shifts(x, stride=1):

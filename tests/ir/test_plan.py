@@ -103,7 +103,7 @@ def between_matmuls(x, w):
 
 
 def test_a_kernel_overwrites_the_large_temporary_that_it_reads_last(lower):
-    x = sample(300, 300)
+    x = sample(1024, 1024, dtype=np.float64)  # for the library
     assert lower(lambda x: softmax(x @ x) @ x, x).stats.temp_bytes == x.nbytes
     assert lower(lambda x: np.tanh((x @ x)[::-1]) @ x, x).stats.temp_bytes == 2 * x.nbytes
 
