@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from fusee.ir import sizes
 from fusee.ir.index import Axis
-from fusee.ir.kernel.expr import Dot, Expr, Load, index_of, varying_parts
-from fusee.ir.kernel.kernel import Kernel, points, stride
-from fusee.ir.kernel.tiles import has_nested, sides_of
+from fusee.ir.kernel.expr import Dot, Load, index_of, varying_parts
+from fusee.ir.kernel.kernel import Kernel, points
+from fusee.ir.kernel.tiles import has_nested, runs_along, sides_of
 from fusee.ir.targets.cpu import Cpu
 
 
@@ -93,15 +93,10 @@ def _lane_operand(dot: Dot, sides: Sequence[Sequence[Axis]], cpu: Cpu) -> int:
     """The second, unless it would have to be transposed for few uses, or the first is windows that lie that way."""
     for short, long in ((0, 1), (1, 0)):
         if points(sides[short]) <= cpu.few_rows < points(sides[long]):
-            return long if _runs_along(dot.args[long], sides[long][-1]) else short
+            return long if runs_along(dot.args[long], sides[long][-1]) else short
     first, rows = dot.args[0], sides[0]
     is_windows = any(isinstance(x, Load) and not index_of(x.address).is_affine for x in varying_parts([first]))
-    return 0 if is_windows and rows and _runs_along(first, rows[-1]) else 1
-
-
-def _runs_along(operand: Expr, axis: Axis) -> bool:
-    loads = [expr for expr in varying_parts([operand]) if isinstance(expr, Load) and expr.axes & axis.bit]
-    return all(stride(load.address, axis) == 1 for load in loads)
+    return 0 if is_windows and rows and runs_along(first, rows[-1]) else 1
 
 
 def _panel_bytes(lane_bytes: int, cpu: Cpu) -> int:

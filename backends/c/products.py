@@ -19,7 +19,7 @@ from fusee.backends.c.tasks import Task
 from fusee.backends.c.tiling import Tiling
 from fusee.backends.text import Writer
 from fusee.ir import dtypes, sizes
-from fusee.ir.dtypes import BOOL, F32, I32, DType
+from fusee.ir.dtypes import BOOL, I32, DType
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.expr import INNER, Branch, Dot, Expr, Inner, Load, Peak, Reduce, in_order, varying_parts
 from fusee.ir.kernel.kernel import Kernel, Store, bits, operands, stride
@@ -95,7 +95,7 @@ class ProductTask(Task):
         stages.held = outside | dots | totals
 
     def _for_lanes(self, stem: str, dtype: DType) -> Local:
-        return self.stages.local(stem, F32 if dtypes.is_half(dtype) else dtype, along=self.tile.lanes, is_factor=True)
+        return self.stages.local(stem, dtype, along=self.tile.lanes, is_factor=True)
 
     def _running(self, dtype: DType, start: np.generic) -> Local:
         return self.stages.fill(self._for_lanes("running", dtype), self.builder.const(start, dtype))

@@ -87,15 +87,17 @@ class InnerLoops:
         return fitted(gpu.widest_nested_side, loop.axis.extent, gpu) if is_nested else self.frame.blocks.terms
 
     @contextlib.contextmanager
-    def _trips(self, loop: InnerLoop, begin: Count, end: Count) -> Iterator[None]:
+    def _trips(self, loop: InnerLoop, begin: Count, end: Count, stages: int = 0) -> Iterator[None]:
+        """Triton overlaps the loads of a product unasked, and others only with `stages`."""
         frame, block, start = self.frame, self._block(loop), "0"
         is_one_trip = sizes.always_at_most(loop.axis.extent, block) or (
             loop.inners[0].is_nested and not self.is_redoing
         )
         with contextlib.ExitStack() as stack:
             if not is_one_trip:
-                start, stages = frame.unused("start"), ", num_stages=1" if self.is_redoing else ""
-                stack.enter_context(frame.writer.block(f"for {start} in tl.range({begin}, {end}, {block}{stages})"))
+                start, stages = frame.unused("start"), 1 if self.is_redoing else stages
+                bounds = f"{begin}, {end}, {block}" + f", num_stages={stages}" * bool(stages)
+                stack.enter_context(frame.writer.block(f"for {start} in tl.range({bounds})"))
             self._open.append(_Open(*stack.enter_context(frame.inner_sides(loop.inners[0], start, block))))
             yield
             self._open.pop()
@@ -122,7 +124,7 @@ class InnerLoops:
         frame = self.frame
         shape = [frame.sides[FIRST].block, self._block(loop)]
         reach = frame.fresh("reach", literal(frame.index_type.type(0), str(shape)))
-        with self._trips(loop, 0, loop.axis.extent):
+        with self._trips(loop, 0, loop.axis.extent, frame.gpu.scouting_stages):
             print_trip(needed_for([kept], loop.body))
             live = [frame.masks[side] for side in (FIRST, self._open[-1].across) if side in frame.masks]
             counts = " & ".join([frame.text(kept), *live])
@@ -135,7 +137,7 @@ class InnerLoops:
         if not operands:
             return "0.0"
         zeros = frame.fresh("zeros", literal(F32.type(0), str([self._block(loop), frame.sides[SECOND].block])))
-        with self._trips(loop, begin, loop.axis.extent):
+        with self._trips(loop, begin, loop.axis.extent, frame.gpu.scouting_stages):
             print_trip(needed_for(operands, loop.body))
             for operand in operands:
                 frame.line(f"{zeros} += {coarsely(operand, frame)} * 0.0")

@@ -98,7 +98,7 @@ def _range(*bounds: Any, **_: Any) -> range:
 
 @functools.lru_cache(256)
 def _function(name: str, text: str) -> Any:
-    namespace = define(text)
+    namespace = define(text.replace("tl.range(", "range("))
     namespace["libdevice"] = SimpleNamespace(**{function: _stand_in(op) for op, function in LIBDEVICE.items()})
     namespace["range"] = _range
     return namespace[name]

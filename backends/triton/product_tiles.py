@@ -30,7 +30,7 @@ def choose_tile(kernel: Kernel, gpu: Gpu) -> Blocks:
             height //= 2
         else:
             break
-    warps = max(gpu.threads // WARP, height // gpu.warp_rows)
+    warps = max(gpu.threads // WARP, height // tile.warp_rows)
     return Blocks((Side(rows, height), Side(columns, width)), warps, outer, terms=terms, stages=tile.stages)
 
 

@@ -17,7 +17,7 @@ from fusee.ir.dtypes import F16, F32
 from fusee.ir.kernel.builder import Builder, Rewriter
 from fusee.ir.kernel.expr import Bitcast, Dot, Expr, Joined, Load, in_order
 from fusee.ir.kernel.kernel import Kernel, points
-from fusee.ir.kernel.tiles import sides_of
+from fusee.ir.kernel.tiles import runs_along, sides_of
 from fusee.ir.targets.gpu import Gpu
 
 Loads = Mapping[Expr, tuple[str, str]]  # the pointers of each, and its masking
@@ -41,10 +41,14 @@ def method_of(dot: Dot, kernel: Kernel, gpu: Gpu) -> Method:
         return Method.FLOAT16
     if all(map(_fits_bfloat16, dot.args)):
         return Method.BFLOAT16
-    _, rows, columns = sides_of(kernel)
-    is_thin = points(rows) <= gpu.few_rows or (not dot.is_nested and points(columns) <= gpu.few_rows)
-    is_mostly_parts = any(isinstance(x, Joined) or _fits_bfloat16(x) for x in dot.args)
-    return Method.IN_PARTS if gpu.splits_float32 and (is_mostly_parts or not is_thin) else Method.PLAIN
+    is_plain = not any(isinstance(x, Joined) or _fits_bfloat16(x) for x in dot.args) and _streams_rows(kernel, gpu)
+    return Method.IN_PARTS if gpu.splits_float32 and not is_plain else Method.PLAIN
+
+
+def _streams_rows(kernel: Kernel, gpu: Gpu) -> bool:
+    """A few rows by a matrix's rows: without tensor cores, only that keeps up with memory."""
+    (_, rows, columns), last = sides_of(kernel), kernel.inners[-1]
+    return bool(columns) and points(rows) <= gpu.few_rows and runs_along(last.args[-1], columns[-1])
 
 
 def with_twins(kernel: Kernel) -> Kernel:

@@ -10,6 +10,7 @@ from fusee.backends.triton.inner_loops import InnerLoops
 from fusee.backends.triton.products import joined
 from fusee.backends.triton.spelling import spell
 from fusee.backends.triton.totals import Totals
+from fusee.ir.dtypes import F32
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.expr import (
     Affine,
@@ -35,6 +36,7 @@ from fusee.ir.kernel.expr import (
     waits_for_loop,
 )
 from fusee.ir.kernel.kernel import Check, Effect, Store, bits
+from fusee.ir.kernel.peaks import is_weight
 from fusee.ir.kernel.statements import If, InnerLoop, Statement, Sweep, results_of
 from fusee.ir.sizes import power_of_two
 
@@ -99,6 +101,8 @@ class StatementPrinter:
                 return self.totals.scan(expr)
             case Peak():
                 return self.inner_loops.peak(expr)
+            case Apply() if expr.dtype == F32 and is_weight(expr):  # its error is as small as that of the score
+                return f"tl.exp({self.text(expr.args[0])})"
             case Joined():
                 return joined([frame.text(arg) for arg in expr.args])
             case Affine():

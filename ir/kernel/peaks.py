@@ -8,7 +8,6 @@ So a softmax's division, a log-sum-exp, and the NaN of a row with no finite scor
 from __future__ import annotations
 
 from fusee.ir import dtypes
-from fusee.ir.dtypes import F32
 from fusee.ir.kernel.builder import Builder, Rewriter
 from fusee.ir.kernel.expr import (
     INNER,
@@ -32,7 +31,7 @@ def with_peaks(kernel: Kernel) -> Kernel:
         return kernel
     kernel = kernel.replacing([x for x in kernel.inners if x.combine == "add" and not x.is_nested], _sharing_walk)
     peaks = [expr for expr in kernel.exprs if isinstance(expr, Peak)]
-    if all(x.is_nested or _is_maximum(x) or _is_bare_weight(x.args[0]) for x in kernel.inners):
+    if all(x.is_nested or _is_maximum(x) or is_weight(_uncast(x.args[0])) for x in kernel.inners):
         return kernel.replacing(peaks, _with_mask)
     return kernel
 
@@ -43,8 +42,8 @@ def _uncast(expr: Expr) -> Expr:
     return expr
 
 
-def _is_bare_weight(term: Expr) -> bool:
-    match _uncast(term):
+def is_weight(expr: Expr) -> bool:
+    match expr:
         case Apply(function="exp", args=[Apply(function="subtract", args=[_, Peak()])]):
             return True
     return False
@@ -52,7 +51,7 @@ def _is_bare_weight(term: Expr) -> bool:
 
 def _with_mask(builder: Builder, peak: Expr) -> Expr:
     (score,) = peak.args
-    match _uncast(score):
+    match score:
         case Apply(function="where", args=[kept, _, Const() as fill]):
             pass
         case Apply(function="where", args=[dropped, Const() as fill, _]):
@@ -61,7 +60,7 @@ def _with_mask(builder: Builder, peak: Expr) -> Expr:
             return peak
     if any(isinstance(expr, Inner) for expr in in_order([kept])):
         return peak
-    return builder.add(peak.with_args((score, kept, builder.cast(fill, peak.dtype))))
+    return builder.add(peak.with_args((score, kept, fill)))
 
 
 def _is_maximum(expr: Expr) -> bool:
@@ -77,8 +76,7 @@ def _sharing_walk(builder: Builder, total: Expr) -> Expr:
     (score,) = maximum.args
     if not (weight := _exponential_factor(term, score)):
         return total
-    wide = builder.cast(score, F32 if dtypes.is_half(score.dtype) else score.dtype)
-    so_far = builder.call("exp", builder.call("subtract", wide, builder.add(Peak(wide.dtype, (wide,)))))
+    so_far = builder.call("exp", builder.call("subtract", score, builder.add(Peak(score.dtype, (score,)))))
     term = _replaced(builder, term, weight, builder.cast(so_far, weight.dtype))
     at_maximum = builder.cast(_replaced(builder, weight, score, maximum), total.dtype)
     return builder.call("multiply", at_maximum, builder.add(total.with_args((term, *others))))

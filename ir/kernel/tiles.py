@@ -9,8 +9,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fusee.ir.index import Axis
-from fusee.ir.kernel.expr import Dot, Expr, Inner, varying_parts
-from fusee.ir.kernel.kernel import Kernel
+from fusee.ir.kernel.expr import Dot, Expr, Inner, Load, varying_parts
+from fusee.ir.kernel.kernel import Kernel, stride
 
 
 class Sides(NamedTuple):
@@ -44,3 +44,9 @@ def holds_product(operand: Expr) -> bool:
 
 def has_nested(kernel: Kernel) -> bool:
     return any(inner.is_nested for inner in kernel.inners)
+
+
+def runs_along(operand: Expr, axis: Axis) -> bool:
+    """Whether what it loads at each step is contiguous along that axis."""
+    loads = [expr for expr in varying_parts([operand]) if isinstance(expr, Load) and expr.axes & axis.bit]
+    return all(stride(load.address, axis) == 1 for load in loads)

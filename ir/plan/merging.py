@@ -59,18 +59,25 @@ def _with_product(first: Kernel, second: Kernel, builder: Builder, target: Targe
     if not second.multiplies:
         second = _in_order_of(first, without_divisions(second, builder, target))
         merged = _join(first, second, _fit(second, first), builder)
-    elif sides_of(first).columns or not has_nested(second) or not set(first.stored).isdisjoint(first.loaded):
-        raise Refusal("each has a matrix product")
+    elif sides_of(first).columns:
+        merged = _join(first, second, _along_rows(second, first), builder)
     else:
-        rows = [axis for axis in second.axes if axis not in sides_of(second).columns]
-        if not sizes.always_equal(points(rows), first.size):
-            raise Refusal("their loops differ")
-        merged = _join(first.rewritten(builder, second.axes, _in_step(first.axes, rows)), second, {}, builder)
-        if sides_of(merged) != sides_of(second):
-            raise Refusal("their tiles differ")
+        merged = _join(first.rewritten(builder, second.axes, _along_rows(first, second)), second, {}, builder)
+    if second.multiplies and sides_of(merged) != sides_of(first if sides_of(first).columns else second):
+        raise Refusal("their tiles differ")
     if len({*merged.loaded, *merged.stored}) > target.most_buffers:
         raise Refusal("the kernel would use too many buffers")
     return merged
+
+
+def _along_rows(totals: Kernel, product: Kernel) -> dict[Axis, Index]:
+    """The axes of a kernel of totals, in terms of another's. Each tile of columns works them out again."""
+    if sides_of(totals).columns or not has_nested(product) or not set(totals.stored).isdisjoint(totals.loaded):
+        raise Refusal("each has a matrix product")
+    rows = [axis for axis in product.axes if axis not in sides_of(product).columns]
+    if not sizes.always_equal(points(rows), totals.size):
+        raise Refusal("their loops differ")
+    return _in_step(totals.axes, rows)
 
 
 def _in_order_of(writer: Kernel, reader: Kernel) -> Kernel:

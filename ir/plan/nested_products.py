@@ -128,4 +128,4 @@ def _is_worth_repeating(product: Node, passes: int, target: Target) -> bool:
     (rows, columns), terms = product.shape[-2:], product.inputs[0].shape[-1]
     if terms > target.widest_nested_side or product.size < target.least_nested_size:
         return False
-    return 4 * rows * columns >= 3 * passes * terms * (rows + columns)
+    return 2 * rows * columns >= (3 * passes - 2) * terms * (rows + columns)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from fusee.ir import build, dtypes, ops, sizes
+from fusee.ir import build, ops, sizes
 from fusee.ir.dtypes import F32
 from fusee.ir.graph import Graph, Node
 from fusee.ir.layout import Layout, contiguous
@@ -17,6 +17,7 @@ from fusee.ir.plan.demand import Demand, outside_is
 from fusee.ir.plan.nested_products import NestedProducts
 from fusee.ir.plan.operands import Operands, narrow_source
 from fusee.ir.plan.options import Options
+from fusee.ir.plan.widening import Widener
 from fusee.ir.plan.windows import overlaps_itself, under_views
 from fusee.ir.targets.target import Target
 
@@ -101,7 +102,8 @@ def choose_kernels(graph: Graph, options: Options) -> Graph:
         return graph
     demand, new = Demand(graph), Graph()
     possible = [node for node in graph.nodes if _fits_tiles(node, demand, options.target(node.device))]
-    nested, operands = NestedProducts(graph, possible, options, demand), Operands(new)
+    nested = NestedProducts(graph, possible, options, demand)
+    operands, widener = Operands(new), Widener(graph, new, nested)
     chosen = {node for node in possible if node in nested.consumers or _gains(node, options.target(node.device))}
 
     def visit(node: Node, inputs: list[Node]) -> Node:
@@ -114,8 +116,9 @@ def choose_kernels(graph: Graph, options: Options) -> Graph:
             a, b = operands.of(inputs, target, left_whole=whole)
             return _in_parts(new, node, a, b, 1 if whole else _parts_of_sum(node, target))
         if isinstance(node.op, ops.Reduce) and node in nested.consumers:
-            return _total_first(new, node.op, inputs[0], nested.consumers[node])
-        return new.reuse(node, inputs)
+            total = _total_first(new, node.op, widener.wide(inputs[0]), nested.consumers[node])
+            return widener.rounded(total, node)
+        return widener.add(node, inputs)
 
     return graph.rebuild(new, visit).remove_dead_nodes()
 
@@ -197,9 +200,6 @@ def _in_parts(graph: Graph, product: Node, a: Node, b: Node, parts: int) -> Node
 
 
 def _total_first(graph: Graph, op: ops.Reduce, x: Node, axis: int) -> Node:
+    rows = graph.add(ops.Total(op.combine, (axis,)), x)
     others = tuple(each - (each > axis) for each in op.axes if each != axis)
-    if not others:
-        return graph.add(ops.Total(op.combine, (axis,)), x)
-    wide = build.cast(graph, x, F32 if dtypes.is_half(x.dtype) else x.dtype)  # a half would be rounded twice
-    rows = graph.add(ops.Total(op.combine, (axis,)), wide)
-    return build.cast(graph, graph.add(ops.Reduce(op.combine, others), rows), x.dtype)
+    return graph.add(ops.Reduce(op.combine, others), rows) if others else rows

@@ -42,6 +42,7 @@ class Tile(NamedTuple):
     columns: int
     terms: int  # in each trip
     stages: int  # trips whose loads are under way at once
+    warp_rows: int = 16  # that each warp takes
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -124,8 +125,9 @@ class Gpu(Target):
 
     # Matrix products: triton/product_tiles.py
     narrowest_tile: int = 16  # tensor cores take no shorter side
-    warp_rows: int = 16  # of a tile, that each warp takes
-    half_tile: Tile = Tile(128, 256, 64, 3)
+    half_tile: Tile = Tile(
+        128, 128, 64, 3, warp_rows=32
+    )  # two programs fit, so one finishes while the other multiplies
     presplit_tile: Tile = Tile(
         64, 128, 32, 3
     )  # two programs fit a multiprocessor, so one adds while the other multiplies
@@ -133,6 +135,7 @@ class Gpu(Target):
     plain_tile: Tile = Tile(64, 64, 16, 3)  # without tensor cores
     streaming_tile: Tile = Tile(16, 64, 64, 3)  # for few rows
     nested_tile: Tile = Tile(128, 128, 64, 3)  # around another product, whose block is rows by terms
+    scouting_stages: int = 4  # of the loops that find which blocks a mask rules out: they do little but load
     most_held_sums: int = 128 * 192  # in the tiles of nested products: more would leave the registers
     fewest_tiles: int = 128  # about one for each multiprocessor
 

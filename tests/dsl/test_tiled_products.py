@@ -1,6 +1,7 @@
 """Matrix products in kernels: their operands, what follows them, attention and convolution."""
 
 import functools
+import re
 
 import ml_dtypes
 import numpy as np
@@ -196,6 +197,25 @@ def test_attention_stores_no_scores(lower, name):
     with modes.changed(tuning=Tuning()):
         lowered = lower(ATTENTIONS[name], *heads, bias)
     assert lowered.stats.library_calls == 0 and lowered.stats.temp_bytes < bias.nbytes / 3
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("name", [name for name in ATTENTIONS if name not in ("no softmax", "only totals")])
+def test_attention_computes_each_score_once(name, dtype):
+    args = normal(*[(4, 512, 32)] * 3, (512, 512), dtype=dtype)
+    source = fusee.jit(ATTENTIONS[name]).lower(*args).source
+    assert len(re.findall(r"^ +fz_multiply", source, re.MULTILINE)) == 2
+
+
+def test_scores_overflow_as_halves_do(compiled):
+    q, k, v = normal((70, 12), (90, 12), (90, 20), dtype=np.float16)
+    q[3] = k[5] = 100
+    assert_accurate(compiled, lambda q, k, v: softmax(q @ k.T / 1000) @ v, q, k, v)
+
+
+def test_large_scores_in_halves_give_finite_weights(compiled):
+    q, k, v = normal((70, 12), (90, 12), (90, 20), dtype=np.float16)
+    assert_accurate(compiled, lambda q, k, v: softmax(q @ k.T) @ v, q * 50, k * 50, v)
 
 
 def attention_gradients(name):
