@@ -23,6 +23,11 @@ def _softmax(xp, x):
     return e / xp.sum(e, axis=-1, keepdims=True)
 
 
+def _masked(x):
+    """The score of what is not attended to. torch refuses a number that a half has no room for."""
+    return -1e30 if x.dtype.itemsize > 2 else -np.inf
+
+
 def _sigmoid(xp, x):
     return 1 / (1 + xp.exp(-x))
 
@@ -68,7 +73,7 @@ def transformer_prefill(xp, data, big):
         for i in range(2):
             mixed = _layer_norm(xp, x, gains[2 * i]) @ qkv[i]
             q, k, v = (_heads(xp, mixed[:, :, j * width : (j + 1) * width], heads) for j in range(3))
-            scores = xp.where(causal, q @ xp.swapaxes(k, -1, -2) * (width // heads) ** -0.5, -1e30)
+            scores = xp.where(causal, q @ xp.swapaxes(k, -1, -2) * (width // heads) ** -0.5, _masked(q))
             x = x + xp.swapaxes(_softmax(xp, scores) @ v, 1, 2).reshape(batch, length, width) @ out[i]
             x = x + _gelu(xp, _layer_norm(xp, x, gains[2 * i + 1]) @ up[i]) @ down[i]
         return _layer_norm(xp, x[:, -1], gains[4]) @ table.T
@@ -100,7 +105,7 @@ def decode_step(xp, data, big):
         for i in range(layers):
             mixed = (_rms_norm(xp, x, gains[2 * i]) @ qkv[i]).reshape(batch, 3, heads, 1, size)
             q, k, v = mixed[:, 0] * size**-0.5, mixed[:, 1], mixed[:, 2]
-            past = xp.where(seen, q @ xp.swapaxes(keys[i], -1, -2), -1e30)
+            past = xp.where(seen, q @ xp.swapaxes(keys[i], -1, -2), _masked(q))
             weight = _softmax(xp, xp.concatenate([past, xp.sum(q * k, axis=-1, keepdims=True)], axis=-1))
             x = x + (weight[..., :-1] @ values[i] + weight[..., -1:] * v).reshape(batch, width) @ out[i]
             h = _rms_norm(xp, x, gains[2 * i + 1]) @ up[i]

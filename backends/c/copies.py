@@ -15,7 +15,7 @@ from fusee.ir.dtypes import I64, DType
 from fusee.ir.index import Atom, Axis, Index
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.builder import Builder
-from fusee.ir.kernel.expr import Branch, Dynamic, Expr, Guard, Load, Variable, index_of
+from fusee.ir.kernel.expr import INNER, Branch, Dynamic, Expr, Guard, Load, Variable, index_of
 from fusee.ir.kernel.kernel import Access, Kernel, Store
 from fusee.ir.kernel.legalise import storage_type
 from fusee.ir.targets.cpu import Cpu
@@ -90,10 +90,16 @@ def _row_start(index: Index, vector: Axis, cpu: Cpu) -> Index:
     step = abs(index.stride(vector))
 
     def moves_rows(axis: Atom, scale: int) -> bool:
-        is_within_short_row = step <= cpu.longest_copied_row and abs(scale) * axis.hi < step
+        is_within_short_row = step <= _longest_row(index, cpu) and abs(scale) * axis.hi < step
         return isinstance(axis, Axis) and not axis.reduced and not is_within_short_row
 
     return Index(tuple((axis, scale) for axis, scale in index.terms if axis == vector or moves_rows(axis, scale)), 0)
+
+
+def _longest_row(index: Index, cpu: Cpu) -> int:
+    """An inner loop walks its row again for every step of a sweep, which repays copying a long one."""
+    is_walked = any(isinstance(axis, Axis) and axis.bit & INNER for axis, _ in index.terms)
+    return cpu.longest_walked_row if is_walked else cpu.longest_copied_row
 
 
 def _transposable_axis(kernel: Kernel, row: Index, cpu: Cpu) -> Axis | None:
@@ -108,7 +114,7 @@ def _short_span(places: Sequence[Index], is_written: bool, cpu: Cpu) -> tuple[in
     """
     start = min(place.lo for place in places)
     length = max(place.hi for place in places) + 1 - start
-    if length > cpu.longest_copied_row or length <= cpu.shuffled_stride:
+    if length > _longest_row(places[0], cpu) or length <= cpu.shuffled_stride:
         return None
     if any([scale for _, scale in place.terms] == [1] and place.hi + 1 - place.lo == length for place in places):
         return start, length

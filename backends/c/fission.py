@@ -14,7 +14,7 @@ from fusee.backends.c.spelling import stays_scalar, strip_function
 from fusee.ir.index import Axis
 from fusee.ir.kernel.expr import Expr, Expression, Reduce, Scan
 from fusee.ir.kernel.kernel import Check, Kernel, Store
-from fusee.ir.kernel.statements import Statement, Sweep, operands_of, results_of
+from fusee.ir.kernel.statements import InnerLoop, Statement, Sweep, operands_of, results_of
 from fusee.ir.scalar import TRANSCENDENTAL
 
 
@@ -39,7 +39,7 @@ class Invariant(NamedTuple):
     statement: Statement
 
 
-Part: TypeAlias = LaneLoop | StripCall | Invariant | Sweep
+Part: TypeAlias = LaneLoop | StripCall | Invariant | Sweep | InnerLoop
 
 
 class _Chain:
@@ -91,7 +91,7 @@ class Cutter:
         return parts, loop
 
     def _varies(self, statement: Statement) -> bool:
-        if isinstance(statement, (Sweep, Scan)):
+        if isinstance(statement, (Sweep, InnerLoop, Scan)):
             return True
         direct = statement.operands if isinstance(statement, (Store, Check)) else results_of(statement)
         if any(value.axes & self.axis.bit for value in direct):
@@ -100,7 +100,7 @@ class Cutter:
 
 
 def _part_of_its_own(statement: Statement) -> Part | None:
-    if isinstance(statement, Sweep):
+    if isinstance(statement, (Sweep, InnerLoop)):
         return statement
     if isinstance(statement, Expression) and strip_function(statement):
         return StripCall(statement)

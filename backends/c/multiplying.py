@@ -13,6 +13,7 @@ from fusee.ir import sizes
 from fusee.ir.index import Axis, c_strides
 from fusee.ir.kernel.expr import Dot, Expr, Load
 from fusee.ir.kernel.kernel import stride
+from fusee.ir.kernel.tiles import runs_along
 
 
 class _Matrix(NamedTuple):
@@ -36,7 +37,7 @@ class Multiplier:
     def multiply(self, dot: Dot, sums: Local, shrink: Local | None) -> None:
         stages, across, walk = self.stages, sums.down, self.stages.walks[-1]
         b, operand = self._packed.get(dot) or self._along_lanes(dot), dot.args[1 - self.tile.lane_operand]
-        a = self._in_place(operand, dot, across, walk.box) or self._computed(operand, dot, across, walk.box)
+        a = self._across_lanes(operand, dot, across)
         if shrink and shrink.buffer.dtype != dot.dtype:
             shrink = stages.fill(
                 stages.local("shrink", dot.dtype, along=sums.along, is_factor=True), stages.load(shrink)
@@ -82,6 +83,17 @@ class Multiplier:
         arguments = f"{packed}, {packed.pitch}, {source}, {steps[1]}, {lanes.present}, {terms.present}"
         self.line(f"fz_turn_{8 * dot.dtype.itemsize}(0, {arguments});")
         return _Matrix(str(packed), packed.pitch, 1)
+
+    def _across_lanes(self, operand: Expr, dot: Dot, rows: Box) -> _Matrix:
+        terms = self.stages.walks[-1].box
+        matrix = self._in_place(operand, dot, rows, terms)
+        is_reused = self.tile.lanes.size * dot.dtype.itemsize > self.tile.panel_bytes
+        if matrix and not (is_reused and sizes.hint(abs(matrix.along)) * dot.dtype.itemsize > self.cpu.far_bytes):
+            return matrix
+        if rows.spanned and runs_along(operand, rows.spanned[-1]):
+            turned = self._computed(operand, dot, terms, rows)
+            return _Matrix(turned.pointer, 1, turned.down)
+        return self._computed(operand, dot, rows, terms)
 
     def _computed(self, operand: Expr, dot: Dot, down: Box, along: Box) -> _Matrix:
         local = self.stages.fill(self.stages.local("packed", dot.dtype, down, along, along is self.tile.lanes), operand)

@@ -149,12 +149,17 @@ class StatementPrinter:
             case Check():
                 site, condition, report = map(self.text, statement)
                 line(f"if (!{condition}) fz_fail(errors, {site}, {report});")
-            case Sweep() | InnerLoop():
+            case InnerLoop():
+                self.print_inner_loop(statement)
+            case Sweep():
                 raise AssertionError("a sweep is printed by its zone")
             case _:
                 name = self.fresh("v")
                 line(f"const {c_type(statement.dtype)} {name} = {self.formula(statement)};")
                 self.names[statement] = name
+
+    def print_inner_loop(self, loop: InnerLoop) -> None:
+        raise AssertionError("a kernel with an inner loop is not a part of a nest")
 
     def print_all(self, statements: Sequence[Statement]) -> None:
         for statement in statements:

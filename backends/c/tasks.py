@@ -11,8 +11,8 @@ from fusee.backends.c.lanes import ZonePlan
 from fusee.backends.c.loops import ZonePrinter
 from fusee.backends.c.narrowing import with_narrow_sums, without_half_round_trips
 from fusee.backends.c.spelling import c_type
-from fusee.backends.c.statements import StatementPrinter
 from fusee.backends.c.tiling import Tiling, choose_tiling
+from fusee.backends.c.totals import LoopingPrinter
 from fusee.backends.c.zones import zones
 from fusee.backends.text import Writer, affine
 from fusee.ir.index import Axis
@@ -57,7 +57,7 @@ class PlainTask(Task):
                 writer.line(_transpose(copy, pointers))
         for plan in self.plans:
             with writer.block("") if len(self.plans) > 1 else contextlib.nullcontext():
-                ZonePrinter(plan, StatementPrinter(writer, pointers)).print()
+                ZonePrinter(plan, LoopingPrinter(writer, pointers, plan.cpu)).print()
         for copy in self.copies:
             if copy.source.is_written:
                 writer.line(_transpose(copy, pointers))

@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator, Mapping
+
 from fusee.backends.c.spelling import c_type, combined, literal, suffix
 from fusee.backends.c.statements import LaneArray, StatementPrinter
+from fusee.backends.text import Writer
 from fusee.ir import dtypes
-from fusee.ir.kernel.expr import Reduce, Scan
+from fusee.ir.kernel.buffer import Buffer
+from fusee.ir.kernel.expr import Inner, Reduce, Scan
+from fusee.ir.kernel.statements import InnerLoop
+from fusee.ir.targets.cpu import Cpu
 
 
 class Total:
@@ -15,14 +22,14 @@ class Total:
     """
 
     def __init__(
-        self, printer: StatementPrinter, expr: Reduce | Scan, width: int, used: str, is_compensated: bool
+        self, printer: StatementPrinter, expr: Reduce | Scan | Inner, width: int, used: str, is_compensated: bool
     ) -> None:
         self.printer, self.width, self.used, self.is_compensated = printer, width, used, is_compensated
         self.dtype, self.combine = expr.dtype, expr.combine
         self.name = printer.array("total", expr.dtype, width)
         extras = [printer.array(stem, expr.dtype, width) for stem in ("carried", "lost") if is_compensated]
         self.parts = [f"{name}[lane]" for name in (*extras, self.name)]
-        identity = dtypes.identity if isinstance(expr, Reduce) else dtypes.scan_identity
+        identity = dtypes.scan_identity if isinstance(expr, Scan) else dtypes.identity
         self.start = literal(identity(expr.combine, expr.dtype))
         printer.each_lane(used, *(f"{part} = {self.start};" for part in self.parts))
 
@@ -55,3 +62,34 @@ class Total:
         if self.is_compensated:
             settled = f"fz_settle_{suffix(self.dtype)}({', '.join(self.parts)})"
             self.printer.each_lane(self.used, f"{self.name}[lane] = {settled};")
+
+
+@contextlib.contextmanager
+def walking(
+    printer: StatementPrinter, loop: InnerLoop, width: int, used: str, cpu: Cpu
+) -> Iterator[dict[Inner, Total]]:
+    """Opens an inner loop, with its totals in that many lanes."""
+    axis, is_long = loop.axis, loop.axis.extent > cpu.plain_sum
+    totals = {
+        x: Total(printer, x, width, used, is_long and x.combine == "add" and x.dtype.kind == "f") for x in loop.inners
+    }
+    with printer.block(f"for (int64_t {axis} = 0; {axis} < {axis.extent}; {axis}++)"):
+        yield totals
+        if carries := [total.carry for total in totals.values() if total.is_compensated]:
+            with printer.block(f"if (({axis} + 1) % {cpu.carry_every} == 0)"):
+                printer.each_lane(used, *carries)
+
+
+class LoopingPrinter(StatementPrinter):
+    """It also prints the inner loops that no vector loop takes."""
+
+    def __init__(self, writer: Writer, pointers: Mapping[Buffer, str], cpu: Cpu) -> None:
+        super().__init__(writer, pointers)
+        self.cpu = cpu
+
+    def print_inner_loop(self, loop: InnerLoop) -> None:
+        with walking(self, loop, 1, "1", self.cpu) as totals:
+            self.print_all(loop.body)
+            for inner, total in totals.items():
+                self.writer.line(total.add("0", None, self.operand(inner.args[0])))
+        self.names.update({inner: total.folded() for inner, total in totals.items()})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import assert_never
@@ -12,9 +13,10 @@ from fusee.backends.c.lanes import ZonePlan
 from fusee.backends.c.prefetch import Stream
 from fusee.backends.c.spelling import strip_function
 from fusee.backends.c.statements import Ending, LaneArray, StatementPrinter
+from fusee.backends.c.totals import walking
 from fusee.ir.index import Axis
 from fusee.ir.kernel.expr import Affine, Division, Expr, Expression, Load, Scan
-from fusee.ir.kernel.statements import If, Statement, Sweep, named, operands_of, results_of
+from fusee.ir.kernel.statements import If, InnerLoop, Statement, Sweep, named, operands_of, results_of
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,8 @@ class VectorPrinter:
                     self._loop(part, earlier_lanes, inputs[number], later, ())
                 case Sweep():
                     self.print_sweep(part, lanes)
+                case InnerLoop():
+                    self._inner_loop(part, earlier_lanes)
                 case StripCall():
                     self._strip_call(part.result, earlier_lanes)
                 case Invariant():
@@ -77,12 +81,18 @@ class VectorPrinter:
                     assert_never(part)
         self._loop(last, lanes, last_inputs, set(), endings)
 
+    def _inner_loop(self, loop: InnerLoop, lanes: Lanes) -> None:
+        with walking(self.printer, loop, lanes.room, lanes.used, self.cpu) as totals:
+            endings = [Ending(x.args[0], functools.partial(total.add, "lane", None)) for x, total in totals.items()]
+            self.print(loop.body, lanes, endings)
+        self.printer.names.update({inner: total.by_column() for inner, total in totals.items()})
+
     def _inputs(self, part: Part) -> list[Expr]:
         statements: Sequence[Statement]
         match part:
             case LaneLoop():
                 statements = [*part.statements, *part.checks]
-            case StripCall(statement) | Invariant(statement) | (Sweep() as statement):
+            case StripCall(statement) | Invariant(statement) | ((Sweep() | InnerLoop()) as statement):
                 statements = [statement]
         return self._through_indices(value for statement in statements for value in operands_of(statement))
 

@@ -30,7 +30,7 @@ def choose_tile(kernel: Kernel, gpu: Gpu) -> Blocks:
             height //= 2
         else:
             break
-    warps = max(gpu.threads // WARP, height // tile.warp_rows)
+    warps = max(gpu.threads // WARP, height // gpu.warp_rows)
     return Blocks((Side(rows, height), Side(columns, width)), warps, outer, terms=terms, stages=tile.stages)
 
 
@@ -44,7 +44,9 @@ def _usual_tile(kernel: Kernel, gpu: Gpu) -> Tile:
     dots = [inner for inner in kernel.inners if isinstance(inner, Dot)]
     methods, (_, rows, columns) = {method_of(dot, kernel, gpu) for dot in dots}, sides_of(kernel)
     if has_nested(kernel):
-        return gpu.plain_tile._replace(columns=gpu.nested_tile.columns) if Method.PLAIN in methods else gpu.nested_tile
+        if Method.PLAIN in methods:
+            return gpu.plain_tile._replace(columns=gpu.nested_tile.columns)
+        return gpu.nested_tile if Method.IN_PARTS in methods else gpu.nested_half_tile
     if points(rows) <= gpu.few_rows or points(columns) <= gpu.few_rows:
         return gpu.streaming_tile
     if Method.PLAIN in methods:

@@ -180,7 +180,11 @@ class StatementPrinter:
             self.print(body, mask)
             self._arm_masks = dict(outer_masks)
 
-        self.inner_loops.print(loop, print_trip)
+        if self.kernel.multiplies:
+            self.inner_loops.print(loop, print_trip)
+            return
+        with self.totals.inner_loop(loop, mask.axes if mask else 0):
+            print_trip(loop.body)
 
     def _check(self, check: Check) -> None:
         axes = _axes_of(check)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,8 +12,15 @@ from fusee.backends.triton import workarounds
 from fusee.backends.triton.frame import FIRST, SECOND, Frame
 from fusee.backends.triton.spelling import combined, literal
 from fusee.ir import dtypes
-from fusee.ir.kernel.expr import Reduce, Scan
-from fusee.ir.kernel.statements import Sweep
+from fusee.ir.kernel.expr import Inner, Reduce, Scan
+from fusee.ir.kernel.statements import InnerLoop, Sweep
+
+
+class _Running(NamedTuple):
+    """A total for each lane and, for a compensated sum, its rounding error."""
+
+    total: str
+    lost: str | None
 
 
 class Totals:
@@ -36,24 +44,48 @@ class Totals:
         with frame.writer.block(f"for start in {self._trips()}"):
             frame.open_side(SECOND, "start + ")
             yield
-            for reduction, (total, lost) in running.items():
-                term = frame.fresh("v", self._term(reduction))
-                if lost:
-                    frame.line(f"{lost} += ({total} - ({total} + {term})) + {term}")
-                frame.line(f"{total} = {combined(reduction.combine, reduction.dtype, total, term)}")
-        for reduction, (total, lost) in running.items():
-            if lost:  # once the total is infinite its error is NaN
-                frame.line(f"{total} += tl.where({lost} - {lost} == 0, {lost}, 0.0)")
-            frame.names[reduction] = frame.fresh("v", self._across(reduction, total))
+            for reduction, running_total in running.items():
+                self._add(reduction, running_total, frame.fresh("v", self._term(reduction)))
+        for reduction, running_total in running.items():
+            frame.names[reduction] = frame.fresh("v", self._across(reduction, self._settled(running_total)))
 
-    def _start(self, reduction: Reduce) -> tuple[str, str | None]:
-        """Defines a total for each lane and, for a compensated sum, its rounding error."""
+    @contextlib.contextmanager
+    def inner_loop(self, loop: InnerLoop, mask_axes: int) -> Iterator[None]:
+        """Prints what goes around its body, which takes one term for each lane in a trip."""
+        frame, extent, running = self.frame, loop.axis.extent, {}
+        for inner in loop.inners:
+            sides = frame.sides_along(inner.axes | mask_axes | (split.part.bit if (split := frame.kernel.split) else 0))
+            running[inner] = self._running(inner, frame.shape(sides), extent)
+        step = frame.unused("step")
+        with frame.writer.block(f"for {step} in tl.range(0, {extent}, loop_unroll_factor={frame.gpu.single_unroll})"):
+            frame.inner_axes[loop.axis] = frame.fresh("k", f"{step} + {frame.constant(frame.index_type.type(0))}")
+            yield
+            for inner, running_total in running.items():
+                self._add(inner, running_total, frame.operand(inner.args[0]))
+        for inner, running_total in running.items():
+            frame.names[inner] = self._settled(running_total)
+
+    def _running(self, total: Reduce | Inner, shape: str, trips: int) -> _Running:
+        frame, start = self.frame, literal(dtypes.identity(total.combine, total.dtype), shape)
+        is_compensated = total.combine == "add" and total.dtype.kind == "f" and trips > frame.gpu.plain_sum
+        return _Running(frame.fresh("total", start), frame.fresh("lost", start) if is_compensated else None)
+
+    def _add(self, reduction: Reduce | Inner, running: _Running, term: str) -> None:
+        total, lost = running
+        if lost:
+            self.frame.line(f"{lost} += ({total} - ({total} + {term})) + {term}")
+        self.frame.line(f"{total} = {combined(reduction.combine, reduction.dtype, total, term)}")
+
+    def _settled(self, running: _Running) -> str:
+        total, lost = running
+        if lost:  # once the total is infinite its error is NaN
+            self.frame.line(f"{total} += tl.where({lost} - {lost} == 0, {lost}, 0.0)")
+        return total
+
+    def _start(self, reduction: Reduce) -> _Running:
         frame, split = self.frame, self.frame.kernel.split
         sides = frame.sides_along(reduction.axes | (split.part.bit if split else 0))
-        start = literal(_identity(reduction), frame.shape(sides | {SECOND}))
-        is_float_sum = reduction.combine == "add" and reduction.dtype.kind == "f"
-        is_compensated = is_float_sum and frame.blocks.sides[SECOND].trips > frame.gpu.plain_sum
-        return frame.fresh("total", start), frame.fresh("lost", start) if is_compensated else None
+        return self._running(reduction, frame.shape(sides | {SECOND}), frame.blocks.sides[SECOND].trips)
 
     def _trips(self) -> str:
         frame, side = self.frame, self.frame.blocks.sides[SECOND]

@@ -13,11 +13,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
+from fusee.ir import sizes
 from fusee.ir.dtypes import DType, is_inexact
 from fusee.ir.index import Axis, Index
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.builder import Builder, Rewriter
 from fusee.ir.kernel.expr import (
+    INNER,
     REDUCED,
     Branch,
     Dot,
@@ -159,7 +161,8 @@ class Kernel:
     @property
     def point_cost(self) -> int:
         """The arithmetic at each point, in additions."""
-        return sum(expr.cost for expr in self.exprs if expr.axes)
+        terms = max((sizes.hint(inner.axis.extent) for inner in self.inners), default=1)
+        return sum(expr.cost * (terms if expr.axes & INNER else 1) for expr in self.exprs if expr.axes)
 
     @property
     def has_checks(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Container, Generator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from fusee.ir import dtypes, ops
@@ -57,8 +57,11 @@ def loop_over(shape: Shape, reduced: Sequence[int] = ()) -> tuple[tuple[Axis, ..
 class Inliner:
     """`memory(node)` gives what holds a node already, or None if it is to be inlined."""
 
-    def __init__(self, builder: Builder, memory: Callable[[Node], Version | None], demand: Demand) -> None:
-        self.builder, self.memory, self.demand = builder, memory, demand
+    def __init__(
+        self, builder: Builder, memory: Callable[[Node], Version | None], demand: Demand, looped: Container[Node]
+    ) -> None:
+        """The reductions that are `looped` are inner loops, and the others are unrolled."""
+        self.builder, self.memory, self.demand, self.looped = builder, memory, demand, looped
         self.lines: dict[Line | None, None] = {}
         self.read: dict[Version, None] = {}
         self._lengths: dict[Index, Node] = {}  # of the kernel's axes that stop at one
@@ -191,7 +194,7 @@ class Inliner:
                 return builder.add(
                     Joined(node.dtype, ((yield inputs[0], at), (yield inputs[1], at), (yield inputs[2], at)))
                 )
-            case ops.Total(combine, (along,)):
+            case ops.Reduce(combine, (along,)) if self._is_looped(node):
                 return (yield from self._inner_total(inputs[0], combine, along, at))
             case ops.Reduce() as op:
                 return (yield from self._unrolled(inputs[0], op, at))
@@ -228,6 +231,9 @@ class Inliner:
         axis = _inner_axis(a.shape[-1], at)
         operands = (yield a, (*batch, row, axis.index)), (yield b, (*batch, axis.index, column))
         return self.builder.add(Dot(node.dtype, in_tile_order(*operands, _axis_around(at)), axis))
+
+    def _is_looped(self, reduction: Node) -> bool:
+        return isinstance(reduction.op, ops.Total) or reduction in self.looped
 
     def _inner_total(self, terms: Node, combine: str, along: int, at: Coordinates) -> Rule:
         axis = _inner_axis(terms.shape[along], at)

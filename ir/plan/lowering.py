@@ -83,7 +83,7 @@ class _Region:
         self.shared, self.plan, self.options = shared, shared.plan, options
         self.graph = shared.prepare(graph, options)
         self.demand = Demand(self.graph)
-        self.materialised = Materialised(self.graph, self.plan.options.target())
+        self.materialised = Materialised(self.graph, self.plan.options.target(), may_nest=not options.in_loop)
         self.steps: list[Step] = []
         self.versions = dict(zip(self.graph.inputs, inputs))
         self._results: dict[Node, list[Version]] = {}  # of the nodes that have several
@@ -146,7 +146,9 @@ class _Region:
                 self._store(node, device)
 
     def _inliner(self, device: str) -> Inliner:
-        return Inliner(self.plan.builder, lambda operand: self._memory(operand, device), self.demand)
+        return Inliner(
+            self.plan.builder, lambda operand: self._memory(operand, device), self.demand, self.materialised.looped
+        )
 
     def _add_launch(self, inliner: Inliner, kernel: Kernel, device: str, writes: Collection[Write] = ()) -> None:
         loaded = set(kernel.loaded)

@@ -18,15 +18,18 @@ from fusee.ir.targets.target import Target
 class Materialised:
     """`stored` maps each node that goes to memory to the reason."""
 
-    def __init__(self, graph: Graph, target: Target) -> None:
+    def __init__(self, graph: Graph, target: Target, may_nest: bool) -> None:
+        """With `may_nest`, a long reduction may be an inner loop of another."""
+        self._may_nest = may_nest
         self.graph, self.target, self.users = graph, target, users_of(graph.nodes)
         self.stored: dict[Node, str] = {}
         self._selects: set[Node] = set()  # updates that are done as choices
         self._short: set[Node] = set()  # reductions that may be unrolled
+        self.looped: set[Node] = set()  # and those that may be inner loops
         self._in_tiles: set[Node] = set()  # nested products, and what is computed from them before it is reduced
         self._store_what_must_be()
         Recomputing(
-            graph, target, self.users, self.stored, self._selects, self._short, self._in_tiles
+            graph, target, self.users, self.stored, self._selects, self._short, self.looped, self._in_tiles
         ).store_what_pays()
         self._store_before_overwrites()
 
@@ -80,6 +83,8 @@ class Materialised:
             length <= target.short_sum and target.pairs_growth * widest_source <= terms
         ):
             self._short.add(node)
+        elif self._may_nest and _is_over_pairs(node, widest_source, target):
+            self.looped.add(node)
         else:
             self._store(node, "it is a reduction")
 
@@ -121,3 +126,11 @@ class Materialised:
                         self._store(user, "what it is computed from is overwritten before its last use")
                     else:
                         pending.append(user)
+
+
+def _is_over_pairs(reduction: Node, widest_source: int, target: Target) -> bool:
+    """Whether it has about as many results as elements that they come from, as distances between all pairs do."""
+    assert isinstance(reduction.op, ops.Reduce)
+    if len(reduction.op.axes) > 1 or reduction.dtype.kind == "c" or reduction.size < target.many_results:
+        return False
+    return widest_source <= reduction.size * target.pairs_growth

@@ -64,7 +64,7 @@ def _on_cpu(control: Repeat | Choose, cpu: Cpu) -> bool:
     for step in walk([control]):
         if isinstance(step, Launch):
             with sizes.tuning(not step.kernel.rounds_totals):
-                step.is_inline = not step.kernel.multiplies and step.kernel.size <= cpu.largest_inline_kernel
+                step.is_inline = not step.kernel.inners and step.kernel.size <= cpu.largest_inline_kernel
     _choose_threads([control], cpu)
     return True
 
@@ -91,7 +91,7 @@ def _on_gpu(control: Repeat | Choose, gpu: Gpu, plan: Plan) -> bool:
     if _outsider(control, (Launch,)):
         return False
     launches = [step for step in walk([control]) if isinstance(step, Launch)]
-    if any(launch.kernel.multiplies for launch in launches):
+    if any(launch.kernel.inners for launch in launches):
         return False
     loops = _lanes(control) if isinstance(control, Repeat) else []
     lanes = math.prod(loop.most_trips for loop in loops)

@@ -34,11 +34,12 @@ class Recomputing:
         stored: dict[Node, str],
         selects: Set[Node],
         short_reductions: Set[Node],
+        looped_reductions: Set[Node],
         in_tiles: Set[Node],
     ) -> None:
         self.graph, self.target, self.users = graph, target, users
         self.stored, self.selects, self.short_reductions = stored, selects, short_reductions
-        self.in_tiles = in_tiles
+        self.looped_reductions, self.in_tiles = looped_reductions, in_tiles
         self.costs: dict[Node, _Cost] = {}
         self.evaluations: dict[Node, Evaluations] = {node: {} for node in graph.nodes}
         self.paths: dict[tuple[int, Hashable], int] = {}
@@ -81,7 +82,7 @@ class Recomputing:
         work += node.op.cost
         if isinstance(node.op, ops.Reduce):
             terms = sizes.hint(node.inputs[0].size) // max(sizes.hint(node.size), 1)
-            work, loads, nodes = work * terms, loads * terms, nodes * terms
+            work, loads, nodes = work * terms, loads * terms, nodes * (1 if node in self.looped_reductions else terms)
         elif isinstance(node.op, ops.View) and node.size > node.inputs[0].size:
             work, loads = min(work, self.target.costly) + loads, 0  # a broadcast operand stays in cache
         return _Cost(min(work, CEILING), min(loads, CEILING), min(nodes + 1, CEILING))
@@ -92,6 +93,8 @@ class Recomputing:
             return None
         if isinstance(node.op, ops.Reduce) and not all(self._is_long_reduction(root) for root, _ in evaluations):
             return "it is a reduction"  # it is unrolled only into a larger one, which could not otherwise take it in
+        if node in self.looped_reductions and any(isinstance(root.op, ops.Total) for root, _ in evaluations):
+            return "it is a reduction"
         if work >= 2 * target.costly and self._feeds_long_serial_scatter(node):
             return "it is costly, and the scatter that uses it runs one element at a time"
         repeats = sum(min(count, node.size) for count in evaluations.values()) / node.size

@@ -29,6 +29,7 @@ class Cpu(Target):
     product_tile: int = 256  # it stays in the second-level cache, with a block of each operand
     enough_tiles: int = 16  # one for each core of a large machine
     shortest_product_part: int = 2048  # some tens of microseconds
+    least_read_once: int = 1 << 24
     enough_nested_rows: int = 1024  # a tile for each core of a large machine
     parallelism: int = 64  # a few pieces for each core of a large machine
     piece: int = 1 << 15  # some microseconds, which repays waking a thread
@@ -68,6 +69,7 @@ class Cpu(Target):
     most_copies: int = 6  # in a kernel: they share the first-level cache
     smallest_copied_kernel: int = 1024  # points: fewer don't repay the code
     longest_copied_row: int = 64  # elements: a longer row fills vectors by itself
+    longest_walked_row: int = 1024  # by an inner loop: a copy for each lane stays in the second-level cache
     shortest_transposed_axis: int = 8  # the side of the smallest block that is transposed in registers
     copied_bytes: int = 12288  # of short rows in a task: they stay in the first-level cache
     transposed_bytes: int = 512  # of all the copies, for each lane: a run this long keeps the prefetcher going
@@ -113,6 +115,7 @@ class Cpu(Target):
     panel_rows: int = 6  # that are multiplied by them: their sums fill the registers
     most_panel_rows: int = 8  # beside a narrower panel: each needs a register for its address
     idle_rows_share: int = 10  # one idle row in this many costs about as much as packing them
+    far_bytes: int = 512  # between an operand's terms: further apart, they crowd the cache unless they are packed
     tile_lane_bytes: int = 1024  # with the next two, a tile and its operands stay in the second-level cache
     tile_rows: int = 264  # enough to repay packing the lanes' operand
     block_terms: int = 192  # a panel of this many stays in the first-level cache

@@ -42,7 +42,6 @@ class Tile(NamedTuple):
     columns: int
     terms: int  # in each trip
     stages: int  # trips whose loads are under way at once
-    warp_rows: int = 16  # that each warp takes
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -67,7 +66,8 @@ class Gpu(Target):
     large_product_side: float = math.inf
     product_tile: int = 128  # its sums fill the registers
     enough_tiles: int = 512  # a few for each multiprocessor
-    shortest_product_part: int = 128  # a few trips
+    shortest_product_part: int = 256  # a few trips
+    least_read_once: int = 1 << 26
     enough_nested_rows: int = 1 << 13  # a tile for most multiprocessors
     parallelism: int = 2048  # some programs for each multiprocessor
     piece: int = 1 << 13  # a few trips of one program
@@ -125,16 +125,14 @@ class Gpu(Target):
 
     # Matrix products: triton/product_tiles.py
     narrowest_tile: int = 16  # tensor cores take no shorter side
-    half_tile: Tile = Tile(
-        128, 128, 64, 3, warp_rows=32
-    )  # two programs fit, so one finishes while the other multiplies
-    presplit_tile: Tile = Tile(
-        64, 128, 32, 3
-    )  # two programs fit a multiprocessor, so one adds while the other multiplies
+    warp_rows: int = 16  # of a tile, that each warp takes
+    half_tile: Tile = Tile(128, 128, 64, 3)  # two programs fit, so one finishes while the other multiplies
+    presplit_tile: Tile = Tile(64, 128, 32, 3)  # likewise, with three parts of each operand
     splitting_tile: Tile = Tile(128, 128, 32, 3)  # a larger tile has more uses for each element that it splits
     plain_tile: Tile = Tile(64, 64, 16, 3)  # without tensor cores
     streaming_tile: Tile = Tile(16, 64, 64, 3)  # for few rows
     nested_tile: Tile = Tile(128, 128, 64, 3)  # around another product, whose block is rows by terms
+    nested_half_tile: Tile = Tile(64, 128, 64, 3)  # several programs fit, so their softmaxes overlap their products
     scouting_stages: int = 4  # of the loops that find which blocks a mask rules out: they do little but load
     most_held_sums: int = 128 * 192  # in the tiles of nested products: more would leave the registers
     fewest_tiles: int = 128  # about one for each multiprocessor

@@ -51,6 +51,14 @@ class Target:
     enough_tiles: int  # of those, to keep the machine busy
     shortest_product_part: int  # terms: fewer don't repay storing a partial sum
 
+    # One matrix twice: plan/shared_matrices.py
+    smallest_gram: int = 512  # rows, and terms: a smaller product gains too little from its symmetry
+    gram_strips: int = 4  # they do five eighths of the work: more would each be a kernel
+    least_read_once: int  # bytes: the cache holds a smaller matrix for its second pass
+    rows_read_together: int = 8  # their shares are stored, which moves a quarter as much again
+    shortest_row_read_once: int = 64  # elements: a shorter one leaves lanes idle
+    longest_row_read_once: int = 1 << 14  # a group of longer ones doesn't stay in cache
+
     # Operands in parts: plan/operands.py
     least_presplit_work: int = 1 << 32  # multiplications that repay a kernel that splits an operand
     fewest_presplit_uses: int = 512  # of each element: fewer don't repay storing its parts
