@@ -229,8 +229,17 @@ class Inliner:
     def _dot(self, node: Node, at: Coordinates) -> Rule:
         (a, b), (*batch, row, column) = node.inputs, at
         axis = _inner_axis(a.shape[-1], at)
-        operands = (yield a, (*batch, row, axis.index)), (yield b, (*batch, axis.index, column))
-        return self.builder.add(Dot(node.dtype, in_tile_order(*operands, _axis_around(at)), axis))
+        left = self._varying((yield a, (*batch, row, axis.index)), row + axis.index)
+        right = self._varying((yield b, (*batch, axis.index, column)), column + axis.index)
+        return self.builder.add(Dot(node.dtype, in_tile_order(left, right, _axis_around(at)), axis))
+
+    def _varying(self, operand: Expr, position: Index) -> Expr:
+        """A tile's sides are told from the axes that its operands vary with, so a broadcast one must seem to."""
+        builder, index = self.builder, self.builder.index(position)
+        if not index.axes & ~operand.axes:
+            return operand
+        never = builder.const(isinstance(operand, Const) and not operand.value, operand.dtype)
+        return builder.call("where", builder.call("less", index, 0), never, operand)
 
     def _is_looped(self, reduction: Node) -> bool:
         return isinstance(reduction.op, ops.Total) or reduction in self.looped

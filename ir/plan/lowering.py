@@ -88,9 +88,11 @@ class _Region:
         self.versions = dict(zip(self.graph.inputs, inputs))
         self._results: dict[Node, list[Version]] = {}  # of the nodes that have several
         self._moved: dict[tuple[Node, str], Version] = {}
+        self._waiting_product: Node | None = None
         for node, following in itertools.zip_longest(self.graph.nodes, self.graph.nodes[1:]):
             if node in self.materialised.stored and node not in self.versions:
-                self._lower(node, following)
+                self._lower_in_turn(node, following)
+        self._lower_waiting_product()
 
     @property
     def final_inputs(self) -> list[Version]:
@@ -112,6 +114,8 @@ class _Region:
         if isinstance(node.op, ops.Constant) and node in self.materialised.stored:
             constant = Buffer(node.dtype, node.size, device, "constant", value=node.op.value)
             return self.shared.constants.setdefault((node.op, device), Version(constant))
+        if node is self._waiting_product:
+            self._lower_waiting_product()
         version = self.versions.get(node)
         if version is None or version.buffer.device == device:
             return version
@@ -120,6 +124,20 @@ class _Region:
             whole = contiguous(node.shape)
             self._add_transfer(node, ops.Transfer(device), (version, whole), Write(moved), whole)
         return self._moved[node, device]
+
+    def _lower_in_turn(self, node: Node, following: Node | None) -> None:
+        """A product waits until it is read, so that all else that its epilogue needs comes before it."""
+        if node.op.is_always_stored or node.op.overwrites:
+            self._lower_waiting_product()
+        if isinstance(node.op, ops.Dot):
+            self._waiting_product = node
+        else:
+            self._lower(node, following)
+
+    def _lower_waiting_product(self) -> None:
+        if product := self._waiting_product:
+            self._waiting_product = None
+            self._store(product, self._device(product))
 
     def _lower(self, node: Node, following: Node | None) -> None:
         device = self._device(node)

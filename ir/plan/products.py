@@ -146,7 +146,8 @@ def _gains(product: Node, target: Target) -> bool:
         return False
     if is_thin:
         return work >= target.least_streamed_work * sizes.smallest(rows, columns)
-    if sizes.smallest(rows, columns, terms) >= target.large_product_side:
+    shorter = sizes.smallest(rows, columns)
+    if 2 * shorter > target.product_tile and shorter * terms * product.dtype.itemsize > target.most_fused_bytes:
         return False
     return work >= target.least_fused_work and (target.beats_library or product.dtype == F32 and target.splits_float32)
 

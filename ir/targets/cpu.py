@@ -22,10 +22,10 @@ class Cpu(Target):
 
     short_run: int = 512  # eight cache lines, which is too few for the prefetcher to start
     small_matrix: int = 16  # a BLAS call takes about as long as such a product
-    least_streamed_stack: float = 1 << 16  # the BLAS takes a call for each
+    least_streamed_stack: float = 0  # the BLAS takes a call for each
     least_fused_work: int = 1 << 23  # a tenth of a millisecond
     least_streamed_work: int = 1 << 16  # the BLAS would pack it first
-    large_product_side: float = 1024  # its blocks suit the last cache too
+    most_fused_bytes: float = 1 << 21  # the BLAS packs each operand once, where each tile would fetch its own
     product_tile: int = 256  # it stays in the second-level cache, with a block of each operand
     enough_tiles: int = 16  # one for each core of a large machine
     shortest_product_part: int = 2048  # some tens of microseconds

@@ -63,7 +63,7 @@ class Gpu(Target):
     least_streamed_stack: float = 1 << 20  # cuBLAS is slow on short rows
     least_fused_work: int = 1 << 29  # some tens of microseconds
     least_streamed_work: int = 1 << 19  # about a launch's time
-    large_product_side: float = math.inf
+    most_fused_bytes: float = math.inf
     product_tile: int = 128  # its sums fill the registers
     enough_tiles: int = 512  # a few for each multiprocessor
     shortest_product_part: int = 256  # a few trips

@@ -45,7 +45,7 @@ class Target:
     least_fused_work: int  # multiplications that repay compiling a kernel where the library would do
     few_rows: int = 16  # a product with no more, or as few columns, only streams its other operand
     least_streamed_work: int  # elements of that operand that repay compiling a kernel
-    large_product_side: float  # the library is best at a product with no shorter side
+    most_fused_bytes: float  # of the smaller operand, in a product of several tiles: the library is best past this
     product_tile: int  # the side of the usual tile
     smallest_tile: int = 64  # and of the smallest that is efficient
     enough_tiles: int  # of those, to keep the machine busy

@@ -64,6 +64,7 @@ PRODUCTS = {
     "int8 weights": lambda a, b: a @ (b * 9).astype(np.int8),
     "padded": lambda a, b: np.pad(a, ((1, 2), (0, 0))) @ np.concatenate([b[:, :9], b[:, :30]], 1),
     "turned afterwards": lambda a, b: (a[:66] @ b).reshape(6, 11, 3, 47).transpose(2, 0, 3, 1).copy(),
+    "broadcast": lambda a, b: (np.broadcast_to(a[0], a.shape) @ b, a @ np.ones_like(b), np.zeros_like(a) @ b),
     "chain": lambda a, b: np.tanh(a @ b) @ b.T + a,
     "several results": lambda a, b: (h := a @ b, h * h),
 }
@@ -87,6 +88,11 @@ def test_long_sums_with_few_results_are_cut(compiled):
 def test_what_follows_a_product_joins_its_kernel(lower):
     stats = lower(PRODUCTS["epilogue"], *normal((512, 100), (100, 512))).stats
     assert (stats.kernels, stats.library_calls, stats.temp_bytes) == (1, 0, 0)
+
+
+def test_an_epilogue_joins_though_its_other_operands_are_computed_later(lower):
+    stats = lower(lambda a, b: (a @ b - b[0]) / np.exp(np.sin(b[1])), *normal((512, 100), (100, 512))).stats
+    assert stats.kernels == 2 and stats.temp_bytes <= 512 * 4
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.int8])
