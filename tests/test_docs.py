@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = sorted(
     path.relative_to(ROOT).as_posix() for each in (".", "docs", "examples") for path in (ROOT / each).glob("*.md")
 )
-WITH_CODE = "guide streams assertions determinism reuse transformations architecture".split()
+WITH_CODE = "guide products streams assertions determinism reuse transformations architecture".split()
 MANUAL = ["README.md", *(f"docs/{name}.md" for name in WITH_CODE)]
 NEEDS_GPU = "# Needs a GPU."  # the first line of such a block
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)

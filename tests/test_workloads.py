@@ -21,7 +21,7 @@ STRUCTURE = {
     "nbody_forces": (1, 0),
     "embedding_bag": (1, 0),
     "banded_overlay": (1, 0),
-    "mlp": (2, 0),
+    "mlp": (1, 1),
     "attention": (1, 0),
     "tiny_call": (1, 0),
 }

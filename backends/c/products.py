@@ -7,6 +7,7 @@ products. The stages of `stages.py` do all else: the operands, the totals and th
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -21,9 +22,10 @@ from fusee.backends.text import Writer
 from fusee.ir import dtypes, sizes
 from fusee.ir.dtypes import BOOL, I32, DType
 from fusee.ir.kernel.buffer import Buffer
+from fusee.ir.kernel.builder import Builder
 from fusee.ir.kernel.expr import INNER, Branch, Dot, Expr, Inner, Load, Peak, Reduce, in_order, varying_parts
 from fusee.ir.kernel.kernel import Kernel, Store, bits, operands, stride
-from fusee.ir.kernel.peaks import with_peaks
+from fusee.ir.kernel.peaks import is_weight, with_peaks
 from fusee.ir.kernel.schedule import ready_with
 from fusee.ir.targets import Tuning
 
@@ -37,9 +39,18 @@ class _Rising(NamedTuple):
     shrink: Local  # what that rise multiplies the sums by
 
 
+def _never_subnormal(builder: Builder, weight: Expr) -> Expr:
+    """Subnormals multiply a hundred times slower. Beside a weight of 1, raising one this small is lost in rounding."""
+    (exponent,), limits = weight.args, np.finfo(weight.dtype)
+    vanishes = builder.call("less", exponent, math.log(limits.smallest_subnormal) - math.log(2))
+    raised = builder.call("exp", builder.call("maximum", exponent, math.log(limits.tiny / limits.eps)))
+    return builder.call("where", vanishes, 0, raised)
+
+
 class ProductTask(Task):
     def __init__(self, kernel: Kernel, tuning: Tuning) -> None:
-        self.kernel = kernel = with_peaks(kernel)
+        kernel = with_peaks(kernel)
+        self.kernel = kernel = kernel.replacing(list(filter(is_weight, kernel.exprs)), _never_subnormal)
         self.tile = tile = tuning.revise(choose_tile(kernel, tuning.cpu))
         self.stages = stages = Stages(kernel, tile, tuning)
         self.builder, self.multiplier = stages.builder, Multiplier(stages)

@@ -8,6 +8,7 @@ So a softmax's division, a log-sum-exp, and the NaN of a row with no finite scor
 from __future__ import annotations
 
 from fusee.ir import dtypes
+from fusee.ir.dtypes import I32
 from fusee.ir.kernel.builder import Builder, Rewriter
 from fusee.ir.kernel.expr import (
     INNER,
@@ -74,11 +75,15 @@ def _sharing_walk(builder: Builder, total: Expr) -> Expr:
     if not isinstance(maximum, Total) or maximum.axis != total.axis or any(map(waits_for_loop, others)):
         return total
     (score,) = maximum.args
-    if not (weight := _exponential_factor(term, score)):
+    if not (found := _exponential_factor(term, score)):
         return total
+    weight, conditions = found
     so_far = builder.call("exp", builder.call("subtract", score, builder.add(Peak(score.dtype, (score,)))))
     term = _replaced(builder, term, weight, builder.cast(so_far, weight.dtype))
     at_maximum = builder.cast(_replaced(builder, weight, score, maximum), total.dtype)
+    if conditions:  # a row that they leave out whole has no factor, which may be a NaN
+        counted = builder.add(Total(I32, (builder.cast(builder.all(conditions), I32),), total.axis, "maximum"))
+        at_maximum = builder.call("where", builder.call("not_equal", counted, 0), at_maximum, 1)
     return builder.call("multiply", at_maximum, builder.add(total.with_args((term, *others))))
 
 
@@ -101,17 +106,22 @@ def _passes_through(expr: Expr, functions: tuple[str, str]) -> list[tuple[Expr, 
     return []
 
 
-def _exponential_factor(term: Expr, score: Expr) -> Expr | None:
-    """The part that is exponential in the score, if the term is that times what needn't wait."""
+def _exponential_factor(term: Expr, score: Expr) -> tuple[Expr, list[Expr]] | None:
+    """The part that is exponential in the score, if the term is that times what needn't wait.
+
+    It comes with the conditions outside which the term is zero.
+    """
     if _is_exponential(term, score):
-        return term
+        return term, []
     match term:
         case Apply(function="where", args=[condition, kept, Const(value=0)]):
-            choices = [(kept, [condition])]
+            choices, conditions = [(kept, [condition])], [condition]
         case _:
-            choices = _passes_through(term, ("multiply", "divide"))
-    found = (_exponential_factor(x, score) for x, rest in choices if not any(map(waits_for_loop, rest)))
-    return next(filter(None, found), None)
+            choices, conditions = _passes_through(term, ("multiply", "divide")), []
+    for operand, rest in choices:
+        if not any(map(waits_for_loop, rest)) and (found := _exponential_factor(operand, score)):
+            return found[0], found[1] + conditions
+    return None
 
 
 def _beside_invariants(expr: Expr, functions: tuple[str, str]) -> list[Expr]:

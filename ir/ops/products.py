@@ -78,6 +78,7 @@ class Dot(Op):
 
     dtype: DType
     stored_because = "it is a matrix product"
+    is_made_whole = True
 
     def infer(self, *inputs: Node) -> Type:
         a, b = inputs

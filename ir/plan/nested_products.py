@@ -38,8 +38,11 @@ class NestedProducts:
         reaches = {x: found for x in candidates if (found := self._reach(x, options.target(x.device)))}
         for product, reach in reaches.items():
             together = [other for other in reaches.values() if not other.values.keys().isdisjoint(reach.values)]
-            passes = len({x for other in together for x in other.consumers if isinstance(x.op, ops.Matmul)})
-            if _is_worth_repeating(product, max(1, passes), options.target(product.device)) and self._agrees(reach):
+            consumers, target = {x for other in together for x in other.consumers}, options.target(product.device)
+            passes = sum(isinstance(x.op, ops.Matmul) for x in consumers)
+            if len(consumers) - passes > target.most_nested_totals:
+                continue
+            if _is_worth_repeating(product, max(1, passes), target) and self._agrees(reach):
                 self._add(product, reach)
 
     def _agrees(self, reach: _Reach) -> bool:

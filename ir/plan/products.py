@@ -7,11 +7,11 @@ fusion or from tensor cores (`ops.Dot`), and the library keeps the others (`ops.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from fusee.ir import build, ops, sizes
 from fusee.ir.dtypes import F32
-from fusee.ir.graph import Graph, Node
+from fusee.ir.graph import Graph, Node, users_of
 from fusee.ir.layout import Layout, contiguous
 from fusee.ir.plan.demand import Demand, outside_is
 from fusee.ir.plan.nested_products import NestedProducts
@@ -100,11 +100,11 @@ def _by_elements(graph: Graph, a: Node, b: Node) -> Node:
 def choose_kernels(graph: Graph, options: Options) -> Graph:
     if not _has_products(graph):
         return graph
-    demand, new = Demand(graph), Graph()
+    demand, users, new = Demand(graph), users_of(graph.nodes), Graph()
     possible = [node for node in graph.nodes if _fits_tiles(node, demand, options.target(node.device))]
     nested = NestedProducts(graph, possible, options, demand)
     operands, widener = Operands(new), Widener(graph, new, nested)
-    chosen = {node for node in possible if node in nested.consumers or _gains(node, options.target(node.device))}
+    chosen = {node for node in possible if node in nested.consumers or _gains(node, users, options.target(node.device))}
 
     def visit(node: Node, inputs: list[Node]) -> Node:
         target = options.target(node.device)
@@ -131,7 +131,7 @@ def _fits_tiles(node: Node, demand: Demand, target: Target) -> bool:
     return node.size * node.inputs[0].shape[-1] >= target.least_tiled_work
 
 
-def _gains(product: Node, target: Target) -> bool:
+def _gains(product: Node, users: Mapping[Node, Sequence[Node]], target: Target) -> bool:
     """Whether a kernel beats the library by enough to repay compiling it."""
     (a, b), (rows, columns) = product.inputs, product.shape[-2:]
     terms, work = a.shape[-1], product.size * a.shape[-1]
@@ -149,7 +149,15 @@ def _gains(product: Node, target: Target) -> bool:
     shorter = sizes.smallest(rows, columns)
     if 2 * shorter > target.product_tile and shorter * terms * product.dtype.itemsize > target.most_fused_bytes:
         return False
-    return work >= target.least_fused_work and (target.beats_library or product.dtype == F32 and target.splits_float32)
+    if work < target.least_fused_work:
+        return False
+    if target.splits_float32:
+        return product.dtype == F32
+    return target.matches_library and (_has_epilogue(product, users) or _is_starved(product, target))
+
+
+def _has_epilogue(node: Node, users: Mapping[Node, Sequence[Node]]) -> bool:
+    return any(x.op.is_pointwise or (x.op.only_renames and _has_epilogue(x, users)) for x in users[node])
 
 
 def _is_scattered_stack(product: Node, target: Target) -> bool:

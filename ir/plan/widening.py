@@ -22,6 +22,10 @@ class Widener:
         self._multiplied = {under_views(x) for node in products for x in node.inputs}  # tensor cores want halves
         self._unrounded: dict[Node, Node] = {}
         self._feeding = set(nested.values)  # a maximum must be as unrounded as the scores that it is taken from
+        self._after_totals = {x for x in nested.consumers if x not in products}  # where scores have been brought down
+        for node in (x for x in old.nodes if not isinstance(x.op, ops.Matmul)):
+            if not self._after_totals.isdisjoint(node.inputs):
+                self._after_totals.add(node)
         for node in reversed(old.nodes):
             if node in self._feeding and node not in nested.products:
                 self._feeding.update(node.inputs)
@@ -49,13 +53,22 @@ class Widener:
         if not dtypes.is_half(node.dtype):
             return graph.reuse(node, inputs)
         if isinstance(op, ops.Cast) and inputs[0].dtype == F32:
-            return self._cast(node, inputs[0])
-        if isinstance(op, ops.View) or (isinstance(op, ops.Elementwise) and op.function.name in _WIDENED):
-            return self.rounded(graph.add(op, *map(self.wide, inputs)), node)
-        return graph.reuse(node, inputs)
+            wide = inputs[0]
+        elif isinstance(op, ops.View) or (isinstance(op, ops.Elementwise) and op.function.name in _WIDENED):
+            wide = graph.add(op, *map(self.wide, inputs))
+        else:
+            return graph.reuse(node, inputs)
+        if node.dtype == F16 and node not in self._after_totals and _may_grow(node):
+            wide = (build.Term(graph, wide) * _FLOAT16_HEADROOM * (1 / _FLOAT16_HEADROOM)).node  # it overflows alike
+        return self.rounded(wide, node)
 
-    def _cast(self, node: Node, x: Node) -> Node:
-        """A product still becomes infinite where a float16 would."""
-        if node.dtype == F16 and isinstance(under_views(x).op, ops.NestedDot):
-            x = (build.Term(self.graph, x) * _FLOAT16_HEADROOM * (1 / _FLOAT16_HEADROOM)).node
-        return self.rounded(x, node)
+
+def _may_grow(node: Node) -> bool:
+    if isinstance(node.op, ops.Cast):
+        return True
+    constants = [uniform_value(x) for x in node.inputs]
+    if node.op.name == "multiply":
+        return not any(value is not None and abs(value) <= 1 for value in constants)
+    if node.op.name == "divide":
+        return constants[1] is None or not abs(constants[1]) >= 1
+    return node.op.name in ("add", "subtract", "exp")

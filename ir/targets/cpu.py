@@ -15,7 +15,7 @@ class Cpu(Target):
     scans_in_blocks: bool = False
     splits_over_capacity: bool = False
     needs_even_stacks: bool = False
-    beats_library: bool = True
+    matches_library: bool = True
     splits_float32: bool = False
     calls_numpy: bool = True
     longest_library_sum: float = math.inf

@@ -53,7 +53,7 @@ class Gpu(Target):
     scans_in_blocks: bool = True
     splits_over_capacity: bool = True
     needs_even_stacks: bool = True
-    beats_library: bool = False
+    matches_library: bool = False
     splits_float32: bool = True
     calls_numpy: bool = False
     longest_library_sum: float = 2**31 - 1  # cuBLAS would sum a longer one in one program

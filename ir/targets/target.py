@@ -17,7 +17,7 @@ class Target:
     scans_in_blocks: bool  # one worker is too slow for a long running total, so it is done as many short ones
     splits_over_capacity: bool  # a long reduction of run-time length is split as if it filled its capacity
     needs_even_stacks: bool  # its matrix library takes a stack in one call only if the matrices are evenly spaced
-    beats_library: bool  # its own products are as quick as its library's, so any fusion is a gain
+    matches_library: bool  # its own products are as quick as its library's, so any fusion is a gain
     splits_float32: bool  # six products of bfloat16 parts, on tensor cores, are quicker than one of float32
     calls_numpy: bool  # its generated code can call NumPy's C functions, and Python
     longest_library_sum: float  # the inner length past which its matrix library stops working in parallel
@@ -66,6 +66,7 @@ class Target:
     # Products that are never stored: plan/nested_products.py
     widest_nested_side: int = 128  # of their sums, and of a matrix that they multiply: a tile holds it whole
     least_nested_size: int = 1 << 16  # elements: a smaller product stays in cache
+    most_nested_totals: int = 5  # of one: a softmax and its gradient have this many, and more would repay storing it
     most_nested_nodes: int = 100  # computed from one: each consumer repeats them
     enough_nested_rows: int  # to keep the machine busy, however long each is
 

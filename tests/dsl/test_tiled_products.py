@@ -1,7 +1,9 @@
 """Matrix products in kernels: their operands, what follows them, attention and convolution."""
 
 import functools
+import platform
 import re
+import shlex
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import fusee
 from fusee import modes
+from fusee.backends.c import compiler
 from fusee.ir.targets import Tuning
 from fusee.ir.targets.cpu import Cpu
 from fusee.ir.targets.gpu import Card, Gpu
@@ -144,6 +147,11 @@ def shared_heads(q, k, v, bias):
     return np.einsum("hgqk,hkd->hgqd", weights, v[:2])
 
 
+def guarded(q, k, v, bias):
+    s = np.where(kept := bias[:, :1] > bias[0], q @ k.mT, -np.inf)
+    return np.where(kept, np.exp(s - s.max(-1, keepdims=True)), 0) @ v
+
+
 def divided_last(q, k, v, bias):
     e = np.exp((s := q @ k.mT) - s.max(-1, keepdims=True))
     return e @ v / e.sum(-1, keepdims=True)
@@ -159,6 +167,8 @@ ATTENTIONS = {
     "einsum": lambda q, k, v, bias: np.einsum("hqk,hkd->qhd", softmax(np.einsum("hqd,hkd->hqk", q, k)), v),
     "broadcast keys": lambda q, k, v, bias: softmax(q @ k[:1].mT) @ v[:1],
     "shared heads": shared_heads,
+    "guarded": guarded,
+    "sharp": lambda q, k, v, bias: softmax(q @ k.mT * 8) @ v,
     "divided last": divided_last,
     "transposed": lambda q, k, v, bias: v.mT @ softmax(q @ k.mT).mT,
     "no softmax": lambda q, k, v, bias: np.maximum(q @ k.mT, 0) @ v,
@@ -213,15 +223,30 @@ def test_attention_computes_each_score_once(name, dtype):
     assert len(re.findall(r"^ +fz_multiply", source, re.MULTILINE)) == 2
 
 
-def test_scores_overflow_as_halves_do(compiled):
+@pytest.mark.parametrize("sequel", [lambda s: s / 1000, lambda s: s * 8000])
+def test_scores_overflow_as_halves_do(compiled, sequel):
     q, k, v = normal((70, 12), (90, 12), (90, 20), dtype=np.float16)
     q[3] = k[5] = 100
-    assert_accurate(compiled, lambda q, k, v: softmax(q @ k.T / 1000) @ v, q, k, v)
+    assert_accurate(compiled, lambda q, k, v: softmax(sequel(q @ k.T)) @ v, q, k, v)
 
 
 def test_large_scores_in_halves_give_finite_weights(compiled):
     q, k, v = normal((70, 12), (90, 12), (90, 20), dtype=np.float16)
     assert_accurate(compiled, lambda q, k, v: softmax(q @ k.T) @ v, q * 50, k * 50, v)
+
+
+def test_the_bits_of_attention_do_not_depend_on_earlier_calls():
+    def f(q, k, v):
+        return softmax(q @ k.T) @ v
+
+    general, args = fusee.jit(f), normal((310, 32), (420, 32), (420, 32))
+    general(*normal((300, 32), (400, 32), (400, 32)))
+    assert general(*args).tobytes() == fusee.jit(f)(*args).tobytes()
+
+
+def test_a_product_with_many_totals_is_stored(lower):
+    stats = lower(lambda q: [(q @ q.T > n).sum(1) for n in range(20)], *normal((512, 16))).stats
+    assert stats.temp_bytes >= 512 * 512 * 4
 
 
 def attention_gradients(name):
@@ -239,6 +264,14 @@ def test_the_gradient_of_attention_stores_no_scores(lower, name):
     with modes.changed(tuning=Tuning()):
         stats = lower(attention_gradients(name), *normal(*[(4, 2048, 16)] * 3, ())).stats
     assert stats.temp_bytes < 2048 * 2048
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86's levels")
+@pytest.mark.parametrize("level", ["x86-64", "x86-64-v3"])
+def test_narrower_vectors(monkeypatch, level):
+    monkeypatch.setenv("CC", f"{shlex.join(compiler.command())} -march={level}")
+    args = normal((2, 70, 12), (2, 150, 12), (2, 150, 20), (70, 150))
+    assert_accurate(fusee.jit, lambda q, k, v, bias: (softmax(q @ k.mT) @ v, bias @ v + 1, bias[:3] @ k), *args)
 
 
 @pytest.mark.parametrize("capability", [75, 80, 86, 89, 90, 120])

@@ -35,6 +35,8 @@ enum { FZ_VECTOR_BYTES = 16, FZ_MOST_VECTORS = 2 };
         enum { FITTING = PANEL_BYTES / FZ_VECTOR_BYTES, LANES = FZ_VECTOR_BYTES / sizeof(real) };                      \
         enum { VECTORS = FITTING < (int)FZ_MOST_VECTORS ? FITTING : (int)FZ_MOST_VECTORS };                            \
         enum { HEIGHT = VECTORS == (int)FZ_MOST_VECTORS && ROWS > 6 ? 6 : ROWS };                                      \
+        for (int64_t i = 0; adds && scale && i < rows; i++) /* apart, or it would be fused only sometimes */           \
+            for (int64_t j = 0; j < lanes; j += LANES) *(vector *)(c + i * c_down + j) *= *(const vector *)(scale + j);\
         for (int64_t j = 0; j < lanes; j += VECTORS * LANES)                                                           \
             for (int64_t i = 0; i < rows; i += HEIGHT) {                                                               \
                 vector sums[HEIGHT][VECTORS];                                                                          \
@@ -51,7 +53,7 @@ enum { FZ_VECTOR_BYTES = 16, FZ_MOST_VECTORS = 2 };
                     if (i + r >= rows) break;                                                                          \
                     vector *target = (vector *)(c + (i + r) * c_down + j);                                             \
                     FZ_UNROLLED for (int v = 0; v < VECTORS; v++) {                                                    \
-                        if (adds) sums[r][v] += scale ? target[v] * ((const vector *)(scale + j))[v] : target[v];      \
+                        if (adds) sums[r][v] += target[v];                                                             \
                         target[v] = sums[r][v];                                                                        \
                     }                                                                                                  \
                 }                                                                                                      \
