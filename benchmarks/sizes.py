@@ -35,9 +35,8 @@ def suites(scale):
 
 
 def seconds(function, args, device):
-    args = copy.deepcopy(args)
+    args = [x.copy() if isinstance(x, fusee.Array) else copy.deepcopy(x) for x in args]
     if device:
-        args = [fusee.device_put(x, device) if isinstance(x, np.ndarray) else x for x in args]
         fusee.synchronize()
     start = time.perf_counter()
     function(*args)
@@ -57,6 +56,8 @@ def main():
     print("| Program | Exact, ms | General, ms | Ratio | First calls, s |\n|---|--:|--:|--:|--:|")
     for name in options.names or suite:
         function, args = suite[name]()
+        if options.device:
+            args = [fusee.device_put(x, options.device) if isinstance(x, np.ndarray) else x for x in args]
         pair = fusee.jit(function), fusee.jit(function)
         pair[1]._history = Changing()
         firsts = [seconds(each, args, options.device) for each in pair]

@@ -64,8 +64,9 @@ class Multiplier:
 
     def _function(self, dot: Dot, rows: int) -> str:
         height, width = self._height(rows), self.tile.panel_bytes
-        name = f"fz_multiply_{suffix(dot.dtype)}_{height}_{width}"
-        self.functions[name] = f"FZ_MULTIPLY({name}, {c_type(dot.dtype)}, {height}, {width})"
+        ahead = self.tile.terms if self.tile.streams else 0
+        name = f"fz_multiply_{suffix(dot.dtype)}_{height}_{width}_{ahead}"
+        self.functions[name] = f"FZ_MULTIPLY({name}, {c_type(dot.dtype)}, {height}, {width}, {ahead})"
         return name
 
     def _along_lanes(self, dot: Dot) -> _Matrix:

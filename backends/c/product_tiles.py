@@ -86,7 +86,8 @@ def choose_tile(kernel: Kernel, cpu: Cpu) -> ProductTile:
         panel = _panel_bytes(sizes.hint(points(along)) * size, cpu)
         width, height = _shared_out((outer, along, other), cpu.tile_lane_bytes // size, panel // size, cpu)
     lanes, across = box_of(along, width, panel // size), box_of(other, height, cpu.panel_rows)
-    return ProductTile(lanes, across, lane_operand, panel, cpu.streamed_terms if streams else cpu.block_terms, streams)
+    terms = cpu.streamed_terms if streams else cpu.walked_terms if points(along) <= cpu.few_rows else cpu.block_terms
+    return ProductTile(lanes, across, lane_operand, panel, terms, streams)
 
 
 def _lane_operand(dot: Dot, sides: Sequence[Sequence[Axis]], cpu: Cpu) -> int:

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from fusee.ir import ops, sizes
 from fusee.ir.graph import Graph, Node
+from fusee.ir.scalar import DIVISION
 from fusee.ir.targets.target import Target
 
 CEILING = 1000  # of an estimate, which would otherwise double wherever a value is used twice
@@ -103,7 +104,10 @@ class Recomputing:
             return "it is used in several places and costs more to recompute"
         picks_elements = isinstance(node.op, ops.Gather) and node.inputs[1].size == node.size
         is_broadcast = node.size > 1 and max(evaluations.values()) > target.tiny_axis * node.size
-        if is_broadcast and (work >= target.costly or picks_elements):
+        is_hot = work >= DIVISION and max(evaluations.values()) >= sizes.largest(
+            target.hot, target.hot_reuses * node.size
+        )
+        if is_broadcast and (work >= target.costly or picks_elements or is_hot):
             return "it is costly and each element is used many times"
         return None
 

@@ -120,5 +120,6 @@ class Cpu(Target):
     tile_rows: int = 264  # enough to repay packing the lanes' operand
     block_terms: int = 192  # a panel of this many stays in the first-level cache
     nested_terms: int = 128  # with a nested product's panel too
-    streamed_terms: int = 32  # rows of a matrix that is read once: the prefetcher follows this many
+    streamed_terms: int = 8  # rows of a matrix that is read once: each is a stream, and the next as many are prefetched
+    walked_terms: int = 1024  # of a matrix that is read once along its rows: long runs keep the prefetcher going
     fewest_product_tasks: int = 8  # so that the cores share a product

@@ -74,6 +74,8 @@ class Target:
     load_cost: int = 8  # from a large array, at memory's speed
     store_cost: int = 20  # a store and the load that reads it back
     costly: int = 12  # too much to repeat along a broadcast axis
+    hot: int = 1 << 26  # evaluations, for which even a division repays a kernel of its own
+    hot_reuses: int = 4096  # of each element, likewise: only all pairs of two large arrays have so many
     most_uses: int = 16  # places that recompute a value: more would bloat their kernels, however cheap it is
     trivial: int = 2  # a cost so low that even those are better than a store
     kernel_nodes: int = 320  # past this, a kernel takes in only small expressions, to bound its compile time

@@ -25,8 +25,9 @@ enum { FZ_VECTOR_BYTES = 16, FZ_MOST_VECTORS = 2 };
 #define FZ_FUSE
 #endif
 
-/* With `adds`, what c holds is kept, times each lane's `scale` if there is one. */
-#define FZ_MULTIPLY(name, real, ROWS, PANEL_BYTES)                                                                     \
+/* With `adds`, what c holds is kept, times each lane's `scale` if there is one.
+ * A b that comes from memory is asked for `AHEAD` terms early. */
+#define FZ_MULTIPLY(name, real, ROWS, PANEL_BYTES, AHEAD)                                                              \
     FZ_FUSING static void name(int64_t rows, int64_t lanes, int64_t terms, const real *a, int64_t a_down,              \
                                int64_t a_along, const real *b, int64_t b_down, real *c, int64_t c_down, int adds,      \
                                const real *scale) {                                                                    \
@@ -45,10 +46,12 @@ enum { FZ_VECTOR_BYTES = 16, FZ_MOST_VECTORS = 2 };
                     row[r] = a + (i + r < rows ? i + r : i) * a_down; /* past the edge, a row is done twice */         \
                     FZ_UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = (vector){0};                            \
                 }                                                                                                      \
-                for (int64_t p = 0, at = 0; p < terms; p++, at += a_along, panel += b_down)                            \
+                for (int64_t p = 0, at = 0; p < terms; p++, at += a_along, panel += b_down) {                          \
+                    if (AHEAD) FZ_PREFETCH(panel, AHEAD * b_down, VECTORS * LANES, 0);                                 \
                     FZ_UNROLLED for (int r = 0; r < HEIGHT; r++)                                                       \
                         FZ_UNROLLED for (int v = 0; v < VECTORS; v++)                                                  \
                             sums[r][v] += row[r][at] * ((const vector *)panel)[v];                                     \
+                }                                                                                                      \
                 FZ_UNROLLED for (int r = 0; r < HEIGHT; r++) {                                                         \
                     if (i + r >= rows) break;                                                                          \
                     vector *target = (vector *)(c + (i + r) * c_down + j);                                             \
