@@ -48,8 +48,9 @@ def route_of(loop: Repeat, cpu: Cpu) -> list[Turn]:
         return []
     for route in _routes(loop.body):
         # A check after the inner loop could fail in an earlier trip than one before it already has.
-        may_fail = any(step.may_fail for turn in route for step in walk(turn.after))
-        if not may_fail and _suits_lanes(route[-1].step, loop, cpu):
+        checks = {step for step in walk(loop.body.steps) if step.may_fail}
+        later = checks.intersection(step for turn in route for step in walk(turn.after))
+        if later in (set(), checks) and _suits_lanes(route[-1].step, loop, cpu):
             return route
     return []
 
@@ -118,6 +119,7 @@ class Strip:
         self._while_enough_go_on() if self.inner.condition else self._while_all_go_on()
         with self._each_lane("lanes"):
             self._finish(0)
+            self.printer.stop_if_failed(self.loop.body)
 
     def _array(self, buffer: Buffer) -> str:
         return f"{self.printer.names[buffer]}_lanes"

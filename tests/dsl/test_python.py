@@ -721,3 +721,23 @@ def test_methods_lambdas_and_closures(jit):
     holder = types.SimpleNamespace(pair=[lambda x: x if x[0] > 0 else x * 2, lambda x: x if x[0] > 0 else x * 3])
     inner = fusee.jit(Derived().scaled)
     each_way(jit, lambda x: Derived()(x) + holder.pair[0](x) - holder.pair[1](x) + inner(x), X, -X, abs(X), atol=1e-300)
+
+
+def test_trips_share_lanes_though_a_check_follows_their_inner_loop():
+    def halvings(x):
+        counts = np.empty(len(x), np.int8)
+        for i, value in enumerate(x):
+            n = 0
+            while value > 1:
+                value, n = value / 2, n + 1
+            if n > 100:
+                raise ValueError(f"{i} takes {n}")
+            counts[i] = n
+        return counts
+
+    compiled, x = fusee.jit(halvings), 2.0 ** (np.arange(5000) % 90)
+    assert "going[lane]" in compiled.lower(x).source
+    np.testing.assert_array_equal(compiled(x), halvings(x))
+    x[[1003, 1005, 4000]] = 2.0**120, 2.0**110, 2.0**105
+    with pytest.raises(ValueError, match="1003 takes 120"):
+        compiled(x)
