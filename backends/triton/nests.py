@@ -16,7 +16,7 @@ from fusee.backends.triton.lanes import NO_SITE, LanePrinter, scalar_name
 from fusee.backends.triton.spelling import signature_type
 from fusee.ir import sizes
 from fusee.ir.kernel.buffer import Buffer
-from fusee.ir.kernel.expr import index_of
+from fusee.ir.kernel.kernel import needs_memory
 from fusee.ir.kernel.legalise import parameter_type, storage_type
 from fusee.ir.plan.interfaces import arguments_of
 from fusee.ir.plan.nesting import work_of
@@ -85,7 +85,7 @@ class _NestPrinter:
 
     def _in_one_lane(self) -> None:
         accesses = [access for step in self.nest.steps if isinstance(step, Launch) for access in step.kernel.accesses]
-        in_memory = {access.buffer for access in accesses if index_of(access.address).terms}
+        in_memory = {access.buffer for access in accesses if needs_memory(access)}
         in_memory.update(
             b for step in self.nest.steps if isinstance(step, Repeat) for each in step.rotations for b in each
         )

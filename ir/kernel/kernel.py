@@ -294,3 +294,9 @@ def distance(address: Expr, axis: Axis) -> int:
 
 def is_contiguous(address: Expr, axis: Axis) -> bool:
     return distance(address, axis) == 1
+
+
+def needs_memory(access: Access) -> bool:
+    """Whether its buffer can't be a register for each element, as the address or the size is known only at run time."""
+    address = index_of(access.address)
+    return bool(address.terms) or sizes.is_open(address.offset, access.buffer.size)

@@ -12,8 +12,7 @@ from fusee.ir.errors import UnsupportedError
 from fusee.ir.index import ZERO, Axis
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.builder import Builder
-from fusee.ir.kernel.expr import index_of
-from fusee.ir.kernel.kernel import Access, Kernel, Store
+from fusee.ir.kernel.kernel import Kernel, Store, needs_memory
 from fusee.ir.kernel.loops import normalise
 from fusee.ir.kernel.share import share
 from fusee.ir.plan.steps import Launch, Nest, Plan, Product, Repeat, Step, walk
@@ -99,7 +98,7 @@ def add_scratch(plan: Plan) -> None:
 def _size_lanes(nest: Nest, gpu: Gpu) -> None:
     """A local stays in registers if every access to it has a constant address."""
     accesses = [access for step in nest.steps if isinstance(step, Launch) for access in step.kernel.accesses]
-    in_memory = dict.fromkeys(a.buffer for a in accesses if a.buffer.role == "local" and _moves(a))
+    in_memory = dict.fromkeys(a.buffer for a in accesses if a.buffer.role == "local" and needs_memory(a))
     in_memory |= {
         b: None
         for step in nest.steps
@@ -113,11 +112,6 @@ def _size_lanes(nest: Nest, gpu: Gpu) -> None:
     affordable = gpu.most_scratch_bytes // sizes.largest(1, WARP * sum(buffer.nbytes for buffer in in_memory))
     nest.programs = sizes.largest(1, sizes.smallest(programs, gpu.most_lane_programs, affordable))
     nest.scratch = {b: Buffer(b.dtype, b.size * WARP * nest.programs, b.device, note=b.note) for b in in_memory}
-
-
-def _moves(access: Access) -> bool:
-    address = index_of(access.address)
-    return bool(address.terms) or sizes.is_open(address.offset, access.buffer.size)
 
 
 def _clearing_earliest(nest: Nest, builder: Builder) -> Launch:

@@ -258,3 +258,11 @@ def test_gcc_keeps_small_arrays_that_rotate(jit):
     plain, ours = ((np.arange(3), np.arange(3) + 5, np.eye(3, dtype=int), 1) for _ in range(2))
     with eager_threads():
         assert list(map(np.ndarray.tolist, map(np.asarray, jit(f)(*ours)))) == [x.tolist() for x in f(*plain)]
+
+
+def test_a_small_array_in_a_nest_is_indexed_by_a_size(jit):
+    def f(a, b):
+        for x in a:
+            b[len(a)] = b[len(a)] * x + b[len(a) - 1]
+
+    check_calls(lambda: (f, [(ramp(n), ramp(12)) for n in range(3, 12)]), jit)
