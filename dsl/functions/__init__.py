@@ -13,6 +13,7 @@ from fusee.functions import (  # noqa: F401
     diagonals,
     fallback,
     filters,
+    float_errors,
     fourier,
     grids,
     grouping,
@@ -27,6 +28,7 @@ from fusee.functions import (  # noqa: F401
     pointwise,
     products,
     python_numbers,
+    ragged,
     ragged_functions,
     ragged_shapes,
     reductions,
@@ -37,3 +39,8 @@ from fusee.functions import (  # noqa: F401
     ufuncs,
     writing,
 )
+from fusee.tracing import dispatch
+
+for _table in (dispatch.IMPLEMENTATIONS, ragged.FUNCTIONS):
+    for _function in filter(_table.__contains__, float_errors.REPORTING):
+        _table[_function] = float_errors.reporting(_function.__name__, _table[_function])

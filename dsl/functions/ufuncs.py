@@ -202,7 +202,7 @@ def _outer(ufunc: np.ufunc, a: Any, b: Any, **options: Any) -> Any:
 def ufunc_method(ufunc: np.ufunc, method: str) -> Callable[..., Any] | None:
     name = ufunc.__name__
     if ufunc in dispatch.IMPLEMENTATIONS:  # matmul and the other ufuncs with core dimensions
-        return (lambda *args, **kwargs: dispatch.call_function(ufunc, args, kwargs)) if method == "__call__" else None
+        return functools.partial(dispatch.call_with, ufunc) if method == "__call__" else None
     is_known = any(getattr(sys.modules.get(module), name, None) is ufunc for module in ("numpy", "scipy.special"))
     if not is_known or not (name in FUNCTIONS or name in COMPOSED):
         return None
@@ -215,6 +215,8 @@ def ufunc_method(ufunc: np.ufunc, method: str) -> Callable[..., Any] | None:
         "reduce": reductions.ufunc_reduce,
         "accumulate": reductions.ufunc_accumulate,
     }
+    if method in ("reduce", "accumulate"):
+        return float_errors.reporting(method, functools.partial(methods[method], ufunc))
     return functools.partial(methods[method], ufunc) if method in methods else None
 
 
@@ -273,6 +275,7 @@ def clip(
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tracer:
     x, dtype = lift(x), dtypes.supported(dtype)
     result = converted(x, dtype)
+    float_errors.check_cast(x, result)
     if (result is x and copy) or (result is not x and not is_writeable(result)):
         result = as_scalar(copied(result, order_of(result)), is_scalar(x))
     return result if device is None else result.to_device(device)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -29,6 +29,7 @@ from fusee.tracing.tracer import (
     order_of,
     picks_of,
     scalar_type,
+    underlying,
 )
 
 
@@ -78,7 +79,15 @@ class ViewOfResult(_View):
     is_whole: bool
 
 
-Output: TypeAlias = Fixed | Replayed | Argument | ViewOfGroup | ViewOfResult
+@dataclass(frozen=True)
+class Derived:
+    """Another output's memory, read in another way."""
+
+    whole: Output
+    read: Callable[[Any], Any]
+
+
+Output: TypeAlias = Fixed | Replayed | Argument | ViewOfGroup | ViewOfResult | Derived
 
 
 class OutputFinder:
@@ -106,8 +115,11 @@ class OutputFinder:
 
     def outputs(self, leaves: Sequence[Any]) -> list[Output]:
         values = [leaf if self._stays_on_host(leaf) else lift(leaf) for leaf in leaves]
-        sharers = collections.Counter(cell_of(x) for x in values if type(x) is Tracer)
+        sharers = collections.Counter(self._shared_cell(cell_of(x)) for x in values if type(x) is Tracer)
         return [self._output(x, sharers) for x in values]
+
+    def _shared_cell(self, cell: Cell) -> Cell:
+        return cell.holder if self._can_read_offsets else cell
 
     def _stays_on_host(self, leaf: Any) -> bool:
         """Python scalars do, and so do NumPy's if the call does."""
@@ -124,6 +136,9 @@ class OutputFinder:
         if id(x) in self.positions:
             return Argument(self.positions[id(x)])
         cell, scalar = cell_of(x), scalar_type(x)
+        if isinstance(cell, DerivedCell) and self._can_read_offsets and not scalar:
+            if cell.holder in self.in_groups or sharers[cell.holder] > 1:
+                return Derived(self._output(underlying(x), sharers), cell.read_from)
         writeable = is_writeable(x) and not _is_part_of_argument(cell)
         self.trace.adopt(cell.node, cell.trace)
         is_shared = cell in self.in_groups or sharers[cell] > 1
@@ -178,7 +193,7 @@ class OutputFinder:
 
 
 def _is_part_of_argument(cell: Cell) -> bool:
-    """Its real part, or its bits, are returned as a copy. A write to that must not pass for one to the argument."""
+    """Its real part, or its bits, are a copy on a GPU. A write to that must not pass for one to the argument."""
     return isinstance(cell, DerivedCell) and cell.holder.is_argument
 
 

@@ -22,7 +22,7 @@ from fusee.ir.sizes.resolving import unchanged
 from fusee.ir.source import user_line
 from fusee.programs import replay
 from fusee.programs.arguments import Group
-from fusee.programs.outputs import Argument, Computed, Fixed, Output, Replayed, ViewOfGroup, ViewOfResult
+from fusee.programs.outputs import Argument, Computed, Derived, Fixed, Output, Replayed, ViewOfGroup, ViewOfResult
 from fusee.programs.reference import Reference
 from fusee.programs.replay import Word
 from fusee.programs.rooms import undone_if_outgrown
@@ -187,6 +187,8 @@ class _Writer:
                 return self._view_of_group(output)
             case ViewOfResult():
                 return self._view_of_result(output)
+            case Derived():
+                return self.script.call(output.read, self._output(output.whole))
             case _:
                 assert_never(output)
 

@@ -5,8 +5,9 @@ A write gives the cell a new node, so every view sees it and mutation is recorde
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from fusee.ir import build, ops, sizes
 from fusee.ir.dtypes import I64, DType
@@ -153,6 +154,11 @@ class DerivedCell(Cell):
     def node(self, value: Node) -> None:
         self.whole.write(self._whole_with(value), contiguous(value.shape))
 
+    @property
+    def read_from(self) -> Callable[[Any], Any]:
+        """The same view of a real array."""
+        raise NotImplementedError
+
     def _derived(self) -> Node:
         raise NotImplementedError
 
@@ -168,6 +174,10 @@ class PartCell(DerivedCell):
     def __init__(self, whole: Cell, part: str) -> None:
         super().__init__(whole)
         self.part = part
+
+    @property
+    def read_from(self) -> Callable[[Any], Any]:
+        return operator.attrgetter(self.part)
 
     def _derived(self, part: str | None = None) -> Node:
         return self.trace.graph.add(build.elementwise(part or self.part), self.whole.node)
@@ -185,6 +195,10 @@ class BitsCell(DerivedCell):
     def __init__(self, whole: Cell, dtype: DType) -> None:
         super().__init__(whole)
         self.dtype = dtype
+
+    @property
+    def read_from(self) -> Callable[[Any], Any]:
+        return operator.methodcaller("view", self.dtype)
 
     def _derived(self) -> Node:
         return self.trace.graph.add(ops.Cast(self.dtype, bits=True), self.whole.node)

@@ -50,6 +50,10 @@ def call_function(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
     return into(out, implementation(*args, **options))
 
 
+def call_with(function: Any, *args: Any, **kwargs: Any) -> Any:
+    return call_function(function, args, kwargs)
+
+
 def takes(implementation: Callable[..., Any], options: Mapping[str, Any]) -> bool:
     accepted = _keywords(implementation) if options else None
     return accepted is None or accepted.issuperset(options)

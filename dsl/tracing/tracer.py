@@ -26,7 +26,7 @@ from fusee.ir.sizes import Size
 from fusee.ir.source import Line, is_library, package_of
 from fusee.tracing import context, dispatch
 from fusee.tracing.advice import Purpose, unknown_value
-from fusee.tracing.cells import BitsCell, Cell, PartCell, Pick, with_picked_axes
+from fusee.tracing.cells import BitsCell, Cell, DerivedCell, PartCell, Pick, with_picked_axes
 from fusee.tracing.methods import ArrayMethods
 from fusee.tracing.scalars import NUMBERS, Scalar, for_user
 
@@ -269,6 +269,12 @@ def bits_of(x: Tracer, dtype: DType) -> Tracer:
     x._cell.require_trace()
     x._cell.node_in(context.current())
     return Tracer(BitsCell(x._cell, dtype), x._layout, x._picks, x._writeable)
+
+
+def underlying(x: Tracer) -> Tracer:
+    """What `part_of` or `bits_of` made it from."""
+    assert isinstance(x._cell, DerivedCell)
+    return Tracer(x._cell.whole, x._layout, x._picks, x._writeable)
 
 
 def forked(x: Tracer) -> Tracer | None:

@@ -122,6 +122,48 @@ def test_errstate_raises(name, jit):
             assert outcome(compiled, kind, a, b) == outcome(RISKY[name], kind, a, b), (kind, a, b)
 
 
+OF_MANY = {
+    "sum": lambda x: x.sum(1),
+    "mean": lambda x: np.mean(x, axis=1),
+    "prod": lambda x: np.multiply.reduce(x, 1),
+    "cumsum": lambda x: np.cumsum(x, 1),
+    "diff": lambda x: np.diff(-x[:, :1], prepend=x[:, 1:]),
+    "product": lambda x: x @ np.ones(2),
+    "selected": lambda x: x[x[:, 0] != 7].sum(1),
+    "narrowed": lambda x: x.astype(np.float32),
+    "made whole": lambda x: x.astype(np.int64),
+    "silent": lambda x: np.einsum("ij->i", x),
+}
+
+
+@pytest.mark.parametrize("name", OF_MANY)
+@pytest.mark.parametrize("kind", ["over", "invalid"])
+def test_errstate_raises_inside_functions(name, kind, jit):
+    def raises(function, row):
+        try:
+            with np.errstate(all="ignore", **{kind: "raise"}):
+                np.asarray(function(np.array([[math.nan, 1.0], row])))
+        except FloatingPointError:
+            return True
+        return False
+
+    compiled = jit(OF_MANY[name])
+    for row in [2.0, 3.0], [1e308, 1e308], [math.inf, 1.0], [math.inf, -math.inf], [math.inf, 0.0]:
+        assert raises(compiled, row) == raises(OF_MANY[name], row), row
+
+
+@pytest.mark.parametrize("backend", ["numpy", "c"])
+def test_returned_parts_and_bits_are_views(backend):
+    def f(z):
+        doubled = 2 * z
+        return z[1:].real, z.imag.view(np.int64), doubled, doubled.imag[::2]
+
+    z = ramp(4) + 1j
+    real, bits, doubled, part = fusee.jit(f, backend=backend)(z)
+    real[0], bits[0], part[1] = 7, 0, 9
+    assert (z[1].real, z[0].imag, doubled[2].imag) == (7, 0, 9)
+
+
 def test_errstate_inside_the_function(jit):
     def f(x):
         with np.errstate(divide="raise"):
