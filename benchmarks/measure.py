@@ -39,6 +39,8 @@ class Trial:
         result = self.call()
         self.first_call = perf_counter() - start
         self.problem = self.mismatch(result)
+        arrays = [*host_args, *map(contestant.to_numpy, leaves(result))]
+        self.nbytes = sum(x.nbytes for x in arrays if isinstance(x, np.ndarray))
 
     def call(self) -> Any:
         result = self.compiled(*self.args)
@@ -64,7 +66,7 @@ class Trial:
             self.samples += [total / QUEUED for total in _sample(self.call_queued, 1, seconds)]
 
     def finish(self) -> Record:
-        record: Record = {"status": "ok", "first_call_ms": 1e3 * self.first_call}
+        record: Record = {"status": "ok", "first_call_ms": 1e3 * self.first_call, "bytes": self.nbytes}
         if ms := [1e3 * seconds for seconds in self.samples]:
             record.update(ms=statistics.median(ms), min_ms=min(ms), max_ms=max(ms), samples=len(ms))
             if self.latencies:

@@ -12,8 +12,9 @@ Results = dict[str, dict[str, Record]]
 
 FUSEE_WARM = "fusee_warm_cache"
 LABELS = {name: contestant.label for name, contestant in CONTESTANTS.items()} | {FUSEE_WARM: "fusee, warm cache"}
-# It measures call overhead, so it stays out of means and of the worst case.
-OVERHEAD_WORKLOAD = "tiny_call"
+# These measure a call's overhead and the machine's memory, so they stay out of means and of the worst case.
+COPY = "plain_copy"
+UNCOUNTED = "tiny_call", COPY
 
 
 def summarise(results: Results) -> dict[str, Any]:
@@ -55,7 +56,7 @@ def _speedups(results: Results, peers: Sequence[str], measure: str) -> dict[str,
         times = [results[peer][workload][measure] for peer in peers if measure in results[peer][workload]]
         if times and record["status"] == "ok":
             ratios[workload] = min(times) / record[measure]
-    counted = {workload: ratio for workload, ratio in ratios.items() if workload != OVERHEAD_WORKLOAD}
+    counted = {workload: ratio for workload, ratio in ratios.items() if workload not in UNCOUNTED}
     return {
         "workloads": ratios,
         "counted": len(counted),
@@ -69,6 +70,7 @@ def _times(results: Results, workloads: Sequence[str], speedups: dict[str, Any])
     header = ["Workload", *(LABELS[name] for name in names), *(f"Over {label}" for label in speedups)]
     if "fusee" in results:
         header += ["Kernels", "Library calls", "Temp MB"]
+        header += ["Share of a copy's bandwidth"] if COPY in workloads else []
     rows = []
     for workload in workloads:
         row = [workload, *(_time(results[name][workload]) for name in names)]
@@ -77,12 +79,19 @@ def _times(results: Results, workloads: Sequence[str], speedups: dict[str, Any])
             record = results["fusee"][workload]
             row += [str(record.get("kernels", "-")), str(record.get("library_calls", "-"))]
             row.append(_number(record["temp_bytes"] / 1e6) if "temp_bytes" in record else "-")
+            if COPY in workloads:
+                row.append(f"{_bandwidth(record) / max(_bandwidth(each[COPY]) for each in results.values()):.0%}")
         rows.append(row)
     return _table(header, rows)
 
 
+def _bandwidth(record: Record) -> float:
+    """Of the arguments and the results alone."""
+    return record["bytes"] / record["ms"] if "ms" in record else 0
+
+
 def _means(workloads: Sequence[str], speedups: dict[str, Any]) -> str:
-    total = sum(workload != OVERHEAD_WORKLOAD for workload in workloads)
+    total = sum(workload not in UNCOUNTED for workload in workloads)
     rows = [
         [
             f"over {label}",
@@ -93,8 +102,7 @@ def _means(workloads: Sequence[str], speedups: dict[str, Any]) -> str:
         for label, speedup in speedups.items()
         if speedup["counted"]
     ]
-    title = f"Speed-up without {OVERHEAD_WORKLOAD}" if OVERHEAD_WORKLOAD in workloads else "Speed-up"
-    return _table([title, "Geometric mean", "Worst", "Workloads"], rows) if rows else ""
+    return _table(["Speed-up", "Geometric mean", "Worst", "Workloads"], rows) if rows else ""
 
 
 def _problems(results: Results) -> str:
