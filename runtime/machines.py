@@ -16,6 +16,7 @@ from fusee.runtime.storage import Storage
 class CpuKernel(NamedTuple):
     address: int
     tasks: Callable[[Sequence[int]], tuple[int, int]]
+    tiles: Sequence[int]  # of a task, along each parallel axis
     symbols: Sequence[int]  # of the sizes that are its last arguments
 
 

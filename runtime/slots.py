@@ -32,11 +32,14 @@ class Slot(enum.IntEnum):
     FLAG = enum.auto()  # where a condition from the GPU has been copied to
     ROWS = enum.auto()  # of the next product, if that is a run-time length
     TERMS = enum.auto()  # likewise
+    WAVE = enum.auto()  # the launches that are being held back
 
 
 class Instruction(enum.IntEnum):
     STOP = 0
     CALL = enum.auto()  # function count operands...: calls `int function(const int64_t *values)`
+    HOLD = enum.auto()  # 0 count operands...: adds a launch to the wave
+    RELEASE = enum.auto()  # runs the wave
     PYTHON = enum.auto()  # number: returns to Python for that step, and resumes after it
     DEREFERENCE = enum.auto()  # slot offset: replaces a NumPy array's address with that of its data
     CLEAR = enum.auto()  # slot

@@ -51,7 +51,8 @@ def source(*names: str) -> str:
 def load() -> Support:
     if not _loaded:
         path = build_library(
-            slots.c_definitions() + source("pool.c", "links.c", "entries.c", "positions.c", "runner.c", "matmul.c")
+            slots.c_definitions()
+            + source("pool.c", "links.c", "entries.c", "positions.c", "waves.c", "runner.c", "matmul.c")
         )
         with _lock:
             if not _loaded:

@@ -26,10 +26,11 @@ from fusee.ir.plan.steps import (
     Repeat,
     Step,
     Transfer,
+    Wave,
     walk,
 )
 from fusee.ir.sizes.resolving import MOST_REMEMBERED, Resolve, Values, unchanged
-from fusee.runtime import devices, entries, library, matmul, support
+from fusee.runtime import devices, entries, library, matmul, support, waves
 from fusee.runtime.links import Links
 from fusee.runtime.machines import CpuKernel, CpuNest, GpuKernel, Loaded, PythonKernel
 from fusee.runtime.slots import Instruction, Operand, Slot, SlotLayout
@@ -70,6 +71,7 @@ class Table:
         self.python_steps: list[PythonStep] = []
         self.uses_cublas = False
         self._stopwatch = stopwatch
+        self._holds_launches = bool(data_offset) and not stopwatch
         self._words: list[int] = []
         self._rotated: dict[Buffer, Operand] = {}  # inside the loops that are being written
         self._rotated_at: dict[object, dict[Buffer, Operand]] = {}  # the same for each step in Python
@@ -119,10 +121,10 @@ class Table:
         self._words += [Instruction.SUM, total := self.layout.new_slot(), slot, self.layout.slot_of(number)]
         return total, 0
 
-    def _call(self, function: str | int, *operands: Operand | int) -> None:
+    def _call(self, function: str | int, *operands: Operand | int, instruction: int = Instruction.CALL) -> None:
         address = support.load().address(function) if isinstance(function, str) else function
         plain = list(map(self._plain, operands))
-        self._words += [Instruction.CALL, address, len(plain), *itertools.chain(*plain)]
+        self._words += [instruction, address, len(plain), *itertools.chain(*plain)]
 
     def _in_python(self, step: PythonStep) -> None:
         self.python_steps.append(step)
@@ -154,7 +156,13 @@ class Table:
         for jump in jumps:
             self._words[jump] = len(self._words)
 
-    def _steps(self, steps: Sequence[Step]) -> None:
+    def _steps(self, steps: Sequence[Step], around: Wave | None = None) -> None:
+        for wave, group in itertools.groupby(steps, lambda step: step.wave):
+            self._each(list(group))
+            if wave and wave is not around and self._holds_launches:
+                self._words.append(Instruction.RELEASE)
+
+    def _each(self, steps: Sequence[Step]) -> None:
         for step in steps:
             match step:
                 case Choose():
@@ -192,7 +200,7 @@ class Table:
             exits.append(self._jump_unless(step.condition))
             self._land(*unasked)
         self._rotate(step, counter)
-        self._steps(step.body.steps)
+        self._steps(step.body.steps, step.wave)
         self._words += [Instruction.NEXT, head, counter]
         self._land(*exits)
         self._rotated = outer
@@ -233,6 +241,10 @@ class Table:
     def _launch(self, step: Launch | Nest) -> None:
         operands, arguments = self.operands_of(step), arguments_of_launch(step)
         match machine := self.loaded.machines[arguments.code]:
+            case CpuKernel() if isinstance(step, Launch) and step.wave and self._holds_launches:
+                words = waves.words_of(step, machine.tiles, self.locate, self.tuning.cpu)
+                words += [machine.address, *machine.tasks(arguments.extents), *operands]
+                self._call(0, *words, instruction=Instruction.HOLD)
             case CpuKernel():
                 self._call("fz_kernel", machine.address, *machine.tasks(arguments.extents), *operands)
             case CpuNest():

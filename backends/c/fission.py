@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 from fusee.backends.c.spelling import stays_scalar, strip_function
 from fusee.ir.index import Axis
-from fusee.ir.kernel.expr import Expr, Expression, Reduce, Scan
+from fusee.ir.kernel.expr import Affine, Expr, Expression, Load, Reduce, Scan, in_order
 from fusee.ir.kernel.kernel import Check, Kernel, Store
 from fusee.ir.kernel.statements import InnerLoop, Statement, Sweep, operands_of, results_of
 from fusee.ir.scalar import TRANSCENDENTAL
@@ -61,7 +61,14 @@ class _Chain:
 def needs_strips(kernel: Kernel) -> bool:
     """Whether its vector loop will be cut in several, with values waiting in arrays between them."""
     chain = _Chain()
+    if any(_is_narrow_load(load) and load.address.args and load.axes for load in kernel.loads):
+        return True
     return any(strip_function(expr) or stays_scalar(expr) or chain.grows_long(expr) for expr in kernel.exprs)
+
+
+def _is_narrow_load(statement: Statement) -> TypeGuard[Load]:
+    """No instruction gathers such elements."""
+    return isinstance(statement, Load) and statement.dtype.itemsize < 4
 
 
 class Cutter:
@@ -78,7 +85,7 @@ class Cutter:
                 parts.append(Invariant(statement))
                 continue
             self.varying.update(results_of(statement))
-            if apart := _part_of_its_own(statement):
+            if apart := _part_of_its_own(statement) or (cuts_chains and self._scalar_gather(statement)):
                 parts += [loop, apart]
                 loop = LaneLoop()
             elif isinstance(statement, Check):
@@ -89,6 +96,16 @@ class Cutter:
             else:
                 loop.statements.append(statement)
         return parts, loop
+
+    def _scalar_gather(self, statement: Statement) -> LaneLoop | None:
+        is_gather = _is_narrow_load(statement) and self._is_picked(statement.address)
+        return LaneLoop([statement], is_simd=False) if is_gather else None
+
+    def _is_picked(self, index: Expr) -> bool:
+        """Whether data moves it from lane to lane."""
+        if isinstance(index, Affine):
+            return any(map(self._is_picked, index.args))
+        return index in self.varying and any(isinstance(x, Load) and x in self.varying for x in in_order([index]))
 
     def _varies(self, statement: Statement) -> bool:
         if isinstance(statement, (Sweep, InnerLoop, Scan)):

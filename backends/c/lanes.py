@@ -180,6 +180,10 @@ class ZonePlan:
         lanes = (
             self.cpu.line_bytes // I32.itemsize if sweep.reductions and self.zone.rounds_totals else self.vector_lanes
         )
+        if (
+            sweep.reductions and self.zone.reduced[1:] and width <= vector.extent
+        ):  # a scalar end would stall the next row's first step
+            lanes = min(lanes, width)
         if not self.is_fixed(vector) or width < lanes or sizes.always_divides(lanes, vector.extent):
             return 0
         return self._overlapping_step(vector.extent, () if sweep.reductions else sweep.body, lanes, lanes)

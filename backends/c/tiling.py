@@ -29,6 +29,14 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(kernel: Kernel, cpu: Cpu) -> Tiling:
+    tiling = _best_tiling(kernel, cpu)
+    if kernel.thickest_slab:
+        first = kernel.parallel[0]
+        tiling.tiles[first] = sizes.smallest(tiling.tiles[first], kernel.thickest_slab)
+    return tiling
+
+
+def _best_tiling(kernel: Kernel, cpu: Cpu) -> Tiling:
     with sizes.tuning(not kernel.rounds_totals):
         vector = min(
             reversed(_vector_candidates(kernel)), key=lambda axis: _cost_along(kernel, axis, cpu), default=None
@@ -63,8 +71,8 @@ def _cost_along(kernel: Kernel, axis: Axis, cpu: Cpu) -> int:
             each *= cpu.store_factor
         memory += round(10 * each) * (terms if address.axes & REDUCED else 1)
     idle_lanes = sizes.largest(cpu.lanes - axis.extent, 0)
-    overhead = round(10 * (cpu.fold_cost if axis.reduced else cpu.loop_cost))
-    loop = memory * axis.extent + (memory + 10 * kernel.point_cost * terms) * idle_lanes + overhead * terms
+    overhead = round(10 * cpu.loop_cost) * terms + round(10 * cpu.fold_cost) * (axis.extent if axis.reduced else 0)
+    loop = memory * axis.extent + (memory + 10 * kernel.point_cost * terms) * idle_lanes + overhead
     return loop * points([other for other in kernel.axes if other != axis])
 
 

@@ -36,7 +36,12 @@ class Total:
     def add(self, lane: str, repeated: str | None, term: str) -> str:
         """The line that takes in `term`. The lanes below `repeated` hold terms that it has had."""
         if repeated and self.combine not in ("maximum", "minimum"):
-            term = f"((int32_t)lane < (int32_t)({repeated}) ? {self.start} : {term})"
+            integer = "int64_t" if self.dtype.itemsize == 8 else "int32_t"
+            is_repeat = f"({integer})lane < ({integer})({repeated})"
+            if self.dtype.kind == "f":  # gcc would split the loop at a plain choice, and leave its lanes scalar
+                term = f"fz_select_{suffix(self.dtype)}({is_repeat}, {self.start}, {term})"
+            else:
+                term = f"({is_repeat} ? {self.start} : {term})"
         total = f"{self.name}[{lane}]"
         return f"{total} = {combined(self.combine, self.dtype, total, term)};"
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from fusee.ir.index import Axis
 from fusee.ir.kernel.builder import Builder
-from fusee.ir.kernel.expr import Guard, index_of
 from fusee.ir.kernel.kernel import Kernel
+from fusee.ir.kernel.loops import guard_edges
 from fusee.ir.targets.cpu import Cpu
 
 
@@ -18,7 +18,7 @@ def zones(kernel: Kernel, cpu: Cpu) -> list[Kernel]:
         expressions = sum(len(zone.exprs) for zone in everything)
         has_room = len(everything) < cpu.most_zones and expressions < cpu.most_zone_expressions
         zone = pending.pop(0)
-        edges = _edges(zone)
+        edges = guard_edges(zone)
         if edges and has_room:
             pending += _cut(zone, *min(edges, key=lambda edge: (edge[0].number, edge[1])), builder)
         else:
@@ -33,13 +33,3 @@ def _cut(zone: Kernel, axis: Axis, start: int, builder: Builder) -> list[Kernel]
         zone.rewritten(builder, [piece if other == axis else other for other in zone.axes], {axis: piece.index})
         for piece in (before, after)
     ]
-
-
-def _edges(kernel: Kernel) -> list[tuple[Axis, int]]:
-    """For each guard on one parallel axis, the first coordinate at which its answer has changed."""
-    edges = []
-    for index in (index_of(expr.args[0]) for expr in kernel.exprs if isinstance(expr, Guard)):
-        axis, scale = index.terms[0]
-        if len(index.terms) == 1 and isinstance(axis, Axis) and not axis.reduced:
-            edges.append((axis, -(index.offset // scale) if scale > 0 else index.offset // -scale + 1))
-    return edges

@@ -137,7 +137,8 @@ class Code:
                 if isinstance(each, Nest):
                     machines[each] = CpuNest(address, self.c_nests[each].calls, self.c_nests[each].symbols)
                 else:
-                    machines[each] = CpuKernel(address, self.c[each].tiling.tasks, self.c[each].symbols)
+                    _, _, tiling, symbols = self.c[each]
+                    machines[each] = CpuKernel(address, tiling.tasks, list(tiling.tiles.values()), symbols)
         for number, (kernel, code) in enumerate(self.triton.items()):
             programs = functools.partial(_programs, kernel, code)
             if self.is_interpreted:

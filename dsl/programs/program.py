@@ -31,7 +31,7 @@ class Program:
     def __init__(self, staged: Staged, settings: Settings, mode: modes.Mode, array_class: type[ArrayBase]) -> None:
         self.staged, self.settings, self.array_class = staged, settings, array_class
         self.tuning, self.repeatable = EAGER if settings.expects_changes else mode.tuning, mode.repeatable
-        self.is_reference = settings.backend == "numpy"
+        self.is_reference, self.is_exported = settings.backend == "numpy", mode.exports
         self.facts = staged.general.facts if staged.general.given else None
         self._load: Callable[[], dict[Kernel | Nest, Machine]] | None = None
         self._loaded: Loaded | None = None
@@ -44,7 +44,7 @@ class Program:
         interprets = self.settings.backend == "triton-interpreter"
         device = self.staged.device
         tuning = self.tuning if device == "cpu" else for_card(self.tuning, devices.card(device))
-        options = Options(device, tuning, interprets, self.repeatable, self.facts)
+        options = Options(device, tuning, interprets, self.repeatable, self.facts, self.is_exported)
         with progress.shown(lambda: "planning kernels"):
             return make_plan(self.staged.graph, options)
 

@@ -94,6 +94,7 @@ class Kernel:
     # It is queued in a loop that can't stop at once, so its checks must not hide an earlier trip's failure.
     in_loop: bool = False
     gate: Buffer | None = None  # it does nothing while this holds false
+    thickest_slab: int | None = None  # steps of its first axis in a task
 
     @cached_property
     def exprs(self) -> list[Expr]:

@@ -10,7 +10,7 @@ from fusee.ir import dtypes, sizes
 from fusee.ir.dtypes import I64
 from fusee.ir.index import ZERO, Axis, Div, Index, Mod
 from fusee.ir.kernel.builder import Builder, Rewriter
-from fusee.ir.kernel.expr import Expr, Guard, Reduce
+from fusee.ir.kernel.expr import Expr, Guard, Reduce, index_of
 from fusee.ir.kernel.kernel import Kernel, points
 from fusee.ir.targets.target import Target
 
@@ -32,6 +32,16 @@ def without_divisions(kernel: Kernel, builder: Builder, target: Target) -> Kerne
             break
         kernel = _cut(kernel, builder, *cut)
     return kernel
+
+
+def guard_edges(kernel: Kernel) -> list[tuple[Axis, int]]:
+    """For each guard on one parallel axis, the first coordinate at which its answer has changed."""
+    edges = []
+    for index in (index_of(expr.args[0]) for expr in kernel.exprs if isinstance(expr, Guard)):
+        axis, scale = index.terms[0]
+        if len(index.terms) == 1 and isinstance(axis, Axis) and not axis.reduced:
+            edges.append((axis, -(index.offset // scale) if scale > 0 else index.offset // -scale + 1))
+    return edges
 
 
 def _indices(kernel: Kernel) -> list[Index]:

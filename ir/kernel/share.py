@@ -100,6 +100,7 @@ class _Skeleton:
             split and (split.part.number, split.axis.number, self._expr(split.total), bool(split.length)),
             tuple([self._effect(effect) for effect in kernel.effects]),
             kernel.checks_in_loop,
+            kernel.thickest_slab,
             tuple([axis.number for axis in kernel.limits]),
             tuple([self._buffer(buffer) for buffer in kernel.controls]),
             tuple([x if sizes.is_open(x) else None for x in self.numbers]),
@@ -209,6 +210,7 @@ class _Sharer:
             pointers=tuple(self.pointers.values()),
             scalars=tuple(self.scalar_types),
             in_loop=model.checks_in_loop,
+            thickest_slab=model.thickest_slab,
             gate=model.gate and self.pointers[model.gate],
         )
 

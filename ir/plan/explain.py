@@ -87,6 +87,8 @@ class _Explainer:
             for buffer in step.writes:
                 if buffer.note and buffer.role == "temporary" and buffer in self.names:
                     yield f"   {self.names[buffer]} is stored because {buffer.note}"
+            if step.wave and isinstance(step, Launch):
+                yield f"   time-tiled: up to {step.wave.depth} launches go through the cache together"
             yield from (f"   {note}" for note in step.notes)
             for position, body in enumerate(step.bodies):
                 if position:

@@ -59,7 +59,7 @@ def work_of(steps: Sequence[Step]) -> float:
 
 
 def _on_cpu(control: Repeat | Choose, cpu: Cpu) -> bool:
-    if _outsider(control, (Launch, Product, LibraryCall)):
+    if _outsider(control, (Launch, Product, LibraryCall)) or any(step.wave for step in walk([control])):
         return False
     for step in walk([control]):
         if isinstance(step, Launch):

@@ -14,6 +14,7 @@ class Options:
     interprets_triton: bool = False  # GPU kernels run on host memory
     deterministic: bool = False
     facts: Facts | None = None  # about the sizes that differ between calls, if there are any
+    is_exported: bool = False  # it will run with no table
     in_loop: bool = False  # the graph is part of a loop's body
 
     def target(self, device: str | None = None) -> Target:

@@ -30,6 +30,7 @@ from fusee.ir.plan import (
     speculation,
     splitting,
     stores,
+    waves,
 )
 from fusee.ir.plan.options import Options
 from fusee.ir.plan.printer import format_plan
@@ -59,6 +60,7 @@ PLAN_PASSES: list[Callable[[Plan], None]] = [
     stores.overwrite_dying_inputs,
     launches.normalise_loops,
     splitting.split_long_reductions,
+    waves.form_waves,
     nesting.form_nests,
     launches.mark_queued_loops,
     launches.gate_queued_loops,

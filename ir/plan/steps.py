@@ -36,11 +36,20 @@ class Body:
     locals: list[Buffer] = field(default_factory=list)  # in a nest: those that each run of it has to itself
 
 
+@dataclass(eq=False)
+class Wave:
+    """Steps whose launches are held back, and then go through their arrays together."""
+
+    depth: int  # large launches at a time
+    lag: int  # roughly how many bytes each stays behind the last
+
+
 @dataclass(eq=False, kw_only=True)
 class Step:
     lines: list[Line] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # why it isn't fused further
     uses: list[Use] = field(default_factory=list)  # in program order
+    wave: Wave | None = None
 
     @property
     def line(self) -> Line | None:

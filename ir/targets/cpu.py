@@ -47,7 +47,7 @@ class Cpu(Target):
     gathered_cost: float = 12  # of any other
     store_factor: float = 1.5  # a store also reads its line
     loop_cost: float = 20  # of starting a vector loop
-    fold_cost: float = 300  # of starting one along a reduced axis, and folding its lanes afterwards
+    fold_cost: float = 280  # of folding the lanes after a sweep along a reduced axis
 
     # Tasks: c/tiling.py
     task_points: int = 4096  # a tile has about this many: enough to hide its set-up, and many tiles to share out
@@ -97,6 +97,12 @@ class Cpu(Target):
     largest_cached: int = 16  # elements of a buffer from outside that a nest copies into registers
     most_stack_bytes: int = 1 << 12  # of one of a parallel trip's own buffers: a larger one is on the heap
     most_speculated: int = 200  # additions by which one arm may outweigh the other, if every lane must take both
+
+    # Time tiling: plan/waves.py
+    least_wave_bytes: float = 1 << 22  # that a launch moves: less stays in the cores' second-level caches
+    wave_bytes: int = 1 << 20  # of one such cache
+    wave_round_bytes: int = 1 << 17  # of each array, by which a wave advances: enough to hide working out how far
+    deepest_wave: int = 16  # launches: by then memory's share of the time is small
 
     # Trips that take an inner loop together: c/lockstep.py
     lockstep_lanes: int = 16  # a few vectors, whose steps overlap

@@ -10,14 +10,19 @@ int64_t fz_run(const int64_t *table, int64_t *slots) {
     int64_t began = 0, checked = 0, every = 1, trips = 0;
     for (;;) {
         switch (at[0]) {
-        case CALL: {
+        case CALL:
+        case HOLD: {
             int64_t count = at[2], arguments[count];
             for (int64_t n = 0; n < count; n++) arguments[n] = (uint64_t)slots[at[3 + 2 * n]] + (uint64_t)at[4 + 2 * n];
-            int status = ((int (*)(const int64_t *))at[1])(arguments);
+            int status = at[0] == HOLD ? hold((wave **)&slots[WAVE_SLOT], arguments, count) : ((int (*)(const int64_t *))at[1])(arguments);
             if (status) return PAUSED - status;
             at += 3 + 2 * count;
             break;
         }
+        case RELEASE:
+            release((wave *)slots[WAVE_SLOT]);
+            at += 1;
+            break;
         case PYTHON:
             slots[RESUME_SLOT] = at + 2 - table;
             return at[1];
@@ -108,6 +113,11 @@ static int are_as_expected(const call_shape *shape, const int64_t *words) {
     return 1;
 }
 
+void fz_end(int64_t *slots) {
+    discard((wave *)slots[WAVE_SLOT]);
+    free(slots);
+}
+
 /* Makes a call's slots and runs it. It gives 0 if that is all, -1 if there is no memory, and -2 if an array isn't as
  * expected. If Python has a step to run or a failure to raise, it gives the slots, to be freed with `fz_end`. */
 int64_t fz_start(const call_shape *shape, const int64_t *words) {
@@ -119,11 +129,9 @@ int64_t fz_start(const call_shape *shape, const int64_t *words) {
     slots[ERRORS_SLOT] = (int64_t)errors;
     slots[STATUS_SLOT] = fz_run(shape->table, slots);
     if (slots[STATUS_SLOT] || errors[0]) return (int64_t)slots;
-    free(slots);
+    fz_end(slots);
     return 0;
 }
-
-void fz_end(int64_t *slots) { free(slots); }
 
 typedef struct { /* CUDA_KERNEL_NODE_PARAMS, version 1 */
     void *function;

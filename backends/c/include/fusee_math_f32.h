@@ -25,10 +25,12 @@ FZ_INLINE float fz_two_to_f32(float rounded, int offset) {
     return fz_from_bits_f32((fz_bits_f32(rounded) + (uint32_t)(127 + offset)) << 23);
 }
 
-/* x 2^n, in two factors so that the result can overflow or be subnormal. */
+/* x 2^n for an x near 1, unless that overflows. A multiplication that underflows takes a hundred cycles, so a
+ * subnormal is made by rounding its multiple of the smallest one to an integer. */
 FZ_INLINE float fz_scale_f32(float x, float rounded) {
-    uint32_t both = fz_bits_f32(rounded) + 2 * 127, first = both >> 1 << 23;
-    return x * fz_from_bits_f32(first) * fz_from_bits_f32((both << 23) - first);
+    uint32_t normal = fz_bits_f32(x) + (fz_bits_f32(rounded) << 23);
+    uint32_t subnormal = fz_bits_f32(fz_from_bits_f32(normal + (149u << 23)) + 0x1p23f) - fz_bits_f32(0x1p23f);
+    return fz_from_bits_f32(fz_select_u32((int32_t)normal < 1 << 23, subnormal, normal));
 }
 
 /* x - n ln 2. The first part of ln 2 is short enough for its product to be exact. */
@@ -44,7 +46,7 @@ static const float fz_exp_poly_f32[] = {
 FZ_INLINE float fz_exp_f32(float x) {
     float rounded = fz_mad_f32(x, FZ_LOG2E_F32, FZ_ROUND_F32), r = fz_exp_reduce_f32(x, rounded);
     float y = fz_scale_f32(fz_mad_f32(r, FZ_POLY_F32(r, fz_exp_poly_f32), 1), rounded);
-    return fz_select_f32(x < -104, 0, fz_select_f32(x > 89, FZ_INF_F32, y));
+    return fz_select_f32(x < -104, 0, fz_select_f32(x <= 0x1.62e42ep6f, y, x + FZ_INF_F32));
 }
 
 static const float fz_exp2_poly_f32[] = {
@@ -54,7 +56,7 @@ static const float fz_exp2_poly_f32[] = {
 FZ_INLINE float fz_exp2_f32(float x) {
     float rounded = x + FZ_ROUND_F32, r = x - (rounded - FZ_ROUND_F32);
     float y = fz_scale_f32(fz_mad_f32(r, FZ_POLY_F32(r, fz_exp2_poly_f32), 1), rounded);
-    return fz_select_f32(x < -151, 0, fz_select_f32(x > 129, FZ_INF_F32, y));
+    return fz_select_f32(x < -151, 0, fz_select_f32(x < 128, y, x + FZ_INF_F32));
 }
 
 static const float fz_expm1_poly_f32[] = {

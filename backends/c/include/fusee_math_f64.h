@@ -30,6 +30,13 @@ FZ_INLINE double fz_scale_f64(double x, double rounded) {
     return x * fz_from_bits_f64(first) * fz_from_bits_f64((both << 52) - first);
 }
 
+/* The same for an x near 1, unless it overflows: see `fz_scale_f32`. */
+FZ_INLINE double fz_quick_scale_f64(double x, double rounded) {
+    uint64_t normal = fz_bits_f64(x) + (fz_bits_f64(rounded) << 52);
+    uint64_t subnormal = fz_bits_f64(fz_from_bits_f64(normal + (1074ull << 52)) + 0x1p52) - fz_bits_f64(0x1p52);
+    return fz_from_bits_f64(fz_select_u64((int64_t)normal < 1ll << 52, subnormal, normal));
+}
+
 /* x - n ln 2. The first part of ln 2 is short enough for its product to be exact. */
 FZ_INLINE double fz_exp_reduce_f64(double x, double rounded) {
     double n = rounded - FZ_ROUND_F64;
@@ -44,8 +51,8 @@ static const double fz_exp_poly_f64[] = {
 
 FZ_INLINE double fz_exp_f64(double x) {
     double rounded = fz_mad_f64(x, FZ_LOG2E_F64, FZ_ROUND_F64), r = fz_exp_reduce_f64(x, rounded);
-    double y = fz_scale_f64(fz_mad_f64(r, FZ_POLY_F64(r, fz_exp_poly_f64), 1), rounded);
-    return fz_select_f64(x < -746, 0, fz_select_f64(x > 710, FZ_INF_F64, y));
+    double y = fz_quick_scale_f64(fz_mad_f64(r, FZ_POLY_F64(r, fz_exp_poly_f64), 1), rounded);
+    return fz_select_f64(x < -746, 0, fz_select_f64(x <= 0x1.62e42fefa39efp9, y, x + FZ_INF_F64));
 }
 
 static const double fz_exp2_poly_f64[] = {
@@ -56,8 +63,8 @@ static const double fz_exp2_poly_f64[] = {
 
 FZ_INLINE double fz_exp2_f64(double x) {
     double rounded = x + FZ_ROUND_F64, r = x - (rounded - FZ_ROUND_F64);
-    double y = fz_scale_f64(fz_mad_f64(r, FZ_POLY_F64(r, fz_exp2_poly_f64), 1), rounded);
-    return fz_select_f64(x < -1076, 0, fz_select_f64(x > 1025, FZ_INF_F64, y));
+    double y = fz_quick_scale_f64(fz_mad_f64(r, FZ_POLY_F64(r, fz_exp2_poly_f64), 1), rounded);
+    return fz_select_f64(x < -1076, 0, fz_select_f64(x < 1024, y, x + FZ_INF_F64));
 }
 
 static const double fz_expm1_poly_f64[] = {

@@ -1,0 +1,83 @@
+"""Chains of stencils on grids well past the caches, with time tiling and with a kernel for each step.
+
+python benchmarks/stencils.py [side]
+"""
+
+import math
+import statistics
+import sys
+import time
+
+import numpy as np
+
+import fusee
+from fusee import modes
+from fusee.ir.targets import Tuning
+from fusee.ir.targets.cpu import Cpu
+
+STEP_BY_STEP = Tuning(cpu=Cpu(least_wave_bytes=math.inf))
+STEPS = 16
+
+
+def around(u):
+    return u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]
+
+
+def in_place(u):
+    for _ in range(STEPS):
+        u[1:-1, 1:-1] = 0.25 * around(u)
+
+
+def unrolled(u):
+    for weight in [0.25] * 8:
+        u = np.pad(weight * around(u), 1)
+    return u
+
+
+def periodic(u):
+    for _ in range(STEPS):
+        u = 0.25 * (np.roll(u, 1, 0) + np.roll(u, -1, 0) + np.roll(u, 1, 1) + np.roll(u, -1, 1))
+    return u
+
+
+def driven_wave(u):
+    before, middle, t = u.copy(), len(u) // 2, 0.0
+    for _ in range(STEPS):
+        before[1:-1, 1:-1] = 1.6 * u[1:-1, 1:-1] - before[1:-1, 1:-1] + 0.1 * around(u)
+        before[middle, middle] += np.sin(t)
+        before[:, 0], before[0] = before[:, 1], 0
+        u, before, t = before, u, t + 0.1
+    return u.copy()
+
+
+def line(u):
+    u = u.ravel()
+    for _ in range(STEPS):
+        u[1:-1] += 0.1 * (u[2:] - 2 * u[1:-1] + u[:-2])
+
+
+PROGRAMS = in_place, unrolled, periodic, driven_wave, line
+
+
+def timed(function, grid, tuning):
+    times, compiled = [], fusee.jit(function)
+    with modes.changed(tuning=tuning):
+        for _ in range(5):
+            u = grid.copy()
+            start = time.perf_counter()
+            result = compiled(u)
+            times.append(time.perf_counter() - start)
+    return statistics.median(times[1:]), u if result is None else result
+
+
+def main(side="6000"):
+    grid = np.random.default_rng(0).random((int(side), int(side)))
+    print("| Program | Time-tiled, ms | A kernel a step, ms | Speed-up |\n|---|--:|--:|--:|")
+    for program in PROGRAMS:
+        (tiled, got), (plain, want) = (timed(program, grid, tuning) for tuning in (Tuning(), STEP_BY_STEP))
+        assert np.array_equal(got, want)
+        print(f"| {program.__name__} | {tiled * 1e3:.1f} | {plain * 1e3:.1f} | {plain / tiled:.2f}x |")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
