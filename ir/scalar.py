@@ -95,6 +95,7 @@ _ufuncs("rint", "fc")
 _ufuncs("conjugate", "c")
 _ufuncs("bitwise_and bitwise_or bitwise_xor invert", "biu")
 _ufuncs("left_shift right_shift", "iu")
+_ufuncs("gcd", "u", 2 * TRANSCENDENTAL)
 _ufuncs("equal not_equal less less_equal greater greater_equal", "biufc", CHEAP, _boolean)
 _ufuncs("isnan isinf isfinite", "fc", CHEAP, _boolean)
 _ufuncs("signbit", "f", CHEAP, _boolean)
@@ -167,3 +168,8 @@ for _name in ("sign", "floor", "ceil", "trunc", "rint", "floor_divide"):
     _partials(_name)
 
 REDUCTIONS = ("add", "multiply", "maximum", "minimum")
+
+
+def complex_cost(cost: int) -> int:
+    """A complex function is several real ones, with their edge cases."""
+    return cost if cost < DIVISION else 8 * cost

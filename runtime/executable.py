@@ -79,7 +79,7 @@ class CpuExecutable(Executable):
     """
 
     def __init__(self, plan: Plan, loaded: Loaded, stopwatch: Stopwatch | None, parameters: int) -> None:
-        super().__init__(plan, Table(plan, loaded, stopwatch, parameters, _numpy_data_offset()))
+        super().__init__(plan, Table(plan, loaded, stopwatch, parameters, pools.DATA_OFFSET))
         layout, code = self.table.layout, int(ffi.cast("intptr_t", self.table.code))
         self.start = support.load().start
         self._counts = [
@@ -94,7 +94,7 @@ class CpuExecutable(Executable):
 
     def shape(self, expected: Mapping[int, Header]) -> Any:
         """`start` gives UNEXPECTED, and runs nothing, unless those arguments are aligned ndarrays like those."""
-        words = [*self._counts, id(np.ndarray), _numpy_data_offset() - I64.itemsize, len(expected)]
+        words = [*self._counts, id(np.ndarray), pools.DATA_OFFSET - I64.itemsize, len(expected)]
         for number, (shape, strides, dtype) in expected.items():
             words += [number, id(dtype), len(shape), *shape, *strides]
         return ffi.new("int64_t[]", words)
@@ -128,10 +128,3 @@ def allocator(shape: Shape, dtype: DType) -> Callable[[], NDArray]:
     if nbytes < pools.POOLED_FROM:
         return functools.partial(np.empty, shape, dtype)
     return functools.partial(pools.pooled_empty, shape, dtype, nbytes)
-
-
-def _numpy_data_offset() -> int:
-    """Where an ndarray object keeps its data pointer: right after the header, by NumPy's stable ABI."""
-    offset, probe = object.__basicsize__, np.empty(1)
-    assert ffi.cast("int64_t *", id(probe) + offset)[0] == pools.address_of(probe)
-    return offset

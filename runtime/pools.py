@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 from collections import deque
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from fusee.ir.layout import NDArray, Shape
 from fusee.runtime import devices
 from fusee.runtime.streams import Parking
 
+DATA_OFFSET = object.__basicsize__  # of an ndarray's pointer: right after the header, by NumPy's stable ABI
 POOLED_FROM = 1 << 17  # bytes: smaller arrays come straight from NumPy
 _RAM = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
@@ -101,7 +103,7 @@ def take_pinned(nbytes: int) -> Block:
 
 
 def address_of(array: NDArray) -> int:
-    return int(array.__array_interface__["data"][0])
+    return ctypes.c_size_t.from_address(id(array) + DATA_OFFSET).value
 
 
 class _Window:

@@ -14,7 +14,7 @@ from fusee.backends.c.spelling import stays_scalar, strip_function
 from fusee.ir.index import Axis
 from fusee.ir.kernel.expr import Affine, Expr, Expression, Load, Reduce, Scan, in_order
 from fusee.ir.kernel.kernel import Check, Kernel, Store
-from fusee.ir.kernel.statements import InnerLoop, Statement, Sweep, operands_of, results_of
+from fusee.ir.kernel.statements import InnerLoop, Statement, Sweep, named, operands_of, results_of
 from fusee.ir.scalar import TRANSCENDENTAL
 
 
@@ -47,10 +47,18 @@ class _Chain:
 
     def __init__(self) -> None:
         self.late: set[Expr] = set()
+        self.loaded: set[Expr] = set()  # and those that come from memory
 
     def grows_long(self, expr: Expr) -> bool:
         """Whether `expr` is a slow function of another. The CPU can't look far enough ahead to overlap such trips."""
-        is_slow, waits = expr.cost >= TRANSCENDENTAL and bool(expr.axes), not self.late.isdisjoint(expr.args)
+        args = named(expr.args)
+        waits = not self.late.isdisjoint(args)
+        if isinstance(expr, Load) and expr.axes:
+            is_slow = not self.loaded.isdisjoint(args)  # a gather
+        else:
+            is_slow = expr.cost >= TRANSCENDENTAL and bool(expr.axes)
+        if (isinstance(expr, Load) and expr.axes) or not self.loaded.isdisjoint(args):
+            self.loaded.add(expr)
         if is_slow and waits:
             self.late.clear()
         if is_slow or (waits and not isinstance(expr, Reduce)):

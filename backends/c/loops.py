@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from fusee.backends.c import shortcuts
 from fusee.backends.c.lanes import ZonePlan
 from fusee.backends.c.statements import Ending, StatementPrinter
 from fusee.backends.c.totals import Total
@@ -18,7 +19,7 @@ from fusee.ir.index import Axis, c_strides
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.expr import Expr, IndexValue, Reduce, Scan
 from fusee.ir.kernel.kernel import Kernel, points
-from fusee.ir.kernel.statements import Sweep
+from fusee.ir.kernel.statements import Sweep, needed_for
 
 
 def extent_of(kernel: Kernel, axis: Axis, pointers: Mapping[Buffer, str]) -> str:
@@ -43,7 +44,10 @@ class ZonePrinter:
         with contextlib.ExitStack() as loops:
             for axis in plan.zone.parallel:
                 if axis != vector:
-                    loops.enter_context(self._loop(axis, *self._bounds(axis)))
+                    if axis == plan.whole(axis) and sizes.always_equal(plan.tile(axis), 1):
+                        self.line(f"const int64_t {axis} = {axis}_begin;")
+                    else:
+                        loops.enter_context(self._loop(axis, *self._bounds(axis)))
             if vector and not vector.reduced:
                 self.vectors.print(plan.statements, loops.enter_context(self._columns(vector)))
                 return
@@ -94,26 +98,48 @@ class ZonePrinter:
         kept = self._kept(sweep, columns)
         counter = printer.fresh("pending")
         compensated = [total for total in totals.values() if total.is_compensated]
-        if compensated:
-            self.line(f"int {counter} = 0;")
+        may_stop = along is not None and shortcuts.can_stop_early(sweep)
+        if may_stop:
+            self.line(f"{{ __label__ {counter}_end;")
+        if compensated or may_stop:
+            self.line(f"unsigned {counter} = 0;")
         for lanes, repeated in self._steps(sweep, columns, along):
             lane = "lane" if lanes else "0"
             endings = [
                 Ending(each.args[0], functools.partial(totals[each].add, lane, repeated)) for each in sweep.reductions
             ]
             endings += [Ending.into(element, value) for value, element in kept.items()]
+            is_strip = along is not None and repeated is None
             if lanes:
-                self.vectors.print(sweep.body, lanes, endings)
+                with self._unless_masked(sweep, lanes) if is_strip else contextlib.nullcontext():
+                    self.vectors.print(sweep.body, lanes, endings)
             else:
                 printer.print_all(sweep.body)
                 printer.end_with(endings)
             if compensated and repeated is None:
                 with printer.block(f"if (++{counter} % {plan.cpu.carry_every} == 0)"):
                     printer.each_lane(compensated[0].used, *(total.carry for total in compensated))
+            if is_strip and may_stop:
+                decided = " && ".join(totals[each].is_decided for each in sweep.reductions)
+                self.line(f"if (++{counter} % {plan.cpu.strips_between_looks} == 0 && {decided}) goto {counter}_end;")
+        if may_stop:
+            self.line(f"{counter}_end:; }}")
         for value, element in kept.items():
             printer.names[value] = printer.from_array(element, value.dtype)
         for reduction in sweep.reductions:
             printer.names[reduction] = totals[reduction].by_column() if columns else totals[reduction].folded()
+
+    @contextlib.contextmanager
+    def _unless_masked(self, sweep: Sweep, lanes: Lanes) -> Iterator[None]:
+        if not (mask := shortcuts.mask_of(sweep)):
+            yield
+            return
+        printer, kept = self.printer, self.printer.fresh("kept")
+        self.line(f"uint8_t {kept}[{lanes.most}] FZ_ALIGNED;")
+        with printer.block(""):
+            self.vectors.print(needed_for([mask], sweep.body), lanes, [Ending.into(f"{kept}[lane]", mask)])
+        with printer.block(f"if (fz_any_byte({kept}, {lanes.most}, 0))"):
+            yield
 
     def _totals(self, sweep: Sweep, columns: Lanes | None, along: Axis | None) -> dict[Expr, Total]:
         terms = points(self.plan.zone.reduced)

@@ -42,6 +42,7 @@ SPELLINGS: dict[str, str | tuple[str, str]] = {
     "gamma": "__builtin_tgamma{f}({0})",
     "lgamma": "__builtin_lgamma{f}_r({0}, &(int){{0}})",
     "fmod": "fz_fmod_{s}({0}, {1})",
+    "gcd": "({t})fz_gcd({0}, {1})",
     "power": "fz_pow_{s}({0}, {1})",
     "arctan2": "fz_atan2_{s}({0}, {1})",
     "hypot": "fz_hypot_{s}({0}, {1})",
@@ -75,7 +76,7 @@ def stays_scalar(expr: Expr) -> bool:
     """Whether no vector instruction does this, so that it would hold back the loop around it."""
     if not isinstance(expr, Apply):
         return False
-    return expr.function in ("fmod", "erfc", "gamma", "lgamma") or (
+    return expr.function in ("fmod", "gcd", "erfc", "gamma", "lgamma") or (
         expr.function in ("quotient", "modulo") and expr.dtype.itemsize == 8
     )
 
@@ -113,7 +114,7 @@ def spell(expr: Arithmetic, operands: Sequence[str]) -> str:
         case Apply(function="modulo") if dtype == I64 and not isinstance(expr.args[1], Const):
             return f"fz_modulo({', '.join(operands)})"
         case Apply(function="quotient" | "modulo") if dtype.itemsize <= 4 and not isinstance(expr.args[1], Const):
-            return _divided_as_doubles(expr.function, dtype, *operands)
+            return _divided_as_floats(expr.function, dtype, *operands)
     template = SPELLINGS[expr.function]
     if isinstance(template, tuple):
         for_integers, for_floats = template
@@ -122,9 +123,14 @@ def spell(expr: Arithmetic, operands: Sequence[str]) -> str:
     return template.format(*operands, t=c_type(dtype), u=wide, s=suffix(dtype), f="f" if dtype == F32 else "")
 
 
-def _divided_as_doubles(function: str, dtype: DType, a: str, b: str) -> str:
-    """That is exact for integers of up to 32 bits, and there is a vector instruction for it."""
-    whole = f"({'uint32_t' if dtype == np.uint32 else 'int32_t'})((double){a} / (double){b})"
+def _divided_as_floats(function: str, dtype: DType, a: str, b: str) -> str:
+    """There are vector instructions for that, and a divisor that doesn't vary is inverted once.
+
+    The added half keeps the quotient further from a whole number than any rounding can move it.
+    """
+    real, f = ("double", "") if dtype.itemsize == 4 else ("float", "f")
+    half = f"0.5{f}" if dtype.kind == "u" else f"__builtin_copysign{f}(0.5{f}, {a})"
+    whole = f"({'uint32_t' if dtype == np.uint32 else 'int32_t'})((({real}){a} + {half}) * (1 / ({real}){b}))"
     return f"({c_type(dtype)})" + (whole if function == "quotient" else f"({a} - {whole} * {b})")
 
 

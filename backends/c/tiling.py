@@ -116,7 +116,7 @@ def _plain_tiles(kernel: Kernel, vector: Axis | None, cpu: Cpu) -> dict[Axis, in
         else:
             settled = {vector: _even_tile(vector, _widest_vector_tile(kernel, vector, cpu), cpu)}
     tiles = dict.fromkeys(kernel.parallel, 1) | settled
-    for axis in reversed(kernel.parallel):
+    for axis in reversed(kernel.parallel[-cpu.most_task_loops :]):
         room = cpu.task_points // sizes.hint(math.prod(tiles.values()) * points(kernel.reduced))
         if axis not in settled and room > 1:
             tiles[axis] = sizes.smallest(axis.extent, room)

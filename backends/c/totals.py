@@ -49,6 +49,11 @@ class Total:
     def carry(self) -> str:
         return f"fz_carry_{suffix(self.dtype)}({', '.join('&' + part for part in self.parts)});"
 
+    @property
+    def is_decided(self) -> str:
+        """For `any` or `all`, whose lanes hold 0, 1 or what they started with."""
+        return f"fz_any_byte({self.name}, {self.width}, {int(self.combine == 'minimum')})"
+
     def by_column(self) -> LaneArray:
         self._settle()
         return LaneArray(self.name)

@@ -14,7 +14,7 @@ from fusee.backends.triton.buckets import choose_bucket
 from fusee.backends.triton.frame import Frame
 from fusee.backends.triton.product_tiles import choose_tile
 from fusee.backends.triton.products import with_twins
-from fusee.backends.triton.spelling import signature_type
+from fusee.backends.triton.spelling import signature_type, with_helpers
 from fusee.backends.triton.statements import StatementPrinter
 from fusee.backends.triton.tiling import choose_blocks
 from fusee.ir.kernel.kernel import Kernel
@@ -58,7 +58,7 @@ def generate(kernel: Kernel, name: str, fast_math: bool, tuning: Tuning, blocks:
     if blocks.vectors and not gpu.has_few_blocks:
         names = list(signature)
         divisors |= {names.index(name): by for name, by in row_divisors(kernel, gpu).items() if name in signature}
-    return TritonKernel(name, "\n".join(lines) + "\n", signature, divisors, blocks, symbols)
+    return TritonKernel(name, with_helpers("\n".join(lines) + "\n"), signature, divisors, blocks, symbols)
 
 
 def _signature(frame: Frame) -> dict[str, str]:

@@ -13,7 +13,7 @@ from fusee.backends.text import Writer, buffer_names
 from fusee.backends.triton.blocks import Blocks, Side
 from fusee.backends.triton.generate import TritonKernel
 from fusee.backends.triton.lanes import NO_SITE, LanePrinter, scalar_name
-from fusee.backends.triton.spelling import signature_type
+from fusee.backends.triton.spelling import signature_type, with_helpers
 from fusee.ir import sizes
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.kernel import needs_memory
@@ -58,7 +58,9 @@ def generate(nest: Nest, name: str, fast_math: bool, gpu: Gpu) -> TritonKernel:
     lines = [_HAND_IN.format(name=name, parameters=parameters, stores=stores).lstrip()] if nest.earliest else []
     lines.append(f"@triton.jit\ndef {name}({', '.join(signature)}):")
     lines += [f"    {line}" for line in printer.lanes.constants + printer.writer.lines]
-    return TritonKernel(name, "\n".join(lines) + "\n", signature, {}, Blocks((Side((), WARP),), 1), symbols)
+    return TritonKernel(
+        name, with_helpers("\n".join(lines) + "\n"), signature, {}, Blocks((Side((), WARP),), 1), symbols
+    )
 
 
 class _NestPrinter:

@@ -45,10 +45,28 @@ SPELLINGS = {
     "less_equal": "{0} <= {1}",
     "where": "tl.where({0}, {1}, {2})",
     "absolute": "tl.abs({0})",
+    "gcd": "euclid({0}, {1}, {width})",
     **{name: f"libdevice.{function}({{all}})" for name, function in LIBDEVICE.items()},
 }
 _FLOAT32 = {"divide": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
 _FAST_FLOAT32 = {"sqrt": "tl.sqrt({0})"}
+
+
+# With the nearer remainder, it takes under 0.8 steps a bit.
+_EUCLID = """@triton.jit
+def euclid(a, b, width: tl.constexpr):
+    a, b = a | b & 0, b | a & 0
+    for _ in range(width * 4 // 5 + 3):
+        rest = a % tl.where(b == 0, b + 1, b)
+        a, b = tl.where(b == 0, a, b), tl.where(rest < b - rest, rest, b - rest)
+    return a
+
+"""
+
+
+def with_helpers(text: str) -> str:
+    """A kernel, after the functions of ours that it calls."""
+    return _EUCLID + text if "euclid(" in text else text
 
 
 def triton_type(dtype: DType) -> str:
@@ -83,7 +101,14 @@ def spell(expr: Arithmetic, operands: Sequence[str], fast_math: bool = False) ->
         template = (_FAST_FLOAT32 if fast_math else _FLOAT32).get(expr.function, template)
     bits = dtypes.unsigned(dtype)
     sign = literal(bits.type(1 << (8 * bits.itemsize - 1)))
-    return template.format(*operands, all=", ".join(operands), t=triton_type(dtype), u=triton_type(bits), sign=sign)
+    return template.format(
+        *operands,
+        all=", ".join(operands),
+        t=triton_type(dtype),
+        u=triton_type(bits),
+        sign=sign,
+        width=8 * bits.itemsize,
+    )
 
 
 def combined(combine: str, dtype: DType, total: str, term: str) -> str:

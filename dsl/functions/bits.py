@@ -47,16 +47,8 @@ def _magnitude(x: Tracer) -> Any:
     return converted(abs(x), dtypes.unsigned(x.dtype))
 
 
-def _unsigned_gcd(a: Any, b: Any) -> Any:
-    """Euclid's algorithm with the nearer remainder, which takes under 0.8 steps a bit."""
-    for _ in range(math.ceil(0.8 * 8 * a.itemsize) + 2):
-        rest = a % b
-        a, b = where(b == 0, a, b), np.minimum(rest, b - rest)
-    return a[()]
-
-
 def _lcm(a: Tracer, b: Tracer) -> Tracer:
-    return converted(_magnitude(a) // _unsigned_gcd(_magnitude(a), _magnitude(b)) * _magnitude(b), a.dtype)
+    return converted(_magnitude(a) // np.gcd(_magnitude(a), _magnitude(b)) * _magnitude(b), a.dtype)
 
 
 def _bitwise_count(x: Tracer) -> Tracer:
@@ -73,7 +65,7 @@ COMPOSED.update(
     frexp=_frexp,
     ldexp=_ldexp,
     spacing=_spacing,
-    gcd=lambda a, b: converted(_unsigned_gcd(_magnitude(a), _magnitude(b)), a.dtype),
+    gcd=lambda a, b: converted(np.gcd(_magnitude(a), _magnitude(b)), a.dtype),
     lcm=_lcm,
     bitwise_count=_bitwise_count,
 )

@@ -18,6 +18,7 @@ from fusee.ir import dtypes, sizes
 from fusee.ir.dtypes import C64, F64, I32, I64, DType
 from fusee.ir.errors import DataDependentError, ShapeError
 from fusee.ir.layout import Shape
+from fusee.tracing import context
 from fusee.tracing.dispatch import implements, unsupported
 from fusee.tracing.operands import broadcast_shape, converted, lift
 from fusee.tracing.scalars import for_user
@@ -230,10 +231,14 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
     dtype, real, (m, n) = matrix.dtype, dtypes.real_part(matrix.dtype), matrix.shape
     wide = np.result_type(dtype, F64)  # as in NumPy, where this decides the rank of a float32 matrix
     matrix, columns = converted(matrix, wide), converted(known[:, None] if known.ndim == 1 else known, wide)
-    u, values, vh = svd(matrix, full_matrices=False)
+    reduced, targets = matrix, columns
+    if m >= 2 * (n + columns.shape[1]) and not context.current().orders:  # an exact fit has no derivative this way
+        both = qr(np.concatenate([matrix, columns], 1), "r")
+        reduced, targets = both[:n, :n], both[:n, n:]
+    u, values, vh = svd(reduced, full_matrices=False)
     relative = converted(_default_tolerance(matrix, wide) if rcond is None else rcond, F64)
     kept = values > np.where((relative <= 0) | (relative >= 1), np.finfo(F64).eps / 2, relative) * _largest(values)
-    solution = _adjoint(vh) @ np.where(kept[:, None], (_adjoint(u) @ columns) / values[:, None], 0)
+    solution = _adjoint(vh) @ np.where(kept[:, None], (_adjoint(u) @ targets) / values[:, None], 0)
     rank = converted(np.sum(kept), I32)
     residuals = converted(np.sum(abs(columns - matrix @ solution) ** 2, axis=0), real)
     residuals = residuals[np.broadcast_to(rank == n, residuals.shape)] if m > n else residuals[:0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,9 @@ from fusee.ir.errors import ShapeError
 from fusee.tracing.dispatch import implements
 from fusee.tracing.operands import converted, lift
 from fusee.tracing.tracer import Tracer, layout_of
+
+LONG_OVERHANG = 1024  # windows: with fewer, the work saved wouldn't repay more kernels
+END_PARTS = 4  # they do five eighths of the work
 
 
 def _windows(x: Tracer, width: int) -> Tracer:
@@ -27,6 +31,17 @@ def _overhanging(signal: Tracer, taps: Tracer, start: int, stop: int) -> Any:
     return sum_of_products(np.where(inside, values, False), np.where(inside, taps, False), -1)  # 0 * inf is NaN
 
 
+def _at_end(signal: Tracer, taps: Tracer, start: int, stop: int) -> list[Any]:
+    """The same in parts. If there are many windows, each part leaves out the taps that stick out in all of its own."""
+    if stop - start < LONG_OVERHANG:
+        return [_overhanging(signal, taps, start, stop)]
+    parts = []
+    for low, high in itertools.pairwise(start + (stop - start) * n // END_PARTS for n in range(END_PARTS + 1)):
+        first, last = max(0, 1 - high), min(taps.shape[0], signal.shape[0] - low)
+        parts.append(_overhanging(signal, taps[first:last], low + first, high + first))
+    return parts
+
+
 def _convolved(a: Tracer, v: Tracer, mode: Any, leans_right: bool) -> Any:
     """Where mode "same" can't be centred, it starts one element later if `leans_right`."""
     if mode not in ("full", "same", "valid"):
@@ -36,9 +51,9 @@ def _convolved(a: Tracer, v: Tracer, mode: Any, leans_right: bool) -> Any:
     taps, reach = taps[::-1], taps.shape[0] - 1
     before = {"full": reach, "same": (reach + (not leans_right)) // 2, "valid": 0}[mode]
     after, count = reach - before if mode == "same" else before, signal.shape[0] - reach
-    parts = [_overhanging(signal, taps, -before, 0)] if before else []
+    parts = _at_end(signal, taps, -before, 0) if before else []
     parts.append(sum_of_products(_windows(signal, taps.shape[0]), taps, -1))
-    parts += [_overhanging(signal, taps, count, count + after)] if after else []
+    parts += _at_end(signal, taps, count, count + after) if after else []
     return np.concatenate(parts)
 
 

@@ -27,6 +27,12 @@ def entry_of(table: Tracer, index: Any) -> Any:
     return from_node(context.current().graph.add(gather, node_of(table), node_of(converted(index, I64))), scalar=True)
 
 
+def _within(table: Tracer, index: Any) -> Any:
+    """The same for an index that is in range whatever the data, so that it needn't be wrapped or clamped."""
+    proved = context.current().graph.add(ops.InRange(table.shape[0]), node_of(index))
+    return entry_of(table, from_node(proved, scalar=True))
+
+
 def _sorts_before(a: Any, b: Any) -> Any:
     """Like `a < b`, in the order that sorting gives: NaNs come last."""
     if a.dtype.kind == "c":
@@ -41,7 +47,7 @@ def _leading(table: Tracer, holds: Callable[[Any], Any], like: Tracer) -> Any:
     count, remaining = np.zeros_like(like, I64, "C"), table.shape[0]
     for _ in range(_halvings(sizes.most(remaining)) if remaining else 0):
         step = sizes.smallest(remaining, sizes.largest(remaining // 2, 1))
-        count = np.where(holds(entry_of(table, count + (step - 1))), count + step, count)
+        count = np.where(holds(_within(table, count + (step - 1))), count + step, count)
         remaining -= step
     return count[()]
 
@@ -105,7 +111,7 @@ def _interpolated(x: Any, knots: Any, heights: Any, left: Any, right: Any) -> An
     inside = heights[0]
     if knots.shape[0] > 1:
         start = _leading(knots[1:-1], lambda knot: knot <= x, x)
-        x0, x1, y0, y1 = (entry_of(table, start + shift) for table in (knots, heights) for shift in (0, 1))
+        x0, x1, y0, y1 = (_within(table, start + shift) for table in (knots, heights) for shift in (0, 1))
         slope = (y1 - y0) / (x1 - x0)
         inside = slope * (x - x0) + y0
         # An infinite end makes a NaN of the line from it, but not of the line from the other end.

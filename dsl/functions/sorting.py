@@ -58,7 +58,8 @@ def _arranged(path: str, x: Tracer, axis: int, **options: Any) -> Any:
 @implements(np.sort)
 def sort(a: Any, axis: Any = -1, kind: Any = None, order: None = None, *, stable: Any = None) -> Tracer:
     _refuse_fields(order)
-    return _arranged("sort", *_along(a, axis), kind="stable" if _is_stable(kind, stable) else None)
+    by_radix = _is_stable(kind, stable) or lift(a).itemsize == 1
+    return _arranged("sort", *_along(a, axis), kind="stable" if by_radix else None)
 
 
 @implements(np.argsort)

@@ -39,6 +39,8 @@ def _byte_bounds(x: Any) -> tuple[int, int]:
     if isinstance(x, ArrayBase):
         (lowest, highest), size = x._layout.bounds, x.dtype.itemsize
         return x._memory.address + lowest * size, x._memory.address + (highest + 1) * size
+    if x.flags.forc:
+        return (start := pools.address_of(x)), start + x.nbytes
     return np.lib.array_utils.byte_bounds(x)
 
 
@@ -100,6 +102,8 @@ class Group:
 
     def memory(self, first: NDArray) -> NDArray:
         """All of it, given the first member."""
+        if first.flags.c_contiguous and first.shape == self.shape:
+            return first
         lowest = first[(*(slice(-1, None) if stride < 0 else slice(1) for stride in first.strides), ...)]
         strides = [stride * first.itemsize for stride in contiguous(self.shape).strides]
         return np.lib.stride_tricks.as_strided(lowest, self.shape, strides)

@@ -13,7 +13,7 @@ import numpy as np
 from fusee.ir.dtypes import DType
 from fusee.ir.index import FIRST_INNER, Atom, Axis, Index
 from fusee.ir.kernel.buffer import Buffer
-from fusee.ir.scalar import FUNCTIONS
+from fusee.ir.scalar import FUNCTIONS, complex_cost
 
 REDUCED = int("10" * 128, 2)  # the bits of all reduced axes; see Axis.bit
 INNER = REDUCED >> 2 * FIRST_INNER + 1 << 2 * FIRST_INNER  # and of all inner axes
@@ -228,7 +228,8 @@ class Apply(Expression):
 
     @property
     def cost(self) -> int:
-        return FUNCTIONS[self.function].cost if self.function in FUNCTIONS else 1
+        cost = FUNCTIONS[self.function].cost if self.function in FUNCTIONS else 1
+        return complex_cost(cost) if self.dtype.kind == "c" else cost
 
 
 # Scheduling writes each IndexValue out in the next three kinds, so that indices share their parts.

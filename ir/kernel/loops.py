@@ -101,7 +101,7 @@ def _should_unroll(kernel: Kernel, axis: Axis, target: Target) -> bool:
         return False
     if axis.reduced:
         return not kernel.is_ordered
-    if len(kernel.axes) == 1:
+    if len(kernel.axes) == 1 or len(kernel.stores) * axis.extent > target.most_unrolled_stores:
         return False
     if target.vectorises_one_axis and axis == kernel.axes[-1]:
         return True

@@ -26,14 +26,14 @@ _INTEGER = Type((), I64)
 
 @dataclass(frozen=True)
 class InRange(Op):
-    """in_range(index): the same integer, which has been proved to lie in range(extent) wherever it is computed."""
+    """in_range(index): the same integers, which have been proved to lie in range(extent) wherever they are computed."""
 
     extent: int
     is_pointwise = is_never_stored = True
 
     def infer(self, *inputs: Node) -> Type:
-        self.require(inputs[0].type == _INTEGER, "takes one int64")
-        return _INTEGER
+        self.require(inputs[0].dtype == I64, "takes int64")
+        return inputs[0].type
 
     def evaluate(self, *inputs: Any) -> Any:
         return inputs[0]

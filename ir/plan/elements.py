@@ -274,7 +274,7 @@ class Inliner:
             index, at = index.inputs[0], view.layout.coordinates_in(index.inputs[0].shape, at)
         match index.op:
             case ops.InRange() as op if op.extent <= extent:
-                return _in_range((yield index, ()), extent)
+                return _in_range((yield index, at), extent)
             case ops.Span() as op if op.extent <= extent and self._lengths.get(at[0]) is index.inputs[2]:
                 if self.memory(index):  # its operands have been overwritten
                     return None

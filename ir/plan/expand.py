@@ -73,12 +73,13 @@ def expand(graph: Graph, options: Options) -> Graph:
 def _without_python(
     graph: Graph, op: ops.Library, inputs: list[Node], target: Target, in_loop: bool
 ) -> list[Node] | None:
-    if not in_loop and not (
-        op.path in ("sort", "argsort") and outside_is(inputs[0], dtypes.sorts_last(inputs[0].dtype))
-    ):
-        return None
-    inlined = small_matrices.inlined(graph, op, inputs, target)
-    return inlined or (entries.through_entries(graph, op, inputs) if target.calls_numpy else None)
+    is_partial_sort = op.path in ("sort", "argsort") and outside_is(inputs[0], dtypes.sorts_last(inputs[0].dtype))
+    is_quick = type(op) is ops.Library and sizes.always_at_most(sum(x.size for x in inputs), target.largest_quick_call)
+    if in_loop and (inlined := small_matrices.inlined(graph, op, inputs, target)):
+        return inlined
+    if target.calls_numpy and (in_loop or is_partial_sort or is_quick):
+        return entries.through_entries(graph, op, inputs)
+    return None
 
 
 def _first_length(node: Node) -> int:

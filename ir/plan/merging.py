@@ -12,7 +12,7 @@ from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.builder import Builder, Rewriter
 from fusee.ir.kernel.expr import Expr, Load
 from fusee.ir.kernel.kernel import Kernel, Store, distance, points
-from fusee.ir.kernel.loops import without_divisions
+from fusee.ir.kernel.loops import guard_edges, without_divisions
 from fusee.ir.kernel.tiles import has_nested, sides_of
 from fusee.ir.plan.overlap import clashes
 from fusee.ir.plan.splitting import starves
@@ -46,6 +46,9 @@ def merge(first: Kernel, second: Kernel, builder: Builder, target: Target, is_de
         raise Refusal("its indices would change the order of a sum")
     if len({*merged.loaded, *merged.stored}) > target.most_buffers:
         raise Refusal("the kernel would use too many buffers")
+    shares_nothing = set(first.stored).isdisjoint(second.loaded)
+    if shares_nothing and _edges(merged) > max(target.most_edges, _edges(first), _edges(second)):
+        raise Refusal("its loops would be cut into too many parts")
     if merged.reduced and starves(merged, target):
         if not merged.is_single_sweep or (merged.is_ordered and not is_dependent):
             raise Refusal("the reduction is long and has few rows, so it is split across the machine")
@@ -117,6 +120,10 @@ def _subsets(axes: Sequence[Axis]) -> Iterator[tuple[Axis, ...]]:
 
 def _divisions(kernel: Kernel) -> int:
     return sum(not index.is_affine for index in kernel.indices)
+
+
+def _edges(kernel: Kernel) -> int:
+    return len(set(guard_edges(kernel)))
 
 
 def _pattern(axes: Sequence[Axis]) -> tuple[tuple[bool, int], ...]:

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from fusee.ir import ops, sizes
 from fusee.ir.graph import Graph, Node
-from fusee.ir.scalar import DIVISION
+from fusee.ir.scalar import DIVISION, complex_cost
 from fusee.ir.targets.target import Target
 
 CEILING = 1000  # of an estimate, which would otherwise double wherever a value is used twice
@@ -67,7 +67,7 @@ class Recomputing:
                 own = {(node, 0): sizes.hint(node.inputs[0].size if isinstance(node.op, ops.Assert) else node.size)}
                 self.kernel_sizes[node] = 0
             for root, _ in own:
-                self.kernel_sizes[root] += self.target.weight(node.op.cost)
+                self.kernel_sizes[root] += self.target.weight(_cost_of(node))
             for position, operand in enumerate(node.inputs):
                 if operand not in self.stored and operand.inputs:
                     self._pass_down(node, position, own)
@@ -80,13 +80,16 @@ class Recomputing:
                 work += cost.work
             loads += cost.loads
             nodes += cost.nodes
-        work += node.op.cost
+        work += _cost_of(node)
         if isinstance(node.op, ops.Reduce):
             terms = sizes.hint(node.inputs[0].size) // max(sizes.hint(node.size), 1)
             work, loads, nodes = work * terms, loads * terms, nodes * (1 if node in self.looped_reductions else terms)
         elif isinstance(node.op, ops.View) and node.size > node.inputs[0].size:
             work, loads = min(work, self.target.costly) + loads, 0  # a broadcast operand stays in cache
-        return _Cost(min(work, CEILING), min(loads, CEILING), min(nodes + 1, CEILING))
+        return _Cost(min(work, CEILING), min(loads, CEILING), min(nodes + self._size_of(node), CEILING))
+
+    def _size_of(self, node: Node) -> int:
+        return self.target.weight(_cost_of(node)) if node.dtype.kind == "c" else 1
 
     def _reason_to_store(self, node: Node, evaluations: Evaluations) -> str | None:
         target, (work, loads, _) = self.target, self.costs[node]
@@ -96,7 +99,7 @@ class Recomputing:
             return "it is a reduction"  # it is unrolled only into a larger one, which could not otherwise take it in
         if node in self.looped_reductions and any(isinstance(root.op, ops.Total) for root, _ in evaluations):
             return "it is a reduction"
-        if work >= 2 * target.costly and self._feeds_long_serial_scatter(node):
+        if work + target.load_cost * max(loads - 1, 0) >= 2 * target.costly and self._feeds_long_serial_scatter(node):
             return "it is costly, and the scatter that uses it runs one element at a time"
         repeats = sum(min(count, node.size) for count in evaluations.values()) / node.size
         wasted = (repeats - 1) * (work + target.load_cost * (loads - 1))
@@ -156,6 +159,10 @@ class Recomputing:
             case ops.Update() if position > 1:  # an index is evaluated for each element that it places
                 return (node, position), math.prod(node.inputs[1].shape) / node.size
         return (node, position), node.inputs[position].size / node.size
+
+
+def _cost_of(node: Node) -> int:
+    return complex_cost(node.op.cost) if node.dtype.kind == "c" else node.op.cost
 
 
 def _scatters_elements(node: Node) -> bool:

@@ -55,7 +55,8 @@ def _is_large_gram(product: Node, target: Target) -> bool:
     (a, left), (b, right) = map(_window, product.inputs)
     if a is not b or not sizes.always_same(left.transpose((1, 0)), right):
         return False
-    return product.shape[0] >= target.smallest_gram and left.shape[1] >= target.smallest_gram
+    side, terms = left.shape
+    return side >= target.gram_strips * target.smallest_tile and side * side * terms >= target.least_gram_work
 
 
 def _from_upper_strips(graph: Graph, a: Node, b: Node, count: int) -> Node:
@@ -85,7 +86,10 @@ def _as_pass(product: Node, target: Target) -> _Pass | None:
     rows, length = layout.shape
     if layout.strides[1] != 1 or layout.size * product.dtype.itemsize < target.least_read_once:
         return None
-    if not target.shortest_row_read_once <= length <= target.longest_row_read_once or rows < target.smallest_gram:
+    if (
+        not target.shortest_row_read_once <= length <= target.longest_row_read_once
+        or rows < target.fewest_rows_read_once
+    ):
         return None
     return _Pass((source, layout), product.inputs[vector], bool(vector) != is_turned)
 

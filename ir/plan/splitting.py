@@ -1,12 +1,13 @@
 """Splits a long reduction that has too few rows to keep the machine busy into two kernels.
 
-The first reduces each part of one axis into a buffer. The second combines the parts, and finishes.
+The first reduces each part of the axes into a buffer. The second combines the parts, and finishes.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from fusee.ir import sizes
 from fusee.ir.dtypes import I64
@@ -20,6 +21,12 @@ from fusee.ir.plan.steps import Launch, Plan, Step
 from fusee.ir.plan.versions import Read, Use, Version, Write
 from fusee.ir.sizes import power_of_two
 from fusee.ir.targets.target import Target
+
+
+class _Cut(NamedTuple):
+    whole: Sequence[Axis]  # outer axes, of which each step is a part
+    axis: Axis
+    length: int  # of its parts
 
 
 def split_long_reductions(plan: Plan) -> None:
@@ -46,7 +53,7 @@ def _pieces(kernel: Kernel, columns: int) -> int:
 def _parts(step: Step, plan: Plan) -> list[Step]:
     if not isinstance(step, Launch) or not (cut := _choose_cut(step.kernel, plan.options.target(step.device))):
         return [step]
-    halves = _Halves(step.kernel, *cut, plan.builder, step.device)
+    halves = _Halves(step.kernel, cut, plan.builder, step.device)
     step.kernel = halves.first()
     second = normalised(halves.second(), plan, step.device)
     if not second.effects:
@@ -57,8 +64,7 @@ def _parts(step: Step, plan: Plan) -> list[Step]:
     return [step, finish]
 
 
-def _choose_cut(kernel: Kernel, target: Target) -> tuple[Axis, int] | None:
-    """The axis to cut, and the length of its parts."""
+def _choose_cut(kernel: Kernel, target: Target) -> _Cut | None:
     if not kernel.reduced or kernel.is_ordered or not kernel.is_single_sweep:
         return None
     if kernel.limits and not (target.splits_over_capacity and list(kernel.limits) == [kernel.reduced[0]]):
@@ -69,44 +75,58 @@ def _choose_cut(kernel: Kernel, target: Target) -> tuple[Axis, int] | None:
         return None
     pieces = _pieces(kernel, target.columns)
     wanted = sizes.smallest(-(-target.parallelism // pieces), kernel.size // pieces // target.piece)
+    if wanted < target.fewest_parts:
+        return None
     # The parts of an outer axis are the longer runs of memory.
-    axes = list(kernel.limits) or kernel.reduced
-    axis = next((outer for outer in axes if outer != kernel.reduced[-1] and outer.extent >= 2 * wanted), None)
-    if axis is None:
-        axis = max(axes, key=lambda each: each.extent)
-        wanted = sizes.smallest(wanted, axis.extent // target.shortest_part)
-    return (axis, power_of_two(-(-axis.extent // wanted))) if wanted >= target.fewest_parts else None
+    axes, whole = list(kernel.limits) or list(kernel.reduced), []
+    while axes[1:] and axes[0].extent < wanted:
+        whole.append(axes.pop(0))
+        wanted = -(-wanted // whole[-1].extent)
+    if not axes[1:]:
+        wanted = sizes.largest(1, sizes.smallest(wanted, axes[0].extent // target.shortest_part))
+    if points(whole) * wanted < target.fewest_parts:
+        return None
+    return _Cut(whole, axes[0], sizes.largest(2, power_of_two(-(-axes[0].extent // wanted))))
 
 
 class _Halves:
-    def __init__(self, kernel: Kernel, axis: Axis, length: int, builder: Builder, device: str) -> None:
-        self.kernel, self.axis, self.length, self.builder = kernel, axis, length, builder
-        self.count = -(-axis.extent // length)
+    def __init__(self, kernel: Kernel, cut: _Cut, builder: Builder, device: str) -> None:
+        self.kernel, self.builder = kernel, builder
+        self.whole, self.axis, self.length = cut
+        self.pieces = -(-self.axis.extent // self.length)  # of that axis
+        self.count = self.pieces * points(self.whole)
         self.by_column = kernel.reduces_columns
         size = points(kernel.parallel) * self.count
         self.partials = {reduction: Buffer(reduction.dtype, size, device) for reduction in kernel.reductions}
 
-    def _loops(self, row: Sequence[Axis], parts: Axis) -> tuple[Axis, ...]:
-        return (parts, *row) if self.by_column else (*row, parts)
+    def _loops(self, row: Sequence[Axis], *parts: Axis) -> tuple[Axis, ...]:
+        return (*parts, *row) if self.by_column else (*row, *parts)
 
-    def _position(self, row: Sequence[Axis], parts: Axis) -> Index:
-        axes = self._loops(row, parts)
+    def _position(self, row: Sequence[Axis], *parts: Axis) -> Index:
+        axes = self._loops(row, *parts)
         return flatten([axis.index for axis in axes], [axis.extent for axis in axes])
 
     def first(self) -> Kernel:
-        kernel, axis, builder, part = self.kernel, self.axis, self.builder, Axis(0, self.count)
-        shifted = {a: Axis(a.number + 1, self.length if a == axis else a.extent, a.reduced) for a in kernel.axes}
-        mapping = {old: new.index for old, new in shifted.items()}
+        kernel, axis, builder = self.kernel, self.axis, self.builder
+        outer = {old: Axis(number, old.extent) for number, old in enumerate(self.whole)}
+        part, others = Axis(len(outer), self.pieces), [old for old in kernel.axes if old not in outer]
+        shifted = {
+            old: Axis(number, self.length if old == axis else old.extent, old.reduced)
+            for number, old in enumerate(others, len(outer) + 1)
+        }
+        mapping = {old: new.index for old, new in (outer | shifted).items()}
         mapping[axis] += part.index * self.length
         new = Rewriter(builder, mapping).run(kernel.exprs)
         effects = [effect.rebuilt(new) for effect in kernel.swept_effects]
-        address = builder.index(self._position([shifted[old] for old in kernel.parallel], part))
+        address = builder.index(self._position([shifted[old] for old in kernel.parallel], *outer.values(), part))
         effects += [Store(partial, address, new[reduction]) for reduction, partial in self.partials.items()]
         limit = kernel.limits.get(axis)
         assert not isinstance(limit, int), "only a shared kernel has an argument for a limit"
         is_even = not limit and sizes.always_divides(self.length, axis.extent)
         split = None if is_even else Split(part, shifted[axis], builder.const(axis.extent, I64), limit)
-        return replace(kernel, axes=(part, *shifted.values()), effects=tuple(effects), split=split, limits={})
+        return replace(
+            kernel, axes=(*outer.values(), part, *shifted.values()), effects=tuple(effects), split=split, limits={}
+        )
 
     def second(self) -> Kernel:
         kernel, builder = self.kernel, self.builder

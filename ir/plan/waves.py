@@ -66,6 +66,8 @@ class _WaveFinder:
         """How many bytes it must stay behind the others, or None if it needs all of something that they write."""
         written = {buffer for other in others if self._is_large(other) for buffer in other.writes}
         written.update(*(rotation for rotation in self._rotations if not written.isdisjoint(rotation)))
+        for other in others:  # a small result of theirs, such as a total, waits for them too
+            written.update(other.writes if not written.isdisjoint(other.reads) else ())
         shared = [each for each in self._of_one_point(launch) if each.buffer in written]
         return max(each.reach for each in shared) // 2 if shared and all(each.moves for each in shared) else None
 
@@ -91,7 +93,7 @@ class _WaveFinder:
         if loop.condition or not loop.dependence or not large or len(steps) < len(loop.body.steps):
             return False
         self._rotations += loop.rotations
-        if not all(self._follows(launch, large) for launch in large):
+        if not all(self._follows(launch, steps) for launch in large):
             return False
         loop.wave = self._mark(steps)
         return True

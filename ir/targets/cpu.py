@@ -51,6 +51,7 @@ class Cpu(Target):
 
     # Tasks: c/tiling.py
     task_points: int = 4096  # a tile has about this many: enough to hide its set-up, and many tiles to share out
+    most_task_loops: int = 5  # the C compiler's time grows exponentially with their depth
     chunk_work: int = 400_000  # additions that are worth handing to another thread
     access_cost: int = 6  # of a load or a store, in estimating that work
     copy_cost: int = 2  # of passing through a local copy
@@ -79,6 +80,9 @@ class Cpu(Target):
     # Loop peeling: c/zones.py
     most_zones: int = 64  # each is a loop nest of its own, to be compiled
     most_zone_expressions: int = 3000  # in all of them
+
+    # Shortcuts: c/shortcuts.py
+    strips_between_looks: int = 16  # at whether `any` or `all` is decided
 
     # Lanes and totals: c/lanes.py and c/vector.py
     totals_bytes: int = 256  # of one total's lanes: four vectors hide an addition's latency, and fit in registers

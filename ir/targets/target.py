@@ -52,7 +52,8 @@ class Target:
     shortest_product_part: int  # terms: fewer don't repay storing a partial sum
 
     # One matrix twice: plan/shared_matrices.py
-    smallest_gram: int = 512  # rows, and terms: a smaller product gains too little from its symmetry
+    least_gram_work: int = 1 << 27  # multiplications: a smaller product gains too little from its symmetry
+    fewest_rows_read_once: int = 512  # their groups must keep the machine busy
     gram_strips: int = 4  # they do five eighths of the work: more would each be a kernel
     least_read_once: int  # bytes: the cache holds a smaller matrix for its second pass
     rows_read_together: int = 8  # their shares are stored, which moves a quarter as much again
@@ -90,6 +91,7 @@ class Target:
     # Fusion: plan/fusion.py and plan/merging.py
     most_expressions: int = 448  # in a kernel: the compilers' time grows faster than its size
     most_buffers: int = 32  # in a kernel: more pointers don't fit in registers
+    most_edges: int = 4  # of guards, in kernels that only share a launch: each multiplies their code
     few_trips: int = 64  # of a Python loop over single elements: more share one kernel, which compiles once
     look_back: int = 4  # steps searched for a sibling: it keeps planning linear
     waiting_checks: int = 8  # that wait for a kernel to join: it keeps planning linear
@@ -98,6 +100,7 @@ class Target:
     # Loops: kernel/loops.py
     tiny_axis: int = 4  # an axis this short, such as a 3-vector's, may be unrolled
     most_unrolled: int = 2000  # expressions after unrolling, to bound the compile time
+    most_unrolled_stores: int = 64  # likewise: the compilers compare each with every other
     shared_cost: int = 6  # work that the steps of a tiny axis have in common: more is worth unrolling for
     most_cuts: int = 8  # axes cut to remove a division: each cut rebuilds the kernel
 
@@ -120,6 +123,7 @@ class Target:
     largest_inline_kernel: int = 64  # points: a nest runs these itself, since calling them would cost as much
     largest_local: int = 256  # elements of a temporary that a nest keeps on its stack or in registers
     largest_inline_product: int = 1024  # multiplications: starting the library takes about as long
+    largest_quick_call: int = 1 << 14  # elements: a library call on no more is as quick as a return to Python
     largest_inline_matrix: int = 8  # rows to solve or factor: the code grows with their square
 
     def weight(self, cost: int) -> int:

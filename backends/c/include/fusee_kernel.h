@@ -40,6 +40,18 @@ FZ_INLINE int64_t fz_modulo(int64_t a, int64_t b) {
     if (b > 0 && a > -b && a <= b) return a == b ? 0 : a;
     return a % b;
 }
+/* Stein's algorithm. */
+FZ_INLINE uint64_t fz_gcd(uint64_t a, uint64_t b) {
+    if (!a || !b) return a | b;
+    int shared_twos = __builtin_ctzll(a | b);
+    for (a >>= __builtin_ctzll(a); b;) {
+        b >>= __builtin_ctzll(b);
+        uint64_t least = a < b ? a : b;
+        b = a + b - 2 * least, a = least;
+    }
+    return a << shared_twos;
+}
+
 FZ_INLINE int64_t fz_min(int64_t a, int64_t b) { return a < b ? a : b; }
 FZ_INLINE int64_t fz_max(int64_t a, int64_t b) { return a > b ? a : b; }
 
@@ -52,6 +64,13 @@ FZ_INLINE int32_t fz_any(const int32_t *flags, int count) {
     int32_t any = 0;
     for (int lane = 0; lane < count; lane++) any |= flags[lane];
     return any;
+}
+
+/* Whether the lowest bit of any byte differs from `bit`. The count is a multiple of eight. */
+FZ_INLINE int fz_any_byte(const uint8_t *bytes, int count, int bit) {
+    uint64_t any = 0, word, ones = 0x0101010101010101;
+    for (int at = 0; at < count; at += 8) __builtin_memcpy(&word, bytes + at, 8), any |= word ^ bit * ones;
+    return (any & ones) != 0;
 }
 
 /* The library's fmod finds the quotient bit by bit. One division finds it, or one more, if it is small enough to be

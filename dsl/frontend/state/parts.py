@@ -276,9 +276,9 @@ class Elements(Part):
             self._before = list(source.value)
         else:
             self.reads.miss_if(source, "len({0}) != {1}", len(source.value))
+            item = self.reads.items(source)
             self._before = [
-                self.loaded[n] if n in self.loaded else self.imported(self.reads.item(source, n))
-                for n in range(len(source.value))
+                self.loaded[n] if n in self.loaded else self.imported(item(n)) for n in range(len(source.value))
             ]
         self._base.extend(self.copy, self._before + self.appended)
         self.appended = []

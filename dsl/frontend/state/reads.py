@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import keyword
 import operator
 import weakref
@@ -34,6 +35,7 @@ class Source(NamedTuple):
     role: Role
     is_fixed: bool = False  # it is the same object in every call
     is_donated: bool = False
+    is_typed: bool = False  # its type has been guarded
 
     @property
     def title(self) -> str:
@@ -64,7 +66,7 @@ class Reads:
         if self.is_frozen(parent) or (parent.is_fixed and not can_change):
             return self.fixed(value, label, parent.role)
         name = self.script.define(formula.format(parent.name))
-        return parent._replace(name=name, value=value, label=label, is_fixed=False)
+        return parent._replace(name=name, value=value, label=label, is_fixed=False, is_typed=False)
 
     def attribute(self, owner: Source, name: str, can_change: bool = True) -> Source:
         is_name = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
@@ -73,6 +75,17 @@ class Reads:
 
     def item(self, owner: Source, key: Any, can_change: bool = True) -> Source:
         return self.step(owner, f"{{}}[{self.script.constant(key)}]", owner.value[key], f"[{key!r:.60}]", can_change)
+
+    def items(self, owner: Source) -> Callable[[int], Source]:
+        """For a list whose length is guarded. If it holds only floats, two lines read them all."""
+        values = owner.value
+        if self.is_frozen(owner) or len(values) < 2 or {*map(type, values)} != {float}:
+            return functools.partial(self.item, owner)
+        self.miss_if(
+            owner, "{1}(map(type, {0}), float) != {2}", operator.countOf, len(values), why="changes its types."
+        )
+        names, common = self.script.unpack(owner.name, len(values)), owner._replace(is_fixed=False, is_typed=True)
+        return lambda n: common._replace(name=names[n], value=values[n], label=f"{owner.label}[{n}]"[-LONGEST_LABEL:])
 
     def call(self, function: Callable[..., Any], first: Source, *constants: Any) -> Source:
         formula = self.script.call(function, "{}", *map(self.script.constant, constants))
@@ -91,7 +104,7 @@ class Reads:
         return line
 
     def guard_type(self, source: Source) -> None:
-        if not source.is_fixed:
+        if not (source.is_fixed or source.is_typed):
             self.miss_if(source, "type({0}) is not {1}", type(source.value), why="keeps changing its type.")
 
     def guard_identity(self, source: Source) -> None:

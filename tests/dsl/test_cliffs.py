@@ -1,0 +1,78 @@
+"""Programs that once did needless work, or made code that was slow to compile."""
+
+import functools
+
+import numpy as np
+import pytest
+from oracle import check, check_calls, sample
+
+import fusee
+
+
+@pytest.mark.parametrize("place", [0, 700, 70_000, 299_999, None])
+def test_any_and_all_stop_only_once_decided(place, jit):
+    x = np.zeros(300_000, bool)
+    x[place : place and place + 1 or 1] = place is not None
+    check(jit, lambda x: (x.any(), (~x).all(), x.all(), x.reshape(3, -1).any(1)), x)
+
+
+@pytest.mark.parametrize("density", [0, 0.001, 0.1])
+def test_a_masked_sum_skips_only_empty_strips(density, jit):
+    x, mask = sample(20_011, dtype=np.float64), np.random.default_rng(0).random(20_011) < density
+    check(jit, lambda x, mask: (x[mask].sum(), x.max(where=mask, initial=-9)), np.where(mask, x, np.nan), mask)
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2", "i4", "u4"])
+def test_integers_divide_exactly_beside_multiples(dtype, jit):
+    limits, rng = np.iinfo(dtype), np.random.default_rng(0)
+    b = (rng.integers(limits.min, limits.max, 3000, endpoint=True) >> rng.integers(0, limits.bits, 3000)).astype(dtype)
+    a = (np.array([[limits.max], [limits.min], [limits.max // 3]]) // np.maximum(abs(b.astype(int)), 1) * b).astype(
+        dtype
+    )
+    check(jit, lambda a, b: (a // b, a % b, (a - 1) // b, a // b[7]), a, b)
+
+
+@pytest.mark.parametrize("mode", ["full", "same"])
+def test_a_long_filter_overhangs_in_parts(mode):
+    check(
+        fusee.jit, lambda a, v: np.correlate(a, v, mode), sample(2300, dtype="f8"), sample(2101, dtype="f8"), atol=1e-9
+    )
+
+
+def test_a_tall_fit(jit):
+    a, b = sample(60, 4, dtype="f8"), sample(60, 2, dtype="f8")
+    a[:, 3] = a[:, 0]
+    check(jit, lambda a, b: (np.linalg.lstsq(a, b)[0], np.linalg.lstsq(a[:, :3], b)[1]), a, b, atol=1e-12)
+
+
+def test_a_list_of_floats_may_gain_an_int(jit):
+    calls = [([1.0, 2.5],), ([3.0, 4.0],), ([1, 2],), ([1.5, 2],)]
+    check_calls(lambda: (lambda values: np.array(values) * 2, calls), jit)
+
+
+@pytest.mark.parametrize("length", [5, 9, 13, 17])
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i2"])
+def test_sums_over_many_short_rows(length, dtype, jit):
+    check(jit, lambda x: (x[1:, 1:].sum(), x[1:, 1:].min()), sample(300, length + 1, dtype=dtype))
+
+
+def test_a_sum_over_a_cube_is_split_along_several_axes():
+    lowered = fusee.jit(lambda u: (u[1:-1, 1:-1, 1:-1] ** 2).sum(), backend="triton").lower(np.empty((300,) * 3, "f4"))
+    first = lowered._program.plan.launches[0].kernel
+    assert np.prod([axis.extent for axis in first.parallel]) > 1000
+
+
+LONG_SOURCES = {
+    "rolls": (
+        lambda x: np.max([np.roll(x, (i, j), (0, 1)) for i in range(15) for j in range(15)], 0),
+        np.ones((200, 200)),
+    ),
+    "complex powers": (lambda z: functools.reduce(lambda y, _: y**1.1 + z, range(30), z), np.ones(64, complex)),
+    "rank 20": (lambda x: x + x.T, np.ones((2,) * 20)),
+}
+
+
+@pytest.mark.parametrize("name", LONG_SOURCES)
+def test_repetition_makes_little_code(name):
+    function, x = LONG_SOURCES[name]
+    assert fusee.jit(function).lower(x).source.count("\n") < 2500
