@@ -115,12 +115,19 @@ def _plain_tiles(kernel: Kernel, vector: Axis | None, cpu: Cpu) -> dict[Axis, in
             }
         else:
             settled = {vector: _even_tile(vector, _widest_vector_tile(kernel, vector, cpu), cpu)}
+            settled |= dict.fromkeys(_axes_across_tables(kernel, vector, cpu), 1)
     tiles = dict.fromkeys(kernel.parallel, 1) | settled
     for axis in reversed(kernel.parallel[-cpu.most_task_loops :]):
         room = cpu.task_points // sizes.hint(math.prod(tiles.values()) * points(kernel.reduced))
         if axis not in settled and room > 1:
             tiles[axis] = sizes.smallest(axis.extent, room)
     return tiles
+
+
+def _axes_across_tables(kernel: Kernel, vector: Axis, cpu: Cpu) -> list[Axis]:
+    """Those whose every step gathers from another large table. A task keeps to one, so that it stays in cache."""
+    gathers = [load.address for load in kernel.loads if stride(load.address, vector) is None]
+    return [axis for axis in kernel.parallel for each in gathers if distance(each, axis) > cpu.task_points]
 
 
 def _widest_vector_tile(kernel: Kernel, vector: Axis, cpu: Cpu) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from fusee.ir.kernel.expr import REDUCED
 from fusee.ir.kernel.kernel import Kernel, bits, points
+from fusee.ir.kernel.legalise import storage_type
 from fusee.ir.sizes import power_of_two
 from fusee.ir.targets.gpu import MOST_WARPS, WARP, Gpu, Shape
 
@@ -64,6 +65,8 @@ def shape_along_rows(kernel: Kernel, usual: int, gpu: Gpu) -> Shape:
     total, parallel = points(kernel.parallel), bits(kernel.parallel)
     length, most_rows = power_of_two(points(kernel.reduced)), power_of_two(total // gpu.programs)
     swept = [address for address in kernel.addresses if address.axes & REDUCED]
+    if total >= gpu.threads * gpu.programs and not kernel.is_ordered and _bytes_of_row(kernel) <= gpu.own_row_bytes:
+        return Shape(gpu.row_each_points, 1, gpu.row_each_points // gpu.threads)
     if length > gpu.pair_length and total > gpu.fewest_pair_rows and not any(each.axes & parallel for each in swept):
         rows = min(gpu.pair_rows, most_rows)
         return Shape(rows, gpu.pair_points // rows, usual if len(kernel.reductions) == 1 else gpu.per_thread_crowded)
@@ -78,6 +81,14 @@ def shape_along_rows(kernel: Kernel, usual: int, gpu: Gpu) -> Shape:
         per_thread = gpu.most_per_thread // 2 if kernel.point_cost > gpu.heavy_cost else gpu.most_per_thread
         return Shape(min(gpu.pair_points // length, most_rows), length, per_thread)
     return Shape(min(max(1, gpu.threads * usual // length), most_rows), length, 2 * usual)
+
+
+def _bytes_of_row(kernel: Kernel) -> int:
+    """That it has to itself. Over all pairs, those are few however long it is."""
+    walked = [*kernel.reduced, *{inner.axis for inner in kernel.inners}]
+    own = [access for access in kernel.accesses if access.address.axes & bits(kernel.parallel)]
+    counts = [points([axis for axis in walked if access.address.axes & axis.bit]) for access in own]
+    return sum(count * storage_type(access.buffer.dtype).itemsize for count, access in zip(counts, own))
 
 
 def _streamed_row(length: int, rows: int, usual: int, gpu: Gpu) -> Shape:

@@ -11,19 +11,23 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from fusee.ir import build, dtypes, ops
+from fusee.ir import build, dtypes, ops, sizes
 from fusee.ir.dtypes import BOOL, F32, F64, I32, I64, DType
-from fusee.ir.layout import Shape
+from fusee.ir.layout import Shape, contiguous, inverse
 from fusee.ir.scalar import REDUCTIONS
 from fusee.tracing import context
 from fusee.tracing.dispatch import implements, into
 from fusee.tracing.operands import converted, copied, lift
+from fusee.tracing.scalars import for_user
 from fusee.tracing.tracer import Tracer, from_node, node_of, order_of
 
 # The ufuncs that can reduce in any order. The IR has the first four, and the others are trees of elementwise steps.
 COMBINERS = (*REDUCTIONS, *"logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor".split())
 COMBINERS += ("fmax", "fmin", "logaddexp", "logaddexp2", "hypot")
 _OF_BOOLEANS = {"logical_and": "minimum", "bitwise_and": "minimum", "logical_or": "maximum", "bitwise_or": "maximum"}
+
+LONG_AXIS = 1 << 17  # elements: a second pass over so many would go to memory again
+BLOCK = 1024  # elements: it goes to registers, or to the first-level cache
 
 
 def axes_of(axis: Any, ndim: int) -> Shape:
@@ -199,19 +203,38 @@ def std(
     return into(out, converted(np.sqrt(variance), variance.dtype))
 
 
+def _first_extreme(extreme: np.ufunc, x: Any, axis: int) -> Any:
+    """The extreme, and then the first place that holds it or a NaN: two passes of one kernel."""
+    found = x == ufunc_reduce(extreme, x, axis, keepdims=True)
+    found = found | np.isnan(x) if dtypes.is_inexact(x.dtype) else found
+    narrow = I32 if x.shape[axis] < 2**31 else I64
+    places = converted(from_node(build.positions(context.current().graph, x.shape, axis)), narrow)
+    return converted(ufunc_reduce(np.minimum, np.where(found, places, x.shape[axis]), axis), I64)
+
+
+def _first_extreme_by_blocks(extreme: np.ufunc, x: Any, axis: int) -> Any:
+    """One pass finds each block's extreme, and only the best block is read again. The last overlaps the one before."""
+    x, length = np.moveaxis(x, axis, -1), x.shape[axis]
+    count = length // BLOCK
+    blocks = x[..., : count * BLOCK].reshape(*x.shape[:-1], count, BLOCK), x[..., None, length - BLOCK :]
+    best = _first_extreme(extreme, np.concatenate([ufunc_reduce(extreme, each, -1) for each in blocks], -1), x.ndim - 1)
+    start, graph = np.minimum(best * BLOCK, for_user(length - BLOCK)), context.current().graph
+    *rows, steps = (build.positions(graph, (*x.shape[:-1], BLOCK), each) for each in range(x.ndim))
+    places = node_of(start[..., None] + from_node(steps))
+    source = node_of(x, order := order_of(x) or tuple(range(x.ndim)))
+    block = from_node(graph.add(ops.Gather(contiguous(source.shape).transpose(inverse(order))), source, *rows, places))
+    return start + _first_extreme(extreme, block, x.ndim - 1)
+
+
 def _position_of(extreme: np.ufunc, name: str) -> Callable[..., Any]:
     def find(a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False) -> Any:
-        """The extreme, and then the first place that holds it or a NaN: two passes of one kernel."""
         whole = lift(a)
         x = whole.ravel() if axis is None or not whole.ndim else whole
         along = normalize_axis_index(operator.index(axis or 0), x.ndim)
         if x.shape[along] == 0:
             raise ValueError(f"attempt to get {name} of an empty sequence")
-        found = x == ufunc_reduce(extreme, x, along, keepdims=True)
-        found = found | np.isnan(x) if dtypes.is_inexact(x.dtype) else found
-        narrow = I32 if x.shape[along] < 2**31 else I64
-        places = converted(from_node(build.positions(context.current().graph, x.shape, along)), narrow)
-        first = converted(ufunc_reduce(np.minimum, np.where(found, places, x.shape[along]), along), I64)
+        is_long = sizes.hint(x.shape[along]) >= LONG_AXIS and x.shape[along] > 2 * BLOCK and x.dtype.kind != "c"
+        first = (_first_extreme_by_blocks if is_long else _first_extreme)(extreme, x, along)
         return into(out, keeping(first, whole.shape, axes_of(axis, whole.ndim), keepdims))
 
     return find

@@ -10,12 +10,13 @@ import numpy as np
 from fusee.functions.checks import check
 from fusee.functions.sorting import argsort, sort
 from fusee.ir import dtypes, ops, sizes
-from fusee.ir.dtypes import C128, F64, I64
+from fusee.ir.dtypes import C128, F64, I64, U64
 from fusee.ir.errors import ShapeError
 from fusee.ir.layout import contiguous
 from fusee.tracing import context
 from fusee.tracing.dispatch import implements
 from fusee.tracing.operands import converted, elementwise, lift
+from fusee.tracing.scalars import for_user
 from fusee.tracing.tracer import Tracer, from_node, node_of
 
 MOST_COMPARED = 32  # up to this many, comparing with every candidate beats sorting them
@@ -28,8 +29,9 @@ def entry_of(table: Tracer, index: Any) -> Any:
 
 
 def _within(table: Tracer, index: Any) -> Any:
-    """The same for an index that is in range whatever the data, so that it needn't be wrapped or clamped."""
-    proved = context.current().graph.add(ops.InRange(table.shape[0]), node_of(index))
+    """The same, in one step less: a negative index gives the last entry."""
+    clamped = elementwise("minimum", converted(index, U64), converted(for_user(table.shape[0] - 1), U64))
+    proved = context.current().graph.add(ops.InRange(table.shape[0]), node_of(converted(clamped, I64)))
     return entry_of(table, from_node(proved, scalar=True))
 
 

@@ -135,9 +135,9 @@ class StopGradient(Copy):
 
 @dataclass(frozen=True)
 class Pack(Copy):
-    """A copy that is always made, for the sake of its layout. Only planning adds it."""
+    """A copy that is always made, for the sake of its layout or its type. Only planning adds it."""
 
-    stored_because = "matrices are faster to work on in this order"
+    stored_because = "it is faster to read in this form"
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from fusee.ir.plan import entries, small_matrices
 from fusee.ir.plan.demand import outside_is
 from fusee.ir.plan.options import Options
 from fusee.ir.plan.scatters import expand_scatter
+from fusee.ir.plan.windows import under_views
 from fusee.ir.targets.target import Target
 
 
@@ -54,6 +55,8 @@ def expand(graph: Graph, options: Options) -> Graph:
             case ops.Reduce(combine, axes) if outer := _axes_across_short_runs(inputs[0], axes, target):
                 columns = new.add(ops.Reduce(combine, outer), *inputs)
                 return new.add(ops.Reduce(combine, tuple(a - len(outer) for a in axes if a not in outer)), columns)
+            case ops.Gather() as op if _reuses_index(node, op, target):
+                return new.add(op, inputs[0], _narrow_index(new, inputs[1], op.layout.shape[0]))
             case ops.Concatenate(axis) if len(inputs) > target.widest_concatenate:
                 return _concatenate_by_parts(new, node, inputs, axis)
             case ops.Cumulative(combine, axis) if _is_long_scan(node, axis, target):
@@ -97,6 +100,23 @@ def _positions(graph: Graph, mask: Node, length: Node, target: Target) -> Node:
     if not _is_long_scan(live, 0, target):
         return by_counting(graph, live)
     return by_counting(graph, live, _scan_in_blocks(graph, build.cast(graph, live, I64), "add", 0, target.scan_block))
+
+
+def _reuses_index(gather: Node, op: ops.Gather, target: Target) -> bool:
+    """Whether one index picks neighbouring elements from many rows, as in `x[:, index]`."""
+    index, (extent, *_) = gather.inputs[1], op.layout.shape
+    if gather.inputs[2:] or isinstance(under_views(index).op, ops.Span) or not sizes.always_at_most(extent, 2**31):
+        return False
+    with sizes.tuning():
+        is_large = gather.size >= max(target.cached_elements, target.index_reuses * index.size)
+        return is_large and index.size > target.short_sum and abs(op.layout.strides[0]) == 1
+
+
+def _narrow_index(graph: Graph, index: Node, extent: int) -> Node:
+    """Wrapped once, and stored in half the bytes."""
+    wrapped = apply(graph, "where", apply(graph, "less", index, 0), apply(graph, "add", index, extent), index)
+    stored = graph.add(ops.Pack(), build.cast(graph, wrapped, dtypes.U32))
+    return graph.add(ops.InRange(extent), build.cast(graph, apply(graph, "minimum", stored, extent - 1), I64))
 
 
 def _is_download(x: Node) -> bool:

@@ -56,7 +56,7 @@ def _is_large_gram(product: Node, target: Target) -> bool:
     if a is not b or not sizes.always_same(left.transpose((1, 0)), right):
         return False
     side, terms = left.shape
-    return side >= target.gram_strips * target.smallest_tile and side * side * terms >= target.least_gram_work
+    return side >= target.smallest_gram and side * side * terms >= target.least_gram_work
 
 
 def _from_upper_strips(graph: Graph, a: Node, b: Node, count: int) -> Node:

@@ -114,6 +114,8 @@ class Gpu(Target):
 
     # Reductions along rows: triton/reductions.py
     row_points: int = 1024  # in a block of short rows
+    row_each_points: int = 256  # in a block whose threads each walk their own rows, with no exchange
+    own_row_bytes: int = 48  # the most that such a row may move: more would scatter a warp's loads
     pair_points: int = 4096  # in a block over all pairs, where rows share their loads
     pair_rows: int = 8  # that share them: more crowd the registers
     fewest_pair_rows: int = 64  # with fewer, sharing would leave too few programs

@@ -29,6 +29,7 @@ class Target:
     enough_scan_rows: int = 256  # this many rows keep the machine busy with no blocks
     short_run: int  # bytes: memory is slow to give scattered runs of no more
     many_runs: int = 32  # for each result: fewer short runs are served well by the prefetcher
+    index_reuses: int = 8  # rows that one index picks from: fewer don't repay a kernel that narrows it
     cached_elements: int = 1 << 18  # the cache holds an array this small, so its order doesn't matter
 
     # Matrix products: plan/products.py
@@ -52,6 +53,7 @@ class Target:
     shortest_product_part: int  # terms: fewer don't repay storing a partial sum
 
     # One matrix twice: plan/shared_matrices.py
+    smallest_gram: int = 256  # rows: each strip must fill a tile
     least_gram_work: int = 1 << 27  # multiplications: a smaller product gains too little from its symmetry
     fewest_rows_read_once: int = 512  # their groups must keep the machine busy
     gram_strips: int = 4  # they do five eighths of the work: more would each be a kernel

@@ -76,3 +76,19 @@ LONG_SOURCES = {
 def test_repetition_makes_little_code(name):
     function, x = LONG_SOURCES[name]
     assert fusee.jit(function).lower(x).source.count("\n") < 2500
+
+
+@pytest.mark.parametrize("place", [0, 1023, 1024, 139_300, 140_000])
+def test_a_long_argmax_finds_the_first(place, jit):
+    x = sample(2, 140_001)
+    x[0, place:], x[1, place::7] = 3, np.nan
+    check(jit, lambda x: (x.argmax(1), (-x[0]).argmin(), x.T.argmax(0, keepdims=True)), x)
+
+
+def test_one_index_for_many_rows(jit):
+    x, index = sample(3000, 90, dtype="i2"), sample(100, dtype="i8")
+    check_calls(lambda: (lambda x, index: x[:, index], [(x, index), (x, index + 60)]), jit)
+
+
+def test_all_pairs_with_many_rows(jit):
+    check(jit, lambda a, b: ((a[:, None] - b) ** 2).sum(-1).min(1), sample(66_000, 2), sample(6, 2))

@@ -78,7 +78,7 @@ TWO_PASSES = {
     "the other first": lambda a, x, y: (a.T @ y, a @ x),
     "logistic": lambda a, x, y: (a.T @ (1 / (1 + np.exp(-(z := a @ x))) - y), z.sum()),
 }
-SMALL_MATRICES = {"least_read_once": 0, "smallest_gram": 64}
+SMALL_MATRICES = {"least_read_once": 0, "smallest_gram": 64, "least_gram_work": 0, "fewest_rows_read_once": 64}
 SHARING = Tuning(Cpu(**SMALL_MATRICES), Gpu(**SMALL_MATRICES))
 
 
