@@ -5,10 +5,11 @@ What `__all__` lists is public. The submodules that it doesn't list, such as `fu
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fusee import fft, linalg, random
+from fusee import fft, linalg, random, tree
 from fusee import moved as _moved  # noqa: F401
+from fusee import scientific as _scientific  # noqa: F401
 from fusee.arrays import Array
 from fusee.arrays.placement import Stream, device_put, empty, empty_like, synchronize
 from fusee.calling.jitted import Lowered, jit
@@ -45,18 +46,20 @@ from fusee.namespaces.standard import (
 from fusee.transformations.debugging import debug_print, device_assert
 from fusee.transformations.derivatives import (
     checkpoint,
-    custom_vjp,
     grad,
     hessian,
     jacfwd,
     jacrev,
     jvp,
+    linearize,
     stop_gradient,
     value_and_grad,
     vjp,
 )
-from fusee.transformations.flow import cond, fori_loop, scan, while_loop
+from fusee.transformations.flow import cond, fori_loop, scan, switch, while_loop
 from fusee.transformations.mapping import vmap
+from fusee.transformations.rules import custom_jvp, custom_vjp
+from fusee.transformations.shapes import ShapeDtypeStruct, eval_shape, pure_callback
 from fusee.values.containers import register_pytree_node
 
 __version__ = "0.1.0"
@@ -69,12 +72,14 @@ __all__ = [
     "EscapedTracerError",
     "FuseeError",
     "Lowered",
+    "ShapeDtypeStruct",
     "ShapeError",
     "Stream",
     "TracedValueError",
     "UnsupportedError",
     "checkpoint",
     "cond",
+    "custom_jvp",
     "custom_vjp",
     "debug_print",
     "deterministic",
@@ -83,6 +88,7 @@ __all__ = [
     "disable_jit",
     "empty",
     "empty_like",
+    "eval_shape",
     "export",
     "fft",
     "fori_loop",
@@ -93,12 +99,16 @@ __all__ = [
     "jit",
     "jvp",
     "linalg",
+    "linearize",
     "profile",
+    "pure_callback",
     "random",
     "register_pytree_node",
     "scan",
     "stop_gradient",
+    "switch",
     "synchronize",
+    "tree",
     "value_and_grad",
     "vjp",
     "vmap",
@@ -112,13 +122,19 @@ __all__ += list(_array_names)
 globals().update(_array_names)
 
 
-def __getattr__(name: str) -> Any:
+def _looked_up(name: str) -> Any:
     if name == "bfloat16":  # looked up on use, since ml_dtypes is optional and slow to import
         try:
             return importlib.import_module("ml_dtypes").bfloat16
         except ImportError:
             raise AttributeError("fusee.bfloat16 needs the ml_dtypes package. Install it with pip.") from None
     raise AttributeError(f"module 'fusee' has no attribute {name!r}")
+
+
+if TYPE_CHECKING:  # a module's `__getattr__` would make every misspelt name valid
+    from fusee.namespaces.declared import *  # noqa: F403
+else:
+    __getattr__ = _looked_up
 
 
 def __dir__() -> list[str]:

@@ -17,3 +17,4 @@ MOVED = {
 
 for _old, _new in MOVED.items():
     sys.modules[f"fusee.{_old}"] = importlib.import_module(f"fusee.{_new}")
+vars(sys.modules["fusee.derivatives"])["custom_vjp"] = importlib.import_module("fusee.transformations.rules").custom_vjp

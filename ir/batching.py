@@ -46,7 +46,7 @@ def batched(
         inputs = [batch.spread(into, x, flag) for x, flag in zip(inputs, given)]
         if isinstance(op, ops.Assert) and batch.live:
             inputs[0] = choose(into, batch.live, inputs[0], build.full(into, inputs[0].shape, True, inputs[0].dtype))
-        if op.may_raise and batch.live:  # nor may they be singular
+        if op.may_raise and batch.live and not isinstance(op, ops.Callback):  # nor may they be singular
             rank = len(inputs[0].shape)
             diagonal = build.apply(into, "equal", *(build.positions(into, inputs[0].shape, rank - n) for n in (1, 2)))
             inputs[0] = choose(into, batch.live, inputs[0], build.cast(into, diagonal, inputs[0].dtype))

@@ -128,6 +128,17 @@ class Term:
         rank = len(self.node.shape)
         return self.of(transpose(self.graph, self.node, [*range(rank - 2), rank - 1, rank - 2]))
 
+    def conj(self) -> Term:
+        return self.conjugate() if self.node.dtype.kind == "c" else self
+
+    @property
+    def H(self) -> Term:
+        return self.conj().mT
+
+    def astype(self, dtype: DType) -> Term:
+        """From a complex type to a real one, it takes the real part."""
+        return self.of(cast(self.graph, self.node, dtype))
+
     def __matmul__(self, other: Term) -> Term:
         return self.of(self.graph.add(ops.Matmul(), self.node, other.node))
 

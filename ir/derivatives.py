@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import enum
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fusee.ir import build, dtypes, ops
-from fusee.ir.errors import FuseeError, UnsupportedError
+from fusee.ir import build, dtypes, ops, sizes
+from fusee.ir.errors import FuseeError
 from fusee.ir.graph import NOTHING, Cotangents, Differentiated, Graph, Linear, Node, Op, Operands, Tangents, Type
 from fusee.ir.layout import Layout, Shape, contiguous
 
+Rule = Callable[[Graph, list[Any], Tangents, Tangents], Tangents]  # from values, cotangents and the totals to add to
 MOST_SHIFTS = 64  # of a convolution's window: the gradient of a larger one is a scatter
 
 
@@ -25,7 +27,6 @@ def jvp(
     arguments: Sequence[Node],
     tangents: Tangents,
     reverse: bool = False,
-    checks: bool = True,
 ) -> Differentiated:
     """Adds `region` to `into`, and gives its outputs and their tangents."""
     changes: dict[Node, Any] = dict(zip(region.inputs, tangents))
@@ -37,17 +38,13 @@ def jvp(
             changes[node] = changes[node.inputs[0]][op.number]
             return inputs[0][op.number]
         if op.has_effects and not op.regions:
-            if isinstance(op, ops.Draw) and not checks:
-                raise UnsupportedError("a derivative would draw again from NumPy's generator. Use fusee.random.")
-            return into.add(op, *inputs) if checks else None
+            return into.add(op, *inputs)
         try:
             if any(given) and node.dtype == NOTHING.dtype:
                 results, changes[node] = op.differentiate(into, inputs, given, reverse)
                 return list(results)
             out = into.add(op, *inputs)
             if any(given) and is_differentiable(out):
-                if out.dtype.kind == "c" and not isinstance(op, ops.StopGradient):
-                    raise op.no_derivative()
                 change = op.jvp(into, out, given)
                 changes[node] = change and build.broadcast(into, change, out.shape)
         except FuseeError as error:
@@ -67,17 +64,32 @@ class Linearised(NamedTuple):
     steps: list[Node]  # all that lies between the two. Nothing uses them, so they are never computed.
 
 
-def linearise(
-    into: Graph, region: Graph, arguments: Sequence[Node], active: Sequence[bool], checks: bool = True
-) -> Linearised:
+def linearise(into: Graph, region: Graph, arguments: Sequence[Node], active: Sequence[bool]) -> Linearised:
     unknowns = [into.add(ops.Input(x.type, x.device)) if flag else None for x, flag in zip(arguments, active)]
     start, linear, steps = len(into.nodes), set(unknowns), []
-    outputs, tangents = jvp(into, region, arguments, unknowns, True, checks)
+    outputs, tangents = jvp(into, region, arguments, unknowns, True)
     for node in into.nodes[start:]:
         if not linear.isdisjoint(node.inputs):
             linear.add(node)
             steps.append(node)
     return Linearised(outputs, unknowns, tangents, steps)
+
+
+class _Gaps(enum.IntEnum):
+    """Why a cotangent may have zeros that stand for elements that were left out. Those must not meet a NaN."""
+
+    NONE = 0
+    SOME = 1
+    CHOSEN = 2  # by data, which may have left out whole rows of a matrix product
+
+
+def _gaps_after(step: Node, own: _Gaps) -> _Gaps:
+    op = step.op
+    if op.name == "where" or (isinstance(op, ops.Gather) and step.inputs[1].shape):
+        return _Gaps.CHOSEN
+    is_part = isinstance(op, ops.View) and not sizes.always_at_most(step.inputs[0].size, step.size)
+    leaves_out = is_part or isinstance(op, (ops.Gather, ops.Update, Pullback))
+    return max(_Gaps.SOME if leaves_out else _Gaps.NONE, min(own, _Gaps.SOME) if isinstance(op, ops.Matmul) else own)
 
 
 def pull_back(
@@ -86,27 +98,49 @@ def pull_back(
     cotangents: Tangents,
     known: Callable[[Node], Node] = lambda node: node,
     totals: Tangents = (),
+    has_gaps: bool = False,
 ) -> Tangents:
     """The cotangents of the inputs, added to any `totals`. `known` makes a forward value usable in `into`."""
     linear, line = {*linearised.unknowns, *linearised.steps}, into.line
     found: dict[Any, Any] = {unknown: total for unknown, total in zip(linearised.unknowns, totals) if unknown and total}
+    gaps: dict[Any, _Gaps] = dict.fromkeys(linearised.tangents, _Gaps(has_gaps))
     for tangent, cotangent in zip(linearised.tangents, cotangents):
         if tangent and cotangent and tangent in linear:
             found[tangent] = _added(into, found.get(tangent), cotangent, tangent)
     for node in reversed(linearised.steps):
         if (cotangent := found.pop(node, None)) is None:
             continue
+        for operand in node.inputs:
+            gaps[operand] = min(gaps.get(operand, _Gaps.CHOSEN), _gaps_after(node, gaps[node]))
         if isinstance(node.op, ops.Result):
             count = len(node.inputs[0].op.result_types(*node.inputs[0].inputs))
             found.setdefault(node.inputs[0], [None] * count)[node.op.number] = cotangent
             continue
         operands = [Linear(x.shape, x.dtype, x.device) if x in linear else known(x) for x in node.inputs]
         into.line = node.line
-        for operand, share in zip(node.inputs, node.op.transpose(into, operands, cotangent)):
+        if isinstance(node.op, Pullback):  # it adds to the totals itself, so that a loop can do that in place
+            shares = node.op.pulled(into, operands, cotangent, [found.pop(x, None) for x in node.inputs])
+        else:
+            shares = _transposed(into, node.op, operands, cotangent, gaps[node])
+        for operand, share in zip(node.inputs, shares):
             if share and operand in linear:
                 found[operand] = _added(into, found.get(operand), share, operand)
     into.line = line
     return [found.get(unknown) for unknown in linearised.unknowns]
+
+
+def _transposed(graph: Graph, op: Op, operands: list[Any], cotangent: Node, gaps: _Gaps) -> Cotangents:
+    if gaps and op.name in ("multiply", "divide"):
+        factor = next(x for x in reversed(operands) if isinstance(x, Node))
+        return [graph.add(ops.Scale(op.name), cotangent, factor)] * 2
+    if gaps is _Gaps.CHOSEN and isinstance(op, ops.Matmul):
+        position, rank = int(isinstance(operands[1], Node)), len(cotangent.shape)
+        is_used = graph.add(
+            ops.Reduce("maximum", (rank - 1 - position,)), build.apply(graph, "not_equal", cotangent, 0)
+        )
+        is_used = build.spread(graph, is_used, operands[position].shape, [*range(rank - 2), rank - 2 + position])
+        operands[position] = build.apply(graph, "where", is_used, operands[position], 0)
+    return op.transpose(graph, operands, cotangent)
 
 
 def _added(graph: Graph, total: Node | None, share: Node | ops.Part, of: Node) -> Node:
@@ -188,7 +222,8 @@ class Pullback(Op):
 
     types: Sequence[Type]
     values: int
-    rule: Callable[[Graph, list[Any], Tangents], Tangents]  # from the values and the cotangents
+    rule: Rule
+    active: Sequence[bool]  # of what the rule gives cotangents for, those that are operands here
 
     def infer(self, *inputs: Node) -> Type:
         return NOTHING
@@ -196,19 +231,16 @@ class Pullback(Op):
     def result_types(self, *inputs: Node) -> Sequence[Type]:
         return self.types
 
-    def transpose(self, graph: Graph, operands: Operands, cotangent: Any) -> Cotangents:
-        return [*[None] * self.values, *self.rule(graph, list(operands[: self.values]), cotangent)]
+    def pulled(self, graph: Graph, operands: Operands, cotangents: Any, totals: Tangents) -> Cotangents:
+        own = iter(totals[self.values :])
+        totals = [next(own) if is_active else None for is_active in self.active]
+        found = self.rule(graph, list(operands[: self.values]), cotangents, totals)
+        return [*[None] * self.values, *itertools.compress(found, self.active)]
 
 
-def deferred(
-    graph: Graph,
-    results: Sequence[Node],
-    values: Sequence[Node],
-    tangents: Tangents,
-    rule: Callable[[Graph, list[Any], Tangents], Tangents],
-) -> Tangents:
+def deferred(graph: Graph, results: Sequence[Node], values: Sequence[Node], tangents: Tangents, rule: Rule) -> Tangents:
     """Tangents for `results` whose transpose is `rule`, which gives a cotangent for each of `tangents`."""
-    op = Pullback([x.type for x in results], len(values), lambda *args: [c for c, t in zip(rule(*args), tangents) if t])
+    op = Pullback([x.type for x in results], len(values), rule, list(map(bool, tangents)))
     changes = build.call(graph, op, *values, *filter(None, tangents))
     return [change if is_differentiable(change) else None for change in changes]
 

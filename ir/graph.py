@@ -137,8 +137,8 @@ class Op:
 
     def no_derivative(self) -> Exception:
         return UnsupportedError(
-            f"this line has no derivative ({self.describe()}): complex values and some library calls have none. "
-            "Wrap its operand in fusee.stop_gradient, or give it a rule with fusee.custom_vjp."
+            f"this line has no derivative ({self.describe()}). "
+            "Wrap its operand in fusee.stop_gradient, or give it a rule with fusee.custom_jvp."
         )
 
     def place(self, *inputs: Node) -> str | None:

@@ -41,6 +41,10 @@ def one_result(node: Node, number: int) -> tuple[Graph, list[Node]]:
     return graph.remove_dead_nodes(), flagged(used, node.inputs)
 
 
+def needed_for(graph: Graph, roots: Sequence[Node]) -> set[Node]:
+    return _Pruner(keeps_effects=False).liveness(graph, roots).nodes
+
+
 class _Pruner:
     def __init__(self, keeps_effects: bool = True) -> None:
         self._keeps_effects = keeps_effects

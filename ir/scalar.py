@@ -26,7 +26,7 @@ class ScalarFunction:
     reference: Callable[..., Any]
     cost: int = CHEAP
     result: Callable[[DType], DType] = lambda dtype: dtype
-    # For real floats: the derivative by each operand, as a formula of the operands and the result. None is zero.
+    # The derivative by each operand, as a formula of the operands and the result. None is zero.
     partials: tuple[Callable[..., Any] | None, ...] | None = None
 
     def __repr__(self) -> str:
@@ -121,6 +121,27 @@ def _share(mine: Any, other: Any, out: Any) -> Any:
     return mine.equal(out).weight(out) / (1 + other.equal(out).weight(out))
 
 
+def _nonzero(x: Any) -> Any:
+    return x.equal(0).where(1, x)
+
+
+def _slope_of_power(base: Any, exponent: Any, _: Any) -> Any:
+    is_flat = base.equal(0).bitwise_and(exponent.equal(0))
+    return exponent * is_flat.where(1, base).power(exponent - 1)
+
+
+def digamma(x: Any) -> Any:
+    """By reflection, then ten steps of its recurrence, and then the asymptotic series."""
+    is_negative = x.less(0)
+    z, turn = is_negative.where(1 - x, x), math.pi * is_negative.where(x - x.rint(), 0.5)
+    far = z + 10
+    square, series = 1 / (far * far), 0
+    for coefficient in (1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12):
+        series = (series + coefficient) * square
+    result = far.log() - 0.5 / far - series - sum(1 / (z + step) for step in reversed(range(10)))
+    return is_negative.where(result - math.pi / turn.tan(), result)
+
+
 _LN2, _LN10 = math.log(2), math.log(10)
 _partials("add", lambda a, b, y: 1, lambda a, b, y: 1)
 _partials("subtract", lambda a, b, y: 1, lambda a, b, y: -1)
@@ -150,18 +171,18 @@ _partials("arctan", lambda x, y: 1 / (1 + x * x))
 _partials("sinh", lambda x, y: x.cosh())
 _partials("cosh", lambda x, y: x.sinh())
 _partials("tanh", lambda x, y: (1 - y) * (1 + y))
-_partials("arcsinh", lambda x, y: 1 / x.hypot(1))
-_partials("arccosh", lambda x, y: 1 / ((x - 1) * (x + 1)).sqrt())
+_partials("arcsinh", lambda x, y: 1 / y.cosh())
+_partials("arccosh", lambda x, y: 1 / ((x - 1).sqrt() * (x + 1).sqrt()))
 _partials("arctanh", lambda x, y: 1 / ((1 - x) * (1 + x)))
 _partials("erf", lambda x, y: (2 / math.sqrt(math.pi)) * (-x * x).exp())
 _partials("erfc", lambda x, y: (-2 / math.sqrt(math.pi)) * (-x * x).exp())
-_partials("arctan2", lambda a, b, y: b / (a * a + b * b), lambda a, b, y: -a / (a * a + b * b))
-_partials("hypot", lambda a, b, y: a / y.equal(0).where(1, y), lambda a, b, y: b / y.equal(0).where(1, y))
+_partials("gamma", lambda x, y: y * digamma(x))
+_partials("lgamma", lambda x, y: digamma(x))
+_partials("arctan2", lambda a, b, y: b / _nonzero(a * a + b * b), lambda a, b, y: -a / _nonzero(a * a + b * b))
+_partials("hypot", lambda a, b, y: a / _nonzero(y), lambda a, b, y: b / _nonzero(y))
 _partials("logaddexp", lambda a, b, y: (a - y).exp(), lambda a, b, y: (b - y).exp())
 _partials("logaddexp2", lambda a, b, y: (a - y).exp2(), lambda a, b, y: (b - y).exp2())
-_partials(
-    "power", lambda a, b, y: b * a.power(b.equal(0).where(b, b - 1)), lambda a, b, y: y * a.equal(0).where(1, a).log()
-)
+_partials("power", _slope_of_power, lambda a, b, y: y * _nonzero(a).log())
 for _name in ("maximum", "minimum", "fmax", "fmin"):
     _partials(_name, _share, lambda a, b, y: _share(b, a, y))
 for _name in ("sign", "floor", "ceil", "trunc", "rint", "floor_divide"):

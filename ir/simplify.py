@@ -108,8 +108,10 @@ class SimplifyingGraph(Graph):
                 return self._algebra(node, op.function.name, *inputs)
             case ops.Cast() if op.dtype == inputs[0].dtype:
                 return self._same(node, inputs[0])
-            case ops.StopGradient():
+            case ops.StopGradient() | ops.ValuedAs():
                 return self._same(node, inputs[0])
+            case ops.Scale():
+                return self._scale(op.function, *inputs)
             case ops.View():
                 return self._view(op, *inputs)
             case ops.Gather() if op.layout.size == 0:
@@ -129,6 +131,12 @@ class SimplifyingGraph(Graph):
             case ops.Assert():
                 return self._assert(op, *inputs)
         return None
+
+    def _scale(self, function: str, cotangent: Node, factor: Node) -> Node:
+        plain, constant = build.apply(self, function, cotangent, factor), uniform_value(factor)
+        if constant is not None and np.isfinite(constant) and constant != 0:
+            return plain
+        return build.apply(self, "where", build.apply(self, "equal", cotangent, 0), 0, plain)
 
     def _view(self, op: ops.View, x: Node) -> Node | None:
         if sizes.always_same(op.layout.shape, x.shape) and op.layout.is_whole(x.shape):
@@ -213,7 +221,7 @@ class SimplifyingGraph(Graph):
         kind, constant = dtypes.kind(uniform.dtype), uniform_value(uniform)
         if _is_neutral(name, kind, constant):
             return self._same(node, x)
-        if name == "multiply" and constant == 0 and kind != "f":
+        if name in ("multiply", "bitwise_and") and constant == 0 and kind != "f":
             return self._filled(node, 0)
         if name not in ("power", "divide"):
             return None

@@ -16,7 +16,7 @@ from fusee.ir.layout import NDArray
 from fusee.ir.plan.steps import Call, LibraryCall, Place
 from fusee.ir.sizes.resolving import Resolve, unchanged
 from fusee.ir.source import Line
-from fusee.runtime import devices, pools
+from fusee.runtime import devices, pools, triangular
 from fusee.runtime.streams import Queue
 
 
@@ -58,13 +58,15 @@ def assign(outputs: Sequence[Any], results: Sequence[Any]) -> None:
 def on_host(op: ops.Library, inputs: Sequence[Any], line: Line | None) -> Sequence[Any]:
     try:
         with np.errstate(all="ignore"):
-            return op.call(np, *inputs)
+            return triangular.on_host(op, *inputs) if op.path == triangular.PATH else op.call(np, *inputs)
     except np.linalg.LinAlgError as error:
         raise located(type(error), str(error), line) from None
 
 
 def on_gpu(op: ops.Library, inputs: Sequence[Any], line: Line | None, queue: Queue) -> Sequence[Any]:
     """`queue` must be CuPy's current stream."""
+    if op.path == triangular.PATH:
+        return triangular.on_gpu(op, *inputs)
     if op.path.startswith("linalg."):
         return _linalg(op, inputs, line)
     with _own_fft_plans(queue) if op.path.startswith("fft.") else contextlib.nullcontext():

@@ -29,18 +29,23 @@ _THREAD_CONTROLS = [
     ("openblas_get_num_threads", "openblas_set_num_threads"),
     ("MKL_Get_Max_Threads", "MKL_Set_Num_Threads"),
 ]
+_WIDE_NAMES = ["scipy_{}64_", "{}64_", "{}$NEWLAPACK$ILP64", "{}_64"]  # of functions that take 64-bit sizes
 _threads = threading.local()
 _idle_handles: defaultdict[str, list[int]] = defaultdict(list)
 
 
 def blas_functions(dtype: DType, largest: int = 0) -> list[int] | None:
     """gemm, gemv and any thread controls of the BLAS that NumPy has loaded, if it takes sizes up to `largest`."""
-    patterns = ["scipy_{}64_", "{}64_", "{}$NEWLAPACK$ILP64", "{}_64"]
-    products = _products(dtype, patterns)
+    products = _products(dtype, _WIDE_NAMES)
     # An int argument takes a whole word, and so can be passed as 64 bits, everywhere but on Apple's Arm.
     if not products and largest <= LARGEST_INT and (sys.platform, platform.machine()) != ("darwin", "arm64"):
         products = _products(dtype, ["{}"])
     return products and products + (_first_found(_THREAD_CONTROLS) or [0, 0])
+
+
+def blas_function(dtype: DType, name: str) -> int | None:
+    found = _first_found([[pattern.format(f"cblas_{_LETTERS[dtype.char]}{name}")] for pattern in _WIDE_NAMES])
+    return found[0] if found else None
 
 
 def _products(dtype: DType, patterns: Sequence[str]) -> list[int] | None:

@@ -143,3 +143,31 @@ class Stories(list):
 class Box:
     def __init__(self, **fields):
         vars(self).update(fields)
+
+
+def assert_slopes(function, *args, backend="numpy", orders=2, step=1e-5, rtol=1e-5):
+    """Both modes against central differences along a seeded direction, to first order and then to second."""
+    rng = np.random.default_rng(0)
+
+    def direction(x):
+        return (rng.normal(size=np.shape(x)) + (1j * rng.normal(size=np.shape(x)) if np.iscomplexobj(x) else 0))[...]
+
+    tangents, weights = list(map(direction, args)), direction(function(*copy.deepcopy(args)))
+
+    def total(*xs):
+        return np.sum((function(*(x.copy() for x in xs)) * weights).real)
+
+    def forward(f):
+        return lambda *xs: fusee.jvp(f, list(xs), tangents)[1]
+
+    def reverse(f):
+        gradient = fusee.grad(f, argnums=tuple(range(len(args))))
+        return lambda *xs: sum(np.sum((g * t).real) for g, t in zip(gradient(*xs), tangents))
+
+    lower, higher = total, [forward(total), reverse(total)]
+    for order in range(orders):
+        ahead, behind = (np.asarray(lower(*((x + h * t)[...] for x, t in zip(args, tangents)))) for h in (step, -step))
+        want, slopes = (ahead - behind) / (2 * step), [fusee.jit(f, backend=backend) for f in higher]
+        for mode, slope in zip(["forward", "reverse"], slopes):
+            np.testing.assert_allclose(np.asarray(slope(*args)), want, rtol, rtol, err_msg=f"{mode}, order {order + 1}")
+        lower, higher = slopes[1], [forward(higher[1]), reverse(higher[1])]

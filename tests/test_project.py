@@ -15,7 +15,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 LAYERS = {"ir": {"ir"}, "backends": {"ir", "backends"}, "runtime": {"ir", "backends", "runtime"}}
 DSL_PARTS = "modes tracing functions values control frontend programs arrays calling".split()
-DSL_PARTS += ["transformations", "namespaces", "exporting"]
+DSL_PARTS += ["transformations", "scientific", "namespaces", "exporting"]
 
 
 def imports(folder):

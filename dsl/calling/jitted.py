@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from types import MethodType
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from fusee import modes
 from fusee.arrays import Array
@@ -24,10 +24,15 @@ from fusee.runtime import devices
 BACKENDS = ("c", "triton", "triton-interpreter", "numpy")
 
 
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+T = TypeVar("T")
+
+
 @overload
-def jit(fn: Callable[..., Any], /, **options: Any) -> Jitted: ...
+def jit(fn: Callable[P, T], /, **options: Any) -> Jitted[P, T]: ...
 @overload
-def jit(fn: None = None, /, **options: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(fn: None = None, /, **options: Any) -> Callable[[Callable[P, T]], Jitted[P, T]]: ...
 def jit(  # type: ignore[misc]
     fn: Callable[..., Any] | None = None,
     /,
@@ -60,10 +65,14 @@ def jit(  # type: ignore[misc]
     return functools.partial(Jitted, settings=settings) if fn is None else Jitted(fn, settings)
 
 
-class Jitted(Dispatcher):
+class Jitted(Dispatcher, Generic[P, T]):
     """A function under `jit`."""
 
-    def __init__(self, function: Callable[..., Any], settings: Settings) -> None:
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+
+    def __init__(self, function: Callable[P, T], settings: Settings) -> None:
         if isinstance(function, (staticmethod, classmethod)):
             raise TypeError(f"put @{type(function).__name__} above @jit, not below it")
         if not callable(function):
@@ -77,6 +86,10 @@ class Jitted(Dispatcher):
         with modes.changed(trace=None):
             return Lowered(self, args, kwargs)
 
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(self: Jitted[Concatenate[Any, Q], T], instance: Any, owner: type | None = None) -> Jitted[Q, T]: ...
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
 

@@ -8,12 +8,12 @@ import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import MethodType
-from typing import Any, ParamSpec
+from typing import Any, TypeVar, cast
 
 from fusee.frontend.travelling import with_sources
 from fusee.programs.binding import signature_of
 
-_Options = ParamSpec("_Options")
+_Transform = TypeVar("_Transform", bound=Callable[..., Any])
 _being_pickled: ContextVar[tuple[int, ...]] = ContextVar("fusee_pickling", default=())
 MOST_RECEIVED = 32  # unpickled functions that keep their programs for the next copy that arrives
 
@@ -75,11 +75,11 @@ class Transformed:
         return reduced(self, (Transformed, self._made_by))
 
 
-def transformation(transform: Callable[_Options, Callable[..., Any]]) -> Callable[_Options, Callable[..., Any]]:
+def transformation(transform: _Transform) -> _Transform:
     """Makes the functions that `transform` returns picklable."""
 
     @functools.wraps(transform)
-    def public(*args: _Options.args, **kwargs: _Options.kwargs) -> Callable[..., Any]:
+    def public(*args: Any, **kwargs: Any) -> Callable[..., Any]:
         return Transformed(public, args, kwargs)
 
-    return public
+    return cast(_Transform, public)

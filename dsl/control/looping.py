@@ -57,7 +57,7 @@ def predicate_of(value: Any, what: str) -> Node:
 
 
 def trips_between(lower: Any, upper: Any) -> int | Count:
-    """A fixed count is what reverse mode needs, and what spares a GPU from waiting for the count."""
+    """A fixed count lets reverse mode save every trip, and spares a GPU from waiting for the count."""
     trace, count = (
         context.current(),
         weak(np.subtract(upper, lower)) if Tracer in (type(lower), type(upper)) else upper - lower,

@@ -63,6 +63,17 @@ def call_in_message(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[],
     return _prepared(function, args, kwargs, True)
 
 
+@hook
+def product(a: Any, b: Any) -> Any:
+    """`a @ b`. A library's matrix would turn a traced array into a real one, before that could take over."""
+    for own, method, other in (a, "__matmul__", b), (b, "__rmatmul__", a):
+        if isinstance(other, dispatch.Traced) and (
+            implementation := dispatch.foreign(getattr(type(own), method, None))
+        ):
+            return implementation(own, other)
+    return a @ b
+
+
 def _prepared(function: Any, args: Any, kwargs: dict[str, Any], is_in_message: bool) -> Callable[[], Any]:
     if not (mirrors := active()):
         return functools.partial(operator.call, function, *args, **kwargs)
@@ -115,6 +126,8 @@ def callee(function: Any, is_in_message: bool = False) -> Any:
     """What to call in its place, with arguments that are open."""
     if not (mirrors := active()):
         return function
+    if type(function) is not np.ufunc and (implementation := dispatch.foreign(function)):
+        return implementation
     function = mirrors.known(proxies.real_of(function))
     if twin := _twin_of(function, mirrors):
         return twin

@@ -2,8 +2,7 @@
 
 1. Its body computes with no data, and Python can run it quickly. Its results are then Python's own.
 2. Its Python ints may outgrow 64 bits, and it is short enough.
-3. A derivative is being taken, and it is or has a loop with no fixed number of trips, which has no reverse mode.
-4. It has no loop inside, and it is tiny, or short and under a derivative, or short and updates large arrays whole, in
+3. It has no loop inside, and it is tiny, or short and under a derivative, or short and updates large arrays whole, in
    steps that then fuse.
 """
 
@@ -80,12 +79,6 @@ class Review:
             and _has_no_data(region, nodes, starts)
         ):
             return NO_DATA
-        if (
-            region.orders
-            and (self.trips is None or any(loop.trips is None for loop in loops))
-            and operations < MOST_OPERATIONS
-        ):
-            return "a derivative needs a fixed number of trips"
         if (
             self.trips
             and not (loops or self.is_count_changing)

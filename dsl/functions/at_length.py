@@ -92,7 +92,9 @@ def _at_length(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], re
     types = [Type(tuple(extent for extent, _ in form), x.dtype) for form, x in zip(forms, firsts)]
     foreseen = [[(sizes.example(n), is_open or sizes.is_open(n)) for n, is_open in form] for form in forms]
     run = functools.partial(_run, function, kept, foreseen)
-    op = ops.AtLength(function.__name__, (), (*types, *[Type((), I64)] * sum(map(len, forms))), run)
+    op = ops.Callback(
+        f"{function.__name__} at its run-time length", (), (*types, *[Type((), I64)] * sum(map(len, forms))), run
+    )
     results = build.call(context.current().graph, op, *operands)
     lengths, values = iter(results[len(types) :]), []
     for node, form, x in zip(results, forms, firsts):

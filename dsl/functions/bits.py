@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fusee.functions.slopes import with_slope_of
 from fusee.functions.ufuncs import COMPOSED, reinterpret, where
 from fusee.ir import dtypes
 from fusee.ir.dtypes import F16, F64, I32, I64, U8, U32, U64
@@ -36,6 +37,15 @@ def _ldexp(x: Tracer, shift: Tracer) -> Tracer:
     return converted(fraction, x.dtype)
 
 
+def _smooth_ldexp(x: Tracer, shift: Tracer) -> Tracer:
+    return with_slope_of(_ldexp(x, shift), lambda: x * _ldexp(np.ones_like(x), shift))
+
+
+def _smooth_frexp(x: Tracer) -> tuple[Any, Any]:
+    fraction, exponent = _frexp(x)
+    return with_slope_of(fraction, lambda: _smooth_ldexp(x, -exponent)), exponent
+
+
 def _spacing(x: Tracer) -> Any:
     """NumPy steps away from zero, except in float16, where it steps up."""
     towards = converted(math.inf, x.dtype)
@@ -62,8 +72,8 @@ def _bitwise_count(x: Tracer) -> Tracer:
 
 
 COMPOSED.update(
-    frexp=_frexp,
-    ldexp=_ldexp,
+    frexp=_smooth_frexp,
+    ldexp=_smooth_ldexp,
     spacing=_spacing,
     gcd=lambda a, b: converted(np.gcd(_magnitude(a), _magnitude(b)), a.dtype),
     lcm=_lcm,

@@ -12,6 +12,7 @@ from fusee.functions import shapes
 from fusee.functions.grids import along
 from fusee.functions.reductions import axes_of
 from fusee.functions.shapes import axis_of, concatenate, integers
+from fusee.functions.slopes import with_slope_of
 from fusee.ir.dtypes import BOOL, F64
 from fusee.ir.errors import ShapeError
 from fusee.tracing.dispatch import implements
@@ -78,7 +79,8 @@ def _derivative(f: Tracer, axis: int, h: Any, edge_order: int) -> Any:
         middle = -right / (left * (left + right)) * at(0, inner) + (right - left) / (left * right) * at(1, inner)
         middle = middle + left / (right * (left + right)) * at(2, inner)
         # NumPy notices even spacing, and then leaves out the centre sample, which may be NaN.
-        middle = np.where(np.all(h == gap(0)), (at(2, inner) - at(0, inner)) / (2.0 * gap(0)), middle)
+        uneven, even = middle, (at(2, inner) - at(0, inner)) / (2.0 * gap(0))
+        middle = with_slope_of(np.where(np.all(h == gap(0)), even, uneven), lambda: uneven)
     else:
         middle = (at(2, inner) - at(0, inner)) / (2.0 * h)
     if edge_order == 1:

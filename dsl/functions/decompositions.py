@@ -14,7 +14,8 @@ from numpy.linalg import LinAlgError
 from fusee.functions import library
 from fusee.functions.creation import eye
 from fusee.functions.shapes import broadcast_to, moveaxis
-from fusee.ir import dtypes, sizes
+from fusee.functions.slopes import frozen, with_slope_of
+from fusee.ir import dtypes, ops, sizes
 from fusee.ir.dtypes import C64, F64, I32, I64, DType
 from fusee.ir.errors import DataDependentError, ShapeError
 from fusee.ir.layout import Shape
@@ -22,7 +23,7 @@ from fusee.tracing import context
 from fusee.tracing.dispatch import implements, unsupported
 from fusee.tracing.operands import broadcast_shape, converted, lift
 from fusee.tracing.scalars import for_user
-from fusee.tracing.tracer import Tracer
+from fusee.tracing.tracer import Tracer, node_of
 
 _UNSET: Any = object()
 
@@ -76,10 +77,35 @@ def solve(a: Any, b: Any) -> Any:
             f"solve: shapes {matrix.shape} and {known.shape} have a mismatch in their core dimension. "
             "For a stack of vectors, pass b[..., None]."
         )
+    if _is_cholesky_factor(matrix):
+        solution = solve_lower(matrix, columns)
+    elif _is_cholesky_factor(matrix.mT):
+        solution = solve_lower(matrix.mT, columns, transposed=True)
+    else:
+        solution = _solved("solve", matrix, columns)
+    return solution[..., 0] if known.ndim == 1 else solution
+
+
+def _solved(name: str, matrix: Any, columns: Any, **options: Any) -> Any:
     batch = broadcast_shape(matrix.shape[:-2], columns.shape[:-2])
     operands = [broadcast_to(x, batch + x.shape[-2:]) for x in (matrix, columns)]
-    solution = _step("solve", operands, [(operands[1].shape, matrix.dtype)])
-    return solution[..., 0] if known.ndim == 1 else solution
+    return _step(name, operands, [(operands[1].shape, matrix.dtype)], **options)
+
+
+def solve_lower(matrix: Any, columns: Any, transposed: bool = False) -> Any:
+    """With the lower triangle of a matrix of their dtype, or with the transpose of that."""
+    return (
+        _solved("solve_lower", matrix, columns, transposed=transposed)
+        if columns.size
+        else _solved("solve", matrix, columns)
+    )
+
+
+def _is_cholesky_factor(x: Any) -> bool:
+    node = node_of(x)
+    while type(node.op) is ops.Copy:
+        node = node.inputs[0]
+    return isinstance(node.op, ops.Result) and getattr(node.inputs[0].op, "path", None) == "linalg.cholesky"
 
 
 @implements(np.linalg.inv)
@@ -219,7 +245,15 @@ def pinv(a: Any, rcond: Any = None, hermitian: Any = False, *, rtol: Any = _UNSE
     if rcond is None:
         rcond = 1e-15 if rtol is _UNSET else _default_tolerance(x, values.dtype) if rtol is None else rtol
     inverses = np.where(values > lift(rcond)[..., None] * _largest(values), 1 / values, 0)
-    return _adjoint(vh) @ (inverses[..., None] * _adjoint(u))
+    return with_slope_of(_adjoint(vh) @ (inverses[..., None] * _adjoint(u)), lambda: _smooth_pinv(x, u, inverses, vh))
+
+
+def _smooth_pinv(x: Any, *factors: Any) -> Any:
+    """At constant rank, from bases for its rows and its columns. Singular vectors have no slope where values repeat."""
+    u, inverses, vh = map(frozen, factors)
+    rows, columns = _adjoint(x) @ (u * inverses[..., None, :]), inverses[..., None] * vh @ _adjoint(x)
+    dropped = eye(inverses.shape[-1], dtype=inverses.dtype) * (inverses == 0)[..., None]
+    return rows @ solve(columns @ x @ rows + dropped, columns)
 
 
 @implements(np.linalg.lstsq)
@@ -232,13 +266,14 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
     wide = np.result_type(dtype, F64)  # as in NumPy, where this decides the rank of a float32 matrix
     matrix, columns = converted(matrix, wide), converted(known[:, None] if known.ndim == 1 else known, wide)
     reduced, targets = matrix, columns
-    if m >= 2 * (n + columns.shape[1]) and not context.current().orders:  # an exact fit has no derivative this way
+    if m >= 2 * (n + columns.shape[1]) and not context.current().orders:  # a derivative needs the whole basis
         both = qr(np.concatenate([matrix, columns], 1), "r")
         reduced, targets = both[:n, :n], both[:n, n:]
     u, values, vh = svd(reduced, full_matrices=False)
     relative = converted(_default_tolerance(matrix, wide) if rcond is None else rcond, F64)
     kept = values > np.where((relative <= 0) | (relative >= 1), np.finfo(F64).eps / 2, relative) * _largest(values)
     solution = _adjoint(vh) @ np.where(kept[:, None], (_adjoint(u) @ targets) / values[:, None], 0)
+    solution = with_slope_of(solution, lambda: _smooth_pinv(matrix, u, np.where(kept, 1 / values, 0), vh) @ columns)
     rank = converted(np.sum(kept), I32)
     residuals = converted(np.sum(abs(columns - matrix @ solution) ** 2, axis=0), real)
     residuals = residuals[np.broadcast_to(rank == n, residuals.shape)] if m > n else residuals[:0]

@@ -11,6 +11,7 @@ from fusee.functions.creation import eye
 from fusee.functions.decompositions import inv, matrices, svdvals
 from fusee.functions.reductions import axes_of, keeping
 from fusee.functions.shapes import integers, moveaxis
+from fusee.functions.slopes import flat_at_zero
 from fusee.ir import dtypes
 from fusee.ir.dtypes import F32, F64
 from fusee.ir.layout import Shape
@@ -27,7 +28,7 @@ def _inexact(value: Any) -> Tracer:
 def _euclidean(x: Any, axes: Shape) -> Any:
     if dtypes.is_half(x.dtype):
         return converted(_euclidean(converted(x, F32), axes), x.dtype)
-    return np.sqrt(np.sum(x.real * x.real + x.imag * x.imag if x.dtype.kind == "c" else x * x, axes))
+    return flat_at_zero(np.sqrt, np.sum(x.real * x.real + x.imag * x.imag if x.dtype.kind == "c" else x * x, axes))
 
 
 def _extreme(x: Any, axis: Any, largest: Any) -> Any:
@@ -46,7 +47,7 @@ def _of_vectors(x: Tracer, order: Any, axes: Shape) -> Any:
     if order == 1:
         return np.sum(abs(x), axes)
     power = converted(order, dtypes.real_part(x.dtype))
-    return np.sum(abs(x) ** power, axes) ** (1 / power)
+    return flat_at_zero(lambda total: total ** (1 / power), np.sum(abs(x) ** power, axes))
 
 
 def _of_matrices(x: Tracer, order: Any, axes: Shape) -> Any:

@@ -43,7 +43,7 @@ from fusee.tracing.proofs import proves_at_most
 from fusee.tracing.tracer import Tracer, weak
 
 
-def _elementwise(function: Callable[..., Any], operands: Sequence[Any], is_checked: bool = False) -> Any:
+def over_elements(function: Callable[..., Any], operands: Sequence[Any], is_checked: bool = False) -> Any:
     dimensions = broadcast_dimensions(*operands)
     lined = [lined_up(x, dimensions) for x in operands]
     is_checked = is_checked or bool(float_errors.raising(float_errors.current_settings()))
@@ -85,7 +85,7 @@ def _ufunc(ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **option
     if method != "__call__" or ufunc.signature or (out and ufunc.nout > 1):
         raise dispatch.unsupported(f"this use of np.{ufunc.__name__} on an array of run-time length")
     where = options.pop("where", True)
-    result = _elementwise(functools.partial(ufunc, **options), inputs, is_checked=ufunc is np.power)
+    result = over_elements(functools.partial(ufunc, **options), inputs, is_checked=ufunc is np.power)
     return _into(out, result, options.get("casting", "same_kind"), where)
 
 
@@ -94,7 +94,7 @@ def _of_first(function: Callable[..., Any]) -> Callable[..., Any]:
         x = np.stack(x) if isinstance(x, (list, tuple)) else x
         if {"out", "shape", "ndmin"} & set(options) or any(map(np.ndim, args[:1] if function is np.full_like else ())):
             raise dispatch.unsupported(f"this use of np.{function.__name__} on an array of run-time length")
-        return _elementwise(lambda padded: dispatch.call_function(function, (padded, *args), options), [x])
+        return over_elements(lambda padded: dispatch.call_function(function, (padded, *args), options), [x])
 
     return apply
 
@@ -112,14 +112,16 @@ def _of_one(function: Callable[..., Any], position: int) -> Callable[..., Any]:
         before, after = args[:position], args[position + 1 :]
         if len(args) <= position or Ragged in map(type, (*before, *after, *options.values())):
             return dispatch.call_function(function, args, options)
-        return _elementwise(lambda x: dispatch.call_function(function, (*before, x, *after), options), [args[position]])
+        return over_elements(
+            lambda x: dispatch.call_function(function, (*before, x, *after), options), [args[position]]
+        )
 
     return apply
 
 
 for _function, _position in {np.interp: 0, np.digitize: 0, np.polyval: 1, np.searchsorted: 1}.items():
     FUNCTIONS[_function] = _of_one(_function, _position)
-FUNCTIONS[np.isclose] = lambda a, b, *args, **options: _elementwise(
+FUNCTIONS[np.isclose] = lambda a, b, *args, **options: over_elements(
     lambda *pair: np.isclose(*pair, *args, **options), [a, b]
 )
 FUNCTIONS[np.allclose] = lambda *args, **options: weak(np.all(np.isclose(*args, **options)))
@@ -139,13 +141,13 @@ def _asarray(a: Ragged, dtype: Any = None, order: Any = None) -> Any:
 
 @takes(np.where)
 def _where(condition: Any, *choices: Any) -> Any:
-    return _elementwise(np.where, [condition, *choices]) if choices else np.nonzero(condition)
+    return over_elements(np.where, [condition, *choices]) if choices else np.nonzero(condition)
 
 
 @takes(np.clip)
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None) -> Any:
     bounds = [a_min if min is None else min, a_max if max is None else max]
-    return _into(out, _elementwise(np.clip, [a, *bounds]))
+    return _into(out, over_elements(np.clip, [a, *bounds]))
 
 
 @takes(np.copyto)
@@ -374,7 +376,7 @@ def _isin(element: Any, test_elements: Any, *args: Any, **options: Any) -> Any:
         place = np.searchsorted(table, x)
         return ((place < candidates.size) & (entry_of(table, place) == x)) ^ bool(invert)
 
-    return _elementwise(is_among, [as_array(element)])
+    return over_elements(is_among, [as_array(element)])
 
 
 FUNCTIONS[np.sort], FUNCTIONS[np.argsort] = _sorting(np.sort, False), _sorting(np.argsort, True)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from fusee.functions.slopes import flat_at_zero
 from fusee.ir import build, dtypes, ops, sizes
 from fusee.ir.dtypes import BOOL, F32, F64, I32, I64, DType
 from fusee.ir.layout import Shape, contiguous, inverse
@@ -200,7 +201,7 @@ def std(
     a: Any, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Any = 0, keepdims: Any = False, **options: Any
 ) -> Any:
     variance = var(a, axis, dtype, None, ddof, keepdims, **options)
-    return into(out, converted(np.sqrt(variance), variance.dtype))
+    return into(out, converted(flat_at_zero(np.sqrt, variance), variance.dtype))
 
 
 def _first_extreme(extreme: np.ufunc, x: Any, axis: int) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusee.functions.checks import check
+from fusee.functions.slopes import with_slope_of
 from fusee.functions.sorting import argsort, sort
 from fusee.ir import dtypes, ops, sizes
 from fusee.ir.dtypes import C128, F64, I64, U64
@@ -115,11 +116,12 @@ def _interpolated(x: Any, knots: Any, heights: Any, left: Any, right: Any) -> An
         start = _leading(knots[1:-1], lambda knot: knot <= x, x)
         x0, x1, y0, y1 = (_within(table, start + shift) for table in (knots, heights) for shift in (0, 1))
         slope = (y1 - y0) / (x1 - x0)
-        inside = slope * (x - x0) + y0
+        inside = line = slope * (x - x0) + y0
         # An infinite end makes a NaN of the line from it, but not of the line from the other end.
         inside = np.where(np.isnan(inside), slope * (x - x1) + y1, inside)
         inside = np.where(np.isnan(inside) & (y0 == y1), y0, inside)
         inside = np.where(np.isnan(x), x, np.where(x == x1, y1, np.where(x == x0, y0, inside)))
+        inside = with_slope_of(inside, lambda: line)
     return np.where(x < knots[0], left, np.where(x > knots[-1], right, inside))[()]
 
 

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from fusee.functions import float_errors, indexing, reductions
+from fusee.functions import callbacks, float_errors, indexing, reductions
 from fusee.functions.checks import check
+from fusee.functions.slopes import with_slope_of
 from fusee.ir import dtypes
 from fusee.ir.dtypes import BOOL, F64, I64, U64, DType
-from fusee.ir.errors import ShapeError
+from fusee.ir.errors import ShapeError, UnsupportedError
 from fusee.ir.scalar import FUNCTIONS
 from fusee.tracing import dispatch
 from fusee.tracing.dispatch import implements
@@ -69,6 +70,8 @@ def call(
     if name == "power":
         operands[1] = _exponent(operands[1], loop[1])
     arrays = [converted(x, wanted) for x, wanted in zip(operands, loop)]
+    if loop[0].kind == "c" and not hasattr(np, name):  # SciPy's are fused for real numbers alone
+        return unfused(ufunc, "__call__", arrays, {} if out is None else {"out": tuple(outs)})
     results = list(_compute(name, arrays)) if ufunc.nout > 1 else [_compute(name, arrays)]
     if not all(map(is_weak, operands)):
         float_errors.check_call(name, arrays, results[0], where)
@@ -187,9 +190,8 @@ COMPOSED.update(
     divmod=lambda a, b: (a // b, a % b),
     modf=lambda x: (np.copysign(np.where(np.isinf(x), 0, x - np.trunc(x)), x), np.trunc(x)),
     heaviside=lambda x, middle: np.where(x == 0, middle, np.where(x < 0, 0, np.where(x > 0, 1, x)))[()],
-    expit=lambda x: 1 / (1 + np.exp(-x)),
+    expit=lambda x: with_slope_of(1 / (1 + np.exp(-x)), lambda: np.exp(-np.logaddexp(0, -x))),
     logit=lambda x: np.log(x / (1 - x)),
-    xlogy=lambda x, y: np.where((x == 0) & ~np.isnan(y), 0, x * np.log(y))[()],
 )
 
 
@@ -226,8 +228,16 @@ def _any_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Map
         return implementation(*inputs, **options)
     if method == "reduceat":
         return dispatch.IMPLEMENTATIONS[np.ufunc.reduceat](ufunc, *inputs, **options)
-    name = f"the ufunc {ufunc.__name__}" + (f".{method}" if method != "__call__" else "")
-    return dispatch.on_constants(getattr(ufunc, method), name, inputs, options)
+    if method == "__call__" and (foreign := dispatch.foreign(ufunc)):
+        return foreign(*inputs, **options)
+    return unfused(ufunc, method, inputs, options)
+
+
+def unfused(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    try:
+        return dispatch.on_constants(getattr(ufunc, method), f"the ufunc {ufunc.__name__}", inputs, options)
+    except UnsupportedError:
+        return callbacks.call_ufunc(ufunc, method, inputs, options)
 
 
 # Before 2.5, NumPy wraps a Python int that doesn't fit here. Since then it raises, as its ufuncs do.

@@ -87,7 +87,7 @@ def _range(length: int) -> Any:
     return iota(length) if active_trace() else np.arange(length)
 
 
-def _dtype(dtype: Any, default: DType, kinds: str) -> DType:
+def chosen_dtype(dtype: Any, default: DType, kinds: str) -> DType:
     chosen = default if dtype is None else dtypes.supported(np.dtype(dtype))
     if dtypes.kind(chosen) not in kinds:
         wanted = {"f": "a float", "u": "an unsigned integer", "iu": "an integer"}[kinds]
@@ -95,7 +95,7 @@ def _dtype(dtype: Any, default: DType, kinds: str) -> DType:
     return chosen
 
 
-def _covering(shape: ShapeLike | None, **parameters: Shape) -> Shape:
+def covering(shape: ShapeLike | None, **parameters: Shape) -> Shape:
     """The result's shape, which each parameter must broadcast to so that no two elements share a draw."""
     result = broadcast_shape((), *parameters.values()) if shape is None else shape_of(shape)
     for name, own in parameters.items():
@@ -175,6 +175,10 @@ def _unit(key: Any, shape: Shape, dtype: DType, centred: bool = False) -> Any:
     return one_to_two.view(dtype) - dtype.type(1 - centred * 2.0 ** -(digits + 1))
 
 
+def centred_unit(key: Any, shape: Shape) -> Any:
+    return _unit(key, shape, F64, centred=True)
+
+
 def _working(dtype: DType) -> DType:
     return F64 if dtype == F64 else F32
 
@@ -203,21 +207,21 @@ def fold_in(key: Any, data: Any) -> Any:
 @_anywhere
 def bits(key: Any, shape: ShapeLike = (), dtype: Any = None) -> Any:
     """Unsigned integers, by default uint64, with every bit random."""
-    return _bits(key, shape_of(shape), _dtype(dtype, U64, "u"))
+    return _bits(key, shape_of(shape), chosen_dtype(dtype, U64, "u"))
 
 
 @_anywhere
 def uniform(key: Any, shape: ShapeLike = (), dtype: Any = None, minval: Any = 0.0, maxval: Any = 1.0) -> Any:
     """`minval + (maxval - minval) * u`, where u is uniform in [0, 1)."""
-    dtype = _dtype(dtype, F64, "f")
+    dtype = chosen_dtype(dtype, F64, "f")
     low, high = _array(minval, dtype), _array(maxval, dtype)
-    return _unit(key, _covering(shape, minval=low.shape, maxval=high.shape), dtype) * (high - low) + low
+    return _unit(key, covering(shape, minval=low.shape, maxval=high.shape), dtype) * (high - low) + low
 
 
 @_anywhere
 def normal(key: Any, shape: ShapeLike = (), dtype: Any = None) -> Any:
     """Standard normal values."""
-    dtype = _dtype(dtype, F64, "f")
+    dtype = chosen_dtype(dtype, F64, "f")
     real, (high, low) = _working(dtype), _blocks(key, shape_of(shape))
     # Box and Muller's transform. The radius decides how far the tails reach, so it gets 40 of the bits.
     tail = (high.astype(real) + ((low >> 24).astype(I32).astype(real) + 0.5) * 2.0**-8) * 2.0**-32
@@ -228,14 +232,14 @@ def normal(key: Any, shape: ShapeLike = (), dtype: Any = None) -> Any:
 @_anywhere
 def exponential(key: Any, shape: ShapeLike = (), dtype: Any = None) -> Any:
     """Exponential values with mean 1."""
-    dtype = _dtype(dtype, F64, "f")
+    dtype = chosen_dtype(dtype, F64, "f")
     return (-np.log(_unit(key, shape_of(shape), _working(dtype), centred=True))).astype(dtype)
 
 
 @_anywhere
 def gumbel(key: Any, shape: ShapeLike = (), dtype: Any = None) -> Any:
     """Standard Gumbel values."""
-    dtype = _dtype(dtype, F64, "f")
+    dtype = chosen_dtype(dtype, F64, "f")
     return (-np.log(exponential(key, shape, _working(dtype)))).astype(dtype)
 
 
@@ -243,7 +247,7 @@ def gumbel(key: Any, shape: ShapeLike = (), dtype: Any = None) -> Any:
 def bernoulli(key: Any, p: Any = 0.5, shape: ShapeLike | None = None) -> Any:
     """True with probability `p`. The shape is by default that of `p`."""
     p = _array(p, F64)
-    return _unit(key, _covering(shape, p=p.shape), F64) < p
+    return _unit(key, covering(shape, p=p.shape), F64) < p
 
 
 def _clipped(bound: Any, dtype: DType, less: int) -> Any:
@@ -263,8 +267,8 @@ def _is_narrow(minval: Any, maxval: Any) -> bool:
 @_anywhere
 def randint(key: Any, shape: ShapeLike, minval: Any, maxval: Any, dtype: Any = None) -> Any:
     """Integers in [minval, maxval), by default int64, as far as `dtype` has them. An empty range gives `minval`."""
-    dtype, minval, maxval = _dtype(dtype, I64, "iu"), _integers(minval, "minval"), _integers(maxval, "maxval")
-    shape = _covering(shape, minval=_shape(minval), maxval=_shape(maxval))
+    dtype, minval, maxval = chosen_dtype(dtype, I64, "iu"), _integers(minval, "minval"), _integers(maxval, "maxval")
+    shape = covering(shape, minval=_shape(minval), maxval=_shape(maxval))
     lowest = _clipped(minval, dtype, 0)
     # One less than the number of values, which may be 2**64.
     last = np.maximum(_clipped(maxval, dtype, 1), lowest).astype(U64) - lowest.astype(U64)
@@ -294,7 +298,7 @@ def categorical(key: Any, logits: Any, axis: int = -1, shape: ShapeLike | None =
     logits = _array(logits, F64)
     logits = np.moveaxis(logits, axis_of(axis, logits.ndim), -1)
     batch, classes = logits.shape[:-1], logits.shape[-1]
-    shape = _covering(shape, **{"logits without its axis": batch})
+    shape = covering(shape, **{"logits without its axis": batch})
     if replace:
         return np.argmax(logits + gumbel(key, (*shape, classes)), axis=-1)
     lead = len(shape) - len(batch)

@@ -26,7 +26,9 @@ def unknown_value(value: Type, purpose: Purpose) -> TracedValueError:
     way_out = _way_out(purpose)
     if called := library_call():
         name, line = called
-        way_out = f"It is needed by {name}, which can't be traced. Call that outside jit."
+        way_out = (
+            f"It is needed by {name}, which can't be traced. Call that outside jit, or through fusee.pure_callback."
+        )
     error = TracedValueError(
         f"Python needs the value of a traced {value} {purpose.value}, "
         f"but that isn't known until the compiled program runs. {way_out}"

@@ -18,6 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 CREATORS: set[Any] = set()  # functions that must make a traced array even when they are given none
+FOREIGN: list[Callable[[Any], Any]] = []  # each gives an implementation of another package's function, or None
 
 
 class Traced:
@@ -48,6 +49,10 @@ def call_function(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
     if accepted is not None and (unknown := [key for key in options if key not in accepted]):
         return on_constants(function, f"{name} with {unknown[0]}=", args, kwargs)
     return into(out, implementation(*args, **options))
+
+
+def foreign(function: Any) -> Callable[..., Any] | None:
+    return next(filter(None, (resolve(function) for resolve in FOREIGN)), None)
 
 
 def call_with(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -96,7 +101,7 @@ def writable(target: Any) -> Any:
 
 def unsupported(name: str) -> UnsupportedError:
     return UnsupportedError(
-        f"{name} is not supported under jit. Call it outside the jitted function, "
+        f"{name} is not supported under jit. Call it outside the jitted function or through fusee.pure_callback, "
         "or write it with the functions that docs/numpy.md lists."
     )
 

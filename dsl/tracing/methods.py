@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from fusee.ir.dtypes import DType
 from fusee.ir.layout import Layout, NDArray, Shape
+from fusee.tracing.at import At
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 
@@ -118,9 +120,9 @@ class ArrayMethods(NDArrayOperatorsMixin):
         self[...] = _call("with_parts", self, self.real, value)
 
     @property
-    def at(self) -> _At:
+    def at(self) -> At:
         """`x.at[index].set(value)` is a changed copy of `x`. There are also add, multiply, min and max."""
-        return _At(self, None)
+        return At(self, None, functools.partial(_call, "updated"))
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -279,32 +281,3 @@ OWN_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "reinterpret": lambda x, dtype: x.view(dtype),
     "updated": _updated,
 }
-
-
-class _At:
-    def __init__(self, array: Any, key: Any) -> None:
-        self._array, self._key = array, key
-
-    def __getitem__(self, key: Any) -> _At:
-        return _At(self._array, key)
-
-    def get(self) -> Any:
-        return self._array[self._key]
-
-    def set(self, value: Any) -> Any:
-        return _call("updated", self._array, self._key, value, None)
-
-    def add(self, value: Any) -> Any:
-        return _call("updated", self._array, self._key, value, "add")
-
-    def subtract(self, value: Any) -> Any:
-        return self.add(np.negative(value) if isinstance(value, (list, tuple)) else -value)
-
-    def multiply(self, value: Any) -> Any:
-        return _call("updated", self._array, self._key, value, "multiply")
-
-    def min(self, value: Any) -> Any:
-        return _call("updated", self._array, self._key, value, "minimum")
-
-    def max(self, value: Any) -> Any:
-        return _call("updated", self._array, self._key, value, "maximum")

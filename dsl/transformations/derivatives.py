@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from fusee import modes
 from fusee.calling import pickling
 from fusee.calling.jitted import Jitted
-from fusee.control.regions import closed, leaves_of, stand_in
+from fusee.control.regions import leaves_of, stand_in
 from fusee.frontend.calls import entered
-from fusee.ir import build, derivatives, dtypes, ops
-from fusee.ir.control import Checkpoint, CustomVjp
+from fusee.ir import build, derivatives, dtypes, ops, reversal  # noqa: F401
+from fusee.ir.control import Checkpoint
 from fusee.ir.graph import Node, Type
 from fusee.programs.binding import Settings
 from fusee.tracing import context
@@ -24,9 +23,12 @@ from fusee.tracing.tracer import from_node, is_weak, node_of
 from fusee.transformations.mapping import vmap
 from fusee.transformations.regions import Traced, copies, trace_region, transformed
 from fusee.values import trees
-from fusee.values.structures import LEAF, Structure, TupleOf, leaf_count, paths
+from fusee.values.fields import without_int_fields
+from fusee.values.structures import Structure, paths
 
 Function = Callable[..., Any]
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def _traced(fun: Function, primals: Sequence[Any], has_aux: bool) -> tuple[Traced, list[Node], Structure]:
@@ -34,9 +36,9 @@ def _traced(fun: Function, primals: Sequence[Any], has_aux: bool) -> tuple[Trace
     leaves, structure = leaves_of(tuple(primals))
     nodes = [node_of(lift(x)) for x in leaves]
     for node, path in zip(nodes, paths(structure, "argument ")):
-        if dtypes.kind(node.dtype) != "f":
+        if not derivatives.is_differentiable(node):
             raise TypeError(
-                f"a derivative needs real floats, but differentiated {path} is {node.dtype}. "
+                f"a derivative needs floats, but differentiated {path} is {node.dtype}. "
                 "Convert it (write 2.0 for 2), or leave it out of argnums."
             )
 
@@ -49,7 +51,7 @@ def _traced(fun: Function, primals: Sequence[Any], has_aux: bool) -> tuple[Trace
     return trace_region(paired, nodes, leaves, orders=1), nodes, structure
 
 
-def _matching(tree: Any, structure: Structure, like: Sequence[Node], what: str) -> list[Node | None]:
+def matching(tree: Any, structure: Structure, like: Sequence[Node], what: str) -> list[Node | None]:
     """The nodes of tangents or cotangents. Those of integers are ignored."""
     nodes: list[Node | None] = []
     for x, primal, path in zip(leaves_of(tree, structure, what)[0], like, paths(structure, what)):
@@ -60,7 +62,7 @@ def _matching(tree: Any, structure: Structure, like: Sequence[Node], what: str) 
     return nodes
 
 
-def _tree(structure: Structure, nodes: Sequence[Node | None], like: Sequence[Node]) -> Any:
+def filled_tree(structure: Structure, nodes: Sequence[Node | None], like: Sequence[Node]) -> Any:
     graph = context.current().graph
     filled = (node or build.zeros_like(graph, x) for node, x in zip(nodes, like))
     return trees.unflatten(structure, (from_node(node, scalar=True) for node in filled))
@@ -74,12 +76,24 @@ def jvp(fun: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux:
     def run(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, ...]:
         traced, nodes, structure = _traced(fun, primals, has_aux)
         region, captured = traced.closed()
-        given = [*_matching(tuple(tangents), structure, nodes, "tangents"), *[None] * len(captured)]
+        given = [*matching(tuple(tangents), structure, nodes, "tangents"), *[None] * len(captured)]
         outputs, changes = derivatives.jvp(context.current().graph, region, nodes + captured, given)
         result, aux = traced.rebuilt(outputs)
-        return (result, _tree(traced.structure.children[0], changes, outputs), aux)[: 2 + has_aux]
+        return (result, filled_tree(traced.structure.children[0], changes, outputs), aux)[: 2 + has_aux]
 
     return transformed(fun, run)(primals, tangents)
+
+
+def linearize(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`fun(*primals)`, a function from tangents to the result's tangent, and the auxiliary data with `has_aux`."""
+    saved = copies(primals)
+
+    def push(given: Any, tangents: Any) -> Any:
+        return jvp(fun, given, tangents, has_aux)[1]
+
+    result, *aux = transformed(fun, lambda *args: jvp(fun, args, args, has_aux)[::2])(*saved)
+    forward = functools.partial(push, saved) if context.active_trace() else _frozen_map(push, saved, saved)
+    return result, lambda *tangents: forward(tangents), *aux
 
 
 def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
@@ -87,7 +101,7 @@ def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     if not context.active_trace():
         saved = copies(primals)
         result, *aux = transformed(fun, lambda *args: vjp(fun, *args, has_aux=has_aux)[::2])(*saved)
-        return result, _eager_pullback(fun, saved, result, has_aux), *aux
+        return result, _frozen_map(functools.partial(_pulled_back, fun, has_aux), saved, result), *aux
     traced, nodes, structure = _traced(fun, primals, has_aux)
     (region, captured), owner = traced.closed(), context.current()
     linearised = derivatives.linearise(
@@ -96,10 +110,10 @@ def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
 
     def pullback(cotangent: Any) -> Any:
         given, trace = (
-            _matching(cotangent, traced.structure.children[0], linearised.outputs, "the cotangent"),
+            matching(cotangent, traced.structure.children[0], linearised.outputs, "the cotangent"),
             context.current(),
         )
-        return _tree(
+        return filled_tree(
             structure, derivatives.pull_back(trace.graph, linearised, given, lambda x: trace.adopt(x, owner)), nodes
         )
 
@@ -107,9 +121,9 @@ def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     return (result, pullback, aux)[: 2 + has_aux]
 
 
-def _eager_pullback(fun: Function, primals: Any, result: Any, has_aux: bool) -> Function:
-    """Traced at once, so that it sees what `fun` closes over as it is now, whenever it is called."""
-    like, structure = leaves_of(result)
+def _frozen_map(linear: Function, primals: Any, model: Any) -> Function:
+    """`linear(primals, x)` for an x like `model`. It is traced at once, so that it sees the state as it is now."""
+    like, structure = leaves_of(model)
 
     def uniform(cotangent: Any) -> Any:
         """In the one form that was traced."""
@@ -117,10 +131,8 @@ def _eager_pullback(fun: Function, primals: Any, result: Any, has_aux: bool) -> 
         plain = [np.array(x, np.result_type(y), order="C") for x, y in zip(leaves, like)]
         return trees.unflatten(structure, iter(plain))
 
-    pull = Jitted(
-        functools.partial(_pulled_back, fun, has_aux), Settings(None, None, (), (), (), False, freezes_state=True)
-    )
-    lowered = pull.lower(primals, uniform(result))
+    pull = Jitted(linear, Settings(None, None, (), (), (), False, freezes_state=True))
+    lowered = pull.lower(primals, uniform(model))
 
     def pullback(cotangent: Any) -> Any:
         with modes.changed(jit_disabled=False):  # a derivative has no plain form
@@ -133,7 +145,9 @@ def _pulled_back(fun: Function, has_aux: bool, args: Any, cotangent: Any) -> Any
     return vjp(fun, *args, has_aux=has_aux)[1](cotangent)
 
 
-def _of_argnums(fun: Function, argnums: Any, rule: Callable[[Function, list[Any]], Any]) -> Function:
+def _of_argnums(
+    fun: Function, argnums: Any, rule: Callable[[Function, list[Any]], Any], allow_int: bool = False
+) -> Function:
     """A function that applies `rule` to `fun` of just the chosen arguments, and to those arguments."""
     numbers = (argnums,) if isinstance(argnums, int) else tuple(argnums)
 
@@ -143,36 +157,51 @@ def _of_argnums(fun: Function, argnums: Any, rule: Callable[[Function, list[Any]
         ) < len(numbers):
             raise TypeError(f"argnums={argnums} doesn't suit a call with {len(args)} positional arguments")
 
+        primals, restored = without_int_fields([args[number] for number in numbers], allow_int)
+
         def of_chosen(*chosen: Any) -> Any:
-            given = {number % len(args): x for number, x in zip(numbers, chosen)}
+            given = {number % len(args): x for number, x in zip(numbers, restored(list(chosen)))}
             return entered(fun)(*(given[n] if n in given else copies(x) for n, x in enumerate(args)), **copies(kwargs))
 
-        return rule(of_chosen, [args[number] for number in numbers])
+        return rule(of_chosen, primals)
 
     return transformed(fun, run)
 
 
 @pickling.transformation
-def value_and_grad(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
+def value_and_grad(
+    fun: Callable[P, Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+) -> Callable[P, tuple[Any, Any]]:
     """A function that gives `fun`'s scalar result (paired with the auxiliary data with `has_aux`) and its gradient."""
 
     def rule(function: Function, primals: list[Any]) -> Any:
         value, pullback, *aux = vjp(function, *primals, has_aux=has_aux)
-        if not hasattr(value, "dtype") or value.shape or dtypes.kind(value.dtype) != "f":
+        if not hasattr(value, "dtype") or value.shape or dtypes.kind(value.dtype) != ("c" if holomorphic else "f"):
             found = Type(value.shape, value.dtype) if hasattr(value, "dtype") else type(value).__name__
             raise TypeError(
-                f"grad needs a function that returns one real scalar, not {found}. Sum it, use has_aux, or use jacrev."
+                f"grad needs a function that returns one {'complex' if holomorphic else 'real'} scalar, not {found}. "
+                "Sum it, use has_aux, or use jacrev."
             )
         gradients = pullback(1.0)
         return (value, *aux) if has_aux else value, gradients[0] if isinstance(argnums, int) else gradients
 
-    return _of_argnums(fun, argnums, rule)
+    return _of_argnums(fun, argnums, rule, allow_int)
 
 
 @pickling.transformation
-def grad(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
+def grad(
+    fun: Callable[P, Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+) -> Callable[P, Any]:
     """A function that gives the gradient of `fun`'s scalar result, and the auxiliary data with `has_aux`."""
-    both = value_and_grad(fun, argnums, has_aux)
+    both = value_and_grad(fun, argnums, has_aux, holomorphic, allow_int)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         value, gradient = both(*args, **kwargs)
@@ -196,7 +225,7 @@ def _basis(leaves: Sequence[Any], position: int, structure: Structure, function:
     )[0]
 
 
-def _jacobian(fun: Function, argnums: Any, has_aux: bool, forward: bool) -> Function:
+def _jacobian(fun: Function, argnums: Any, has_aux: bool, holomorphic: bool, forward: bool) -> Function:
     def rule(function: Function, primals: list[Any]) -> Any:
         if forward:
             result, _, *aux = jvp(function, primals, primals, has_aux)
@@ -204,6 +233,9 @@ def _jacobian(fun: Function, argnums: Any, has_aux: bool, forward: bool) -> Func
             result, pullback, *aux = vjp(function, *primals, has_aux=has_aux)
         (inputs, inner), (outputs, outer) = leaves_of(tuple(primals)), leaves_of(result)
         inputs, outputs = list(map(lift, inputs)), list(map(lift, outputs))
+        if not holomorphic and any(x.dtype.kind == "c" for x in (inputs if forward else outputs)):
+            name, side = ("jacfwd", "argument") if forward else ("jacrev", "result")
+            raise TypeError(f"{name} of a complex {side} needs holomorphic=True. Otherwise use jvp or vjp.")
         if forward:
             columns = [
                 _basis(inputs, n, inner, lambda t: jvp(function, primals, t, has_aux)[1]) for n in range(len(inputs))
@@ -222,24 +254,30 @@ def _jacobian(fun: Function, argnums: Any, has_aux: bool, forward: bool) -> Func
 
 
 @pickling.transformation
-def jacfwd(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
+def jacfwd(
+    fun: Callable[P, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, holomorphic: bool = False
+) -> Callable[P, Any]:
     """The Jacobian of `fun`, column by column in forward mode: best when there are few inputs."""
-    return _jacobian(fun, argnums, has_aux, forward=True)
+    return _jacobian(fun, argnums, has_aux, holomorphic, forward=True)
 
 
 @pickling.transformation
-def jacrev(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
+def jacrev(
+    fun: Callable[P, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, holomorphic: bool = False
+) -> Callable[P, Any]:
     """The Jacobian of `fun`, row by row in reverse mode: best when there are few outputs."""
-    return _jacobian(fun, argnums, has_aux, forward=False)
+    return _jacobian(fun, argnums, has_aux, holomorphic, forward=False)
 
 
 @pickling.transformation
-def hessian(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
+def hessian(
+    fun: Callable[P, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, holomorphic: bool = False
+) -> Callable[P, Any]:
     """The second derivatives of `fun`."""
-    return jacfwd(jacrev(fun, argnums, has_aux), argnums, has_aux)
+    return jacfwd(jacrev(fun, argnums, has_aux, holomorphic), argnums, has_aux, holomorphic)
 
 
-def stop_gradient(x: Any) -> Any:
+def stop_gradient(x: T) -> T:
     """`x`, a pytree, as a constant to every derivative."""
     if not context.active_trace():
         return x
@@ -250,7 +288,9 @@ def stop_gradient(x: Any) -> Any:
 
 
 @pickling.transformation
-def checkpoint(fun: Function, *, prevent_cse: bool = True, static_argnums: int | Sequence[int] = ()) -> Function:
+def checkpoint(
+    fun: Callable[P, T], *, prevent_cse: bool = True, static_argnums: int | Sequence[int] = ()
+) -> Callable[P, T]:
     """`fun`, but reverse mode computes its intermediate values again rather than keep them.
 
     The options are JAX's, and change nothing: every argument reaches `fun` as it was passed.
@@ -265,76 +305,3 @@ def checkpoint(fun: Function, *, prevent_cse: bool = True, static_argnums: int |
         return traced.rebuilt(build.call(context.current().graph, Checkpoint(body), *captured))
 
     return run
-
-
-class custom_vjp:
-    """`fun` with a reverse rule of its own, which `defvjp` gives."""
-
-    def __init__(self, fun: Function, nondiff_argnums: Sequence[int] = ()) -> None:
-        functools.update_wrapper(self, fun, updated=())
-        self._fun, self._fixed = fun, tuple(nondiff_argnums)
-        self._rules: tuple[Function, Function] | None = None
-
-    def __reduce__(self) -> Any:
-        return pickling.reduced(self, (custom_vjp, (self._fun, self._fixed), {"_rules": self._rules}))
-
-    def defvjp(self, fwd: Function, bwd: Function) -> None:
-        """`fwd(*args)` gives (result, residuals), and `bwd(*nondiff_args, residuals, cotangent)` the cotangents."""
-        self._rules = fwd, bwd
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        trace = modes.current.get().trace
-        if not (trace and trace.orders):
-            return entered(self._fun)(*args, **kwargs)
-        if self._rules is None:
-            raise TypeError("a custom_vjp function has no rule yet. Call its defvjp first.")
-        (fwd, bwd), bound = self._rules, inspect.signature(self._fun).bind(*args, **kwargs)
-        bound.apply_defaults()
-        args = bound.args
-        leaves, structure = leaves_of(tuple(x for n, x in enumerate(args) if n not in self._fixed))
-        nodes = [node_of(lift(x)) for x in leaves]
-
-        def called(function: Function, given: list[Any]) -> Any:
-            varying = iter(trees.unflatten(structure, iter(given)))
-            return entered(function)(*(x if n in self._fixed else next(varying) for n, x in enumerate(args)))
-
-        # The rules use up one derivative, so a rule that calls the function again comes to an end.
-        body = trace_region(functools.partial(called, self._fun), nodes, leaves)
-        forward = trace_region(lambda given: tuple(called(fwd, given)), nodes, leaves, orders=-1)
-        count = len(body.outputs)
-        if [x.type for x in forward.outputs[:count]] != [x.type for x in body.outputs] or len(
-            forward.structure.children
-        ) != 2:
-            raise TypeError("a custom_vjp's fwd must return a pair: a result like the function's, and the residuals")
-
-        def pulled(given: list[Any]) -> Any:
-            remaining = iter(given)
-            residuals, cotangent = (
-                trees.unflatten(forward.structure.children[1], remaining),
-                trees.unflatten(body.structure, remaining),
-            )
-            found = entered(bwd)(*(args[n] for n in self._fixed), residuals, cotangent)
-            if not isinstance(found, (tuple, list)) or len(found) != len(structure.children):
-                raise TypeError(
-                    f"a custom_vjp's bwd must return a tuple of {len(structure.children)} cotangents, "
-                    "one for each argument"
-                )
-            shares: list[Node | None] = []
-            for share, child in zip(found, structure.children):
-                own = nodes[len(shares) :][: leaf_count(child)]
-                shares += [None] * len(own) if share is None else _matching(share, child, own, "a cotangent from bwd")
-            return _tree(Structure(TupleOf(tuple), (LEAF,) * len(nodes)), shares, nodes)
-
-        backward = trace_region(
-            pulled,
-            forward.outputs[count:] + body.outputs,
-            forward.kinds[count:] + list(map(_strong, body.kinds)),
-            orders=-1,
-        )
-        captured = list(body.region.captures | forward.region.captures | backward.region.captures)
-        graphs = [closed(each.region, each.outputs, captured) for each in (body, forward, backward)]
-        return body.rebuilt(build.call(context.current().graph, CustomVjp(*graphs, len(nodes)), *nodes, *captured))  # type: ignore[call-arg,arg-type]
-
-
-def _strong(kind: Any) -> Any:
-    return np.float64(0) if is_weak(kind) else kind

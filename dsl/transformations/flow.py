@@ -1,10 +1,10 @@
-"""Control flow that stays in the compiled program: `cond`, `while_loop`, `fori_loop` and `scan`."""
+"""Control flow that stays in the compiled program: `cond`, `switch`, `while_loop`, `fori_loop` and `scan`."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from fusee.control.branching import add_branch, new_arm
 from fusee.control.looping import LoopTracer, predicate_of, trips_between
 from fusee.control.regions import leaves_of
 from fusee.frontend import raising
+from fusee.frontend.calls import entered
 from fusee.ir import build
 from fusee.ir.dtypes import DType
 from fusee.ir.graph import Node
@@ -22,6 +23,9 @@ from fusee.tracing.tracer import Tracer, from_node, is_scalar, is_weak, node_of,
 from fusee.transformations.regions import copies, staged
 from fusee.values import trees
 from fusee.values.structures import paths
+
+T = TypeVar("T")
+Y = TypeVar("Y")
 
 
 def _plain_cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any) -> Any:
@@ -45,7 +49,7 @@ def _common_type(path: str, a: _ArmResult, b: _ArmResult) -> DType:
 
 
 @staged(_plain_cond)
-def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any) -> Any:
+def cond(pred: Any, true_fun: Callable[..., T], false_fun: Callable[..., T], *operands: Any) -> T:
     """`true_fun(*operands)` if `pred`, else `false_fun(*operands)`. Only that one runs, on copies of the operands."""
     predicate = predicate_of(pred, "cond's predicate")
     regions, results, structure, errors = [new_arm(), new_arm()], list[list[_ArmResult]](), None, []
@@ -78,6 +82,27 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
     return trees.unflatten(structure, iter(values))
 
 
+def _plain_switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -> Any:
+    return copies(branches[min(max(int(index), 0), len(branches) - 1)](*copies(operands)))
+
+
+@staged(_plain_switch)
+def switch(index: Any, branches: Sequence[Callable[..., T]], *operands: Any) -> T:
+    """`branches[index](*operands)`, with the index clamped to their range. Only that one runs."""
+    number = lift(index)
+    if number.shape or number.dtype.kind not in "iu" or not branches:
+        raise TypeError("switch needs an integer scalar, and at least one branch")
+
+    def among(first: int, end: int, *given: Any) -> Any:
+        if end - first == 1:
+            return entered(branches[first])(*given)
+        middle = (first + end) // 2
+        low, high = functools.partial(among, first, middle), functools.partial(among, middle, end)
+        return cond(number < middle, low, high, *given)
+
+    return among(0, len(branches), *copies(operands))
+
+
 def _next_carry(body: Callable[[Any], Any], carry: Any) -> Any:
     """What a trip raises is raised only if there is one."""
     try:
@@ -95,7 +120,7 @@ def _plain_while(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any],
 
 
 @staged(_plain_while)
-def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any) -> Any:
+def while_loop(cond_fun: Callable[[T], Any], body_fun: Callable[[T], T], init_val: T) -> T:
     """Repeats `carry = body_fun(carry)` while `cond_fun(carry)`. The body may update its carry in place."""
     loop = LoopTracer(lambda _, carry, __: (_next_carry(body_fun, carry), None), proceed=cond_fun)
     return loop.run(init_val)[0]
@@ -108,7 +133,7 @@ def _plain_fori(
 
 
 @staged(_plain_fori)
-def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_val: Any, *, unroll: Any = None) -> Any:
+def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any, T], T], init_val: T, *, unroll: Any = None) -> T:
     """Repeats `carry = body_fun(i, carry)` for i in range(lower, upper). The body is traced once."""
     if any(lift(bound).dtype.kind not in "iu" or np.ndim(bound) for bound in (lower, upper)):
         raise TypeError("fori_loop's bounds must be integer scalars")
@@ -149,8 +174,13 @@ def _plain_scan(
 
 @staged(_plain_scan)
 def scan(
-    f: Callable[[Any, Any], Any], init: Any, xs: Any = None, length: Any = None, reverse: bool = False, unroll: Any = 1
-) -> Any:
+    f: Callable[[T, Any], tuple[T, Y]],
+    init: T,
+    xs: Any = None,
+    length: Any = None,
+    reverse: bool = False,
+    unroll: Any = 1,
+) -> tuple[T, Y]:
     """Runs `carry, y = f(carry, x)` for each row x of `xs`. Returns the last carry and the stacked ys."""
     leaves, structure = trees.flatten(xs)
     order = -1 if reverse else 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from fusee.transformations.regions import copies, trace_region, transformed
 from fusee.values import trees
 from fusee.values.containers import attributes
 from fusee.values.structures import LEAF, DictOf, ObjectOf, Structure, leaf_count, paths
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def _axis_of_each_leaf(axes: Any, structure: Structure, name: str) -> list[Any]:
@@ -40,8 +43,8 @@ def _axis_of_each_leaf(axes: Any, structure: Structure, name: str) -> list[Any]:
 
 @pickling.transformation
 def vmap(
-    fun: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, axis_name: Any = None, axis_size: int | None = None
-) -> Callable[..., Any]:
+    fun: Callable[P, T], in_axes: Any = 0, out_axes: Any = 0, axis_name: Any = None, axis_size: int | None = None
+) -> Callable[P, T]:
     """Maps `fun` over an axis of its arguments, by batching each operation rather than by a loop.
 
     `in_axes` gives each positional argument's axis, or None if it is shared. Keyword arguments are

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -21,11 +21,13 @@ from fusee.tracing.tracer import Tracer, is_scalar, is_weak, node_of
 from fusee.values import trees
 from fusee.values.structures import Structure
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
-def staged(plain: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+
+def staged(plain: Callable[..., Any]) -> Callable[[_Function], _Function]:
     """Runs a control-flow function in the active trace, in one of its own, or as `plain` Python."""
 
-    def decorate(traced: Callable[..., Any]) -> Callable[..., Any]:
+    def decorate(traced: Callable[..., Any]) -> Any:
         @functools.wraps(traced)
         def run(*args: Any, **kwargs: Any) -> Any:
             mode = modes.current.get()

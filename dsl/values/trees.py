@@ -10,7 +10,7 @@ import collections
 import contextlib
 import functools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CellType, FunctionType, MethodType
 from typing import Any, assert_never, cast
 
@@ -55,16 +55,16 @@ def check_depth(depth: int) -> None:
 class Flattener:
     """Collects `leaves`, and with `identity`, the mutable `containers` in the order that they are first met."""
 
-    __slots__ = ("leaves", "containers", "_numbers", "_identity")
+    __slots__ = ("leaves", "containers", "_numbers", "_identity", "_is_leaf")
 
-    def __init__(self, identity: bool = True) -> None:
+    def __init__(self, identity: bool = True, is_leaf: Callable[[Any], Any] | None = None) -> None:
         self.leaves: list[Any] = []
         self.containers: list[Any] = []
         self._numbers: dict[int, int] = {}
-        self._identity = identity
+        self._identity, self._is_leaf = identity, is_leaf
 
     def flatten(self, value: Any, depth: int = 0) -> Structure:
-        kind = kind_of(value)
+        kind = Leaf if self._is_leaf and self._is_leaf(value) else kind_of(value)
         if kind is Leaf:
             if type(value) is np.ndarray and is_text(value):
                 return Structure(Static(_frozen(value)))
@@ -127,8 +127,8 @@ def opened(kind: type[TreeNode], value: Any) -> tuple[TreeNode, Iterable[Any]]:
     return Registered(one_level), one_level.flatten_up_to(value)
 
 
-def flatten(value: Any) -> tuple[list[Any], Structure]:
-    flattener = Flattener(identity=False)
+def flatten(value: Any, is_leaf: Callable[[Any], Any] | None = None) -> tuple[list[Any], Structure]:
+    flattener = Flattener(False, is_leaf)
     structure = flattener.flatten(value)
     return flattener.leaves, structure
 

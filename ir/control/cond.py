@@ -67,15 +67,13 @@ class Cond(Op):
     def differentiate(self, graph: Graph, inputs: Sequence[Node], tangents: Tangents, reverse: bool) -> Differentiated:
         operands, changes, count = inputs[1:], tangents[1:], len(inputs) - 1
 
-        def backward(graph: Graph, values: list[Any], cotangents: Tangents) -> Tangents:
-            regions = [
-                region_of(
-                    [*operands, *cotangents],
-                    lambda g, x, r=region: recomputed(g, r, x[:count], changes, x[count:]),  # type: ignore[misc]
-                )
-                for region in self.regions
-            ]
-            return unflagged(changes, build.call(graph, Cond(*regions), *values, *present(cotangents)))
+        def backward(graph: Graph, values: list[Any], cotangents: Tangents, totals: Tangents) -> Tangents:
+            def arm(region: Graph, inner: Graph, given: list[Any]) -> list[Node]:
+                return recomputed(inner, region, given[:count], changes, given[2 * count :], given[count : 2 * count])
+
+            like = [*operands, *totals, *cotangents]
+            op = Cond(*(region_of(like, functools.partial(arm, region)) for region in self.regions))
+            return unflagged(changes, build.call(graph, op, *values, *present(like[count:])))
 
         if reverse:
             results = build.call(graph, self, *inputs)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -21,11 +20,9 @@ from fusee.ir.control.regions import (
     types_of,
     unflagged,
 )
-from fusee.ir.derivatives import deferred, linearise, pull_back, reaches
+from fusee.ir.derivatives import reaches
 from fusee.ir.dtypes import BOOL, I64
-from fusee.ir.errors import UnsupportedError
 from fusee.ir.graph import NOTHING, Differentiated, Graph, Node, Op, Tangents, Type
-from fusee.ir.layout import contiguous
 
 ENDLESS = 2**62  # trips, with room to count past them
 
@@ -46,6 +43,7 @@ class Loop(Op):
     count: int | None = None
     most: int = ENDLESS  # that the count can be
     runs_alone = True
+    reverse_mode: ClassVar[Callable[..., Differentiated]]  # from `ir/reversal.py`, since it builds loops
 
     @cached_property
     def inherits(self) -> Mapping[int, int]:
@@ -110,7 +108,7 @@ class Loop(Op):
         trips = self.trips if self.count is None else f"operand {self.count_position}"
         return f"loop carried={self.carried} scanned={self.scanned} trips={trips}"
 
-    def _spreading(self, flags: Sequence[bool], floats_only: bool) -> tuple[list[bool], list[bool]]:
+    def spreading(self, flags: Sequence[bool], floats_only: bool) -> tuple[list[bool], list[bool]]:
         """The operands and the body's outputs that flagged operands come to affect over many trips."""
         flags = list(flags)
         while True:
@@ -121,9 +119,9 @@ class Loop(Op):
             flags[: self.carried] = carries
 
     def differentiate(self, graph: Graph, inputs: Sequence[Node], tangents: Tangents, reverse: bool) -> Differentiated:
-        active, varying = self._spreading(list(map(bool, tangents)), True)
         if reverse:
-            return self._with_history(graph, inputs, tangents, active)
+            return self.reverse_mode(graph, inputs, tangents)
+        active, varying = self.spreading(list(map(bool, tangents)), True)
         step, *inner = self.body.inputs
         kinds = [(values, flagged(flags, values)) for values, flags in zip(self.split(inner), self.split(active))]
         carried, extra = self.carried, len(kinds[0][1])
@@ -151,63 +149,15 @@ class Loop(Op):
         )
         return values, unflagged(varying, changes)
 
-    def _with_history(
-        self, graph: Graph, inputs: Sequence[Node], tangents: Tangents, active: list[bool]
-    ) -> Differentiated:
-        """Stacks each trip's carries for the way back. Those that it doesn't need are pruned later."""
-        count, saved = len(self.body.outputs), 0 if self.trips is None else self.carried
-        body = region_of(self.body.inputs, lambda g, given: [*self.body.inline(g, given), *given[1 : 1 + saved]])
-        results = build.call(graph, replace(self, body=body), *inputs)
-        values = [*results[count:], *inputs[self.carried :]]
-        return results[:count], deferred(
-            graph, results[:count], values, tangents, functools.partial(self._backward, active)
-        )
-
-    def _backward(self, active: list[bool], graph: Graph, values: list[Any], cotangents: Tangents) -> Tangents:
-        """A loop from the last trip to the first, which runs each trip again from its saved carries."""
-        if self.trips is None:
-            raise UnsupportedError(
-                "a loop whose trip count isn't fixed can't be differentiated in reverse. "
-                "Use a loop with fixed bounds and no break, or forward mode (jvp, jacfwd)."
-            )
-        carried, stacked, last = self.carried, self.carried + self.scanned, self.trips - 1
-        step, *inner = self.body.inputs
-        summed = [flag and not carried <= position < stacked for position, flag in enumerate(active)]
-        starts = or_zeros(graph, summed, [*cotangents[:carried], *[None] * (len(inner) - carried)], inner)
-
-        def body(graph: Graph, given: list[Any]) -> list[Node]:
-            number, totals, outer = (
-                graph.add(ops.InRange(last + 1), build.apply(graph, "subtract", last, given[0])),
-                given[1 : 1 + len(starts)],
-                given[1 + len(starts) :],
-            )
-            rows = [
-                x and graph.add(ops.Gather(contiguous(x.shape)), x, number)
-                for x in (*outer[:stacked], *outer[len(inner) :])
-            ]
-            arguments, totals = [*rows[:stacked], *outer[stacked : len(inner)]], unflagged(summed, totals)
-            linearised = linearise(graph, self.body, [number, *arguments], [False, *active], checks=False)
-            seeds = [None] * (1 + stacked) + totals[stacked:]
-            found = pull_back(graph, linearised, [*totals[:carried], *rows[stacked:]], totals=seeds)[1:]
-            per_row = [flag and not total for flag, total in zip(active, summed)]
-            return or_zeros(graph, summed, found, arguments) + or_zeros(graph, per_row, found, arguments)
-
-        if not self.trips:
-            return unflagged(summed, starts)
-        op = Loop(region_of([step, *starts, *values, *cotangents[carried:]], body), len(starts), 0, self.trips)
-        results = build.call(graph, op, *starts, *values, *present(cotangents[carried:]))
-        rows = (build.narrow(graph, stack, 0, last, self.trips, -1) for stack in results[len(starts) :])
-        return [total or (next(rows) if flag else None) for total, flag in zip(unflagged(summed, results), active)]
-
     def batch_regions(self, graph: Graph, inputs: Sequence[Node], mapped: Sequence[bool], batch: Batch) -> Batched:
         if self.count is not None and (mapped[self.count_position] or batch.live):
             return self._batched_as_while(graph, inputs, mapped, batch)
         carried, is_while = self.carried, self.is_while
-        flags, results_mapped = self._spreading(mapped, False)
+        flags, results_mapped = self.spreading(mapped, False)
         # Elements that stop at different trips keep their carries while the loop runs on for the others.
         diverges = is_while and bool(flags[0] or batch.live)
         if diverges or batch.live:
-            flags, results_mapped = self._spreading([True] * carried + list(mapped[carried:]), False)
+            flags, results_mapped = self.spreading([True] * carried + list(mapped[carried:]), False)
             results_mapped = [True] * len(results_mapped)
         operands = [batch.spread(graph, x, was or not now) for x, was, now in zip(inputs, mapped, flags)]
         carries, sequences, invariants = self.split(operands)

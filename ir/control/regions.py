@@ -8,6 +8,7 @@ from typing import Any
 from fusee.ir import build, ops
 from fusee.ir.batching import Batch, batched
 from fusee.ir.derivatives import linearise, pull_back
+from fusee.ir.errors import UnsupportedError
 from fusee.ir.graph import Graph, Node, Tangents, Type
 
 Batched = tuple[list[Node], list[bool]]
@@ -43,12 +44,28 @@ def or_zeros(graph: Graph, flags: Sequence[Any], nodes: Tangents, like: Sequence
     return [node or build.zeros_like(graph, x) for flag, node, x in zip(flags, nodes, like) if flag]
 
 
+def without_effects(region: Graph) -> Graph:
+    """For running it again: its checks have passed, and it has printed."""
+    if not region.has_effects:
+        return region
+    new = Graph()
+
+    def visit(node: Node, inputs: list[Node]) -> Node:
+        if isinstance(node.op, ops.Draw):
+            raise UnsupportedError("a derivative would draw again from NumPy's generator. Use fusee.random.")
+        if isinstance(node.op, (ops.Assert, ops.Print)):
+            return node
+        return new.add(node.op.with_regions(list(map(without_effects, node.op.regions))), *inputs)
+
+    return region.rebuild(new, visit).remove_dead_nodes()
+
+
 def recomputed(
-    graph: Graph, region: Graph, operands: Sequence[Node], active: Sequence[Any], cotangents: Tangents
+    graph: Graph, region: Graph, operands: Sequence[Node], active: Sequence[Any], cotangents: Tangents, totals: Tangents
 ) -> list[Node]:
-    """The cotangents of a region's active inputs, by running it again."""
-    linearised = linearise(graph, region, operands, list(map(bool, active)), checks=False)
-    return or_zeros(graph, active, pull_back(graph, linearised, cotangents), operands)
+    """The cotangents of a region's active inputs, added to any `totals`, by running it again."""
+    linearised = linearise(graph, without_effects(region), operands, list(map(bool, active)))
+    return or_zeros(graph, active, pull_back(graph, linearised, cotangents, totals=totals, has_gaps=True), operands)
 
 
 def batched_region(region: Graph, like: Sequence[Node], mapped: Sequence[bool], batch: Batch) -> Graph:

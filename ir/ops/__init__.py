@@ -9,11 +9,13 @@ from fusee.ir.ops.elementwise import (
     Length,
     Pack,
     Raise,
+    Scale,
     StopGradient,
     Transfer,
+    ValuedAs,
 )
 from fusee.ir.ops.extents import InRange, Live, Positions, Span, Trim
-from fusee.ir.ops.library import AtLength, Draw, Entry, Library, Print, Result
+from fusee.ir.ops.library import Callback, Draw, Entry, Library, Print, Result
 from fusee.ir.ops.products import Dot, Join, Matmul, NestedDot
 from fusee.ir.ops.reductions import Cumulative, Reduce, Total
 from fusee.ir.ops.sources import Constant, Empty, Extent, Input, Iota, Parameter, Trip, Undefined
@@ -21,8 +23,8 @@ from fusee.ir.ops.windows import Concatenate, Gather, Part, Update, View
 
 __all__ = [
     "Assert",
-    "AtLength",
     "Barrier",
+    "Callback",
     "Cast",
     "Concatenate",
     "Constant",
@@ -52,6 +54,7 @@ __all__ = [
     "Raise",
     "Reduce",
     "Result",
+    "Scale",
     "Span",
     "StopGradient",
     "Total",
@@ -60,5 +63,6 @@ __all__ = [
     "Trip",
     "Undefined",
     "Update",
+    "ValuedAs",
     "View",
 ]

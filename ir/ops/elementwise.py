@@ -26,6 +26,23 @@ def linear(graph: Graph, out: Node, tangents: Tangents) -> Node:
     return graph.add(out.op, *operands)
 
 
+# Their transposes. As in JAX, a cotangent pairs with a tangent as the real part of their plain product.
+_LINEAR_IN_PARTS: dict[str, Callable[[Any], list[Any]]] = {
+    "real": lambda c: [c.complex(0)],
+    "imag": lambda c: [c.call("complex", 0, -c)],
+    "conjugate": lambda c: [c.conjugate()],
+    "complex": lambda c: [c.real(), -c.imag()],
+}
+
+
+def _of_polar_form(name: str, z: Any, change: Any) -> Any:
+    size, direction = z.absolute(), z.sign()
+    turned = direction.conjugate() * change
+    if name == "absolute":
+        return turned.real()
+    return direction * z.call("complex", 0, turned.imag() / size.equal(0).where(1, size))
+
+
 @dataclass(frozen=True)
 class Elementwise(Op):
     """A scalar function of operands of one dtype. Each has the result's shape or no axes."""
@@ -59,6 +76,10 @@ class Elementwise(Op):
             return build.apply(
                 graph, name, out.inputs[0], *(t or build.scalar(graph, 0, out.dtype) for t in tangents[1:])
             )
+        if name in _LINEAR_IN_PARTS:
+            return linear(graph, out, tangents)
+        if name in ("absolute", "sign") and out.inputs[0].dtype.kind == "c":
+            return _of_polar_form(name, terms[0], build.Term(graph, tangents[0])).node
         if self.function.partials is None:
             return super().jvp(graph, out, tangents)
         total = None
@@ -73,6 +94,8 @@ class Elementwise(Op):
         a, b = operands[0], operands[-1]
         if self.name == "where":
             return [None, *(build.apply(graph, "where", a, *pair) for pair in ((cotangent, 0), (0, cotangent)))]
+        if self.name in _LINEAR_IN_PARTS:
+            return [share.node for share in _LINEAR_IN_PARTS[self.name](build.Term(graph, cotangent))]
         if self.name == "add":
             return [cotangent, cotangent]
         if self.name in ("subtract", "negative"):
@@ -81,8 +104,58 @@ class Elementwise(Op):
         return [scaled, scaled]
 
     def batch(self, graph: Graph, inputs: Sequence[Node], mapped: Sequence[bool]) -> Any:
-        shape = max([x.shape for x in inputs], key=len)
-        return graph.add(self, *(x if x.shape == shape else build.spread(graph, x, shape, [0]) for x in inputs))
+        return graph.add(self, *_of_one_shape(graph, inputs))
+
+
+def _of_one_shape(graph: Graph, stacks: Sequence[Node]) -> list[Node]:
+    shape = max([x.shape for x in stacks], key=len)
+    return [x if x.shape == shape else build.spread(graph, x, shape, [0]) for x in stacks]
+
+
+@dataclass(frozen=True)
+class Scale(Op):
+    """scale(cotangent, factor): their product or quotient, but zero wherever the cotangent is."""
+
+    function: str
+    is_pointwise = True
+
+    def infer(self, *inputs: Node) -> Type:
+        return Type(max([x.shape for x in inputs], key=len), inputs[0].dtype)
+
+    def evaluate(self, *inputs: Any) -> Any:
+        return np.where(inputs[0] == 0, inputs[0], getattr(np, self.function)(*inputs))
+
+    def jvp(self, graph: Graph, out: Node, tangents: Tangents) -> Node | None:
+        (cotangent, factor), (own, other) = out.inputs, tangents
+        weight = (
+            cotangent if self.function == "multiply" else build.apply(graph, "negative", graph.add(self, out, factor))
+        )
+        first, second = own and graph.add(self, own, factor), other and graph.add(Scale("multiply"), weight, other)
+        return build.apply(graph, "add", first, second) if first and second else first or second
+
+    def transpose(self, graph: Graph, operands: Operands, cotangent: Any) -> Cotangents:
+        a, b = (x if isinstance(x, Node) else cotangent for x in operands)
+        return [graph.add(self, a, b)] * 2
+
+    def batch(self, graph: Graph, inputs: Sequence[Node], mapped: Sequence[bool]) -> Any:
+        return graph.add(self, *_of_one_shape(graph, inputs))
+
+
+@dataclass(frozen=True)
+class ValuedAs(Op):
+    """valued_as(value, smooth): `value`, with the derivatives of `smooth`, another formula for it."""
+
+    is_pointwise = True
+
+    def infer(self, *inputs: Node) -> Type:
+        self.require(inputs[0].type == inputs[1].type, "operands differ in type")
+        return inputs[0].type
+
+    def evaluate(self, *inputs: Any) -> Any:
+        return inputs[0]
+
+    def jvp(self, graph: Graph, out: Node, tangents: Tangents) -> Node | None:
+        return tangents[1]
 
 
 @dataclass(frozen=True)
@@ -125,6 +198,9 @@ class Copy(Op):
 
     def jvp(self, graph: Graph, out: Node, tangents: Tangents) -> Node | None:
         return tangents[0]
+
+    def transpose(self, graph: Graph, operands: Operands, cotangent: Any) -> Cotangents:
+        return [cotangent]
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,13 @@ class Library(Op):
         return self.types
 
     def call(self, namespace: Any, *inputs: Any) -> tuple[Any, ...]:
+        if self.path == "linalg.solve_lower":  # neither library has it, so the runtime has its own too
+            lower = namespace.tril(inputs[0])
+            return (
+                namespace.linalg.solve(
+                    lower.swapaxes(-1, -2) if dict(self.options)["transposed"] else lower, inputs[1]
+                ),
+            )
         function = namespace
         for name in self.path.split("."):
             function = getattr(function, name)
@@ -55,15 +62,21 @@ class Library(Op):
         results = build.call(graph, self, *inputs)
         if not any(dtypes.is_inexact(result.dtype) for result in results):
             return results, [None] * len(results)
-        if self.path not in library_rules.JVPS or any(x.dtype.kind == "c" for x in (*inputs, *results)):
+        if type(self) is Library and self.path.startswith("fft."):
+            return results, build.call(graph, self, *filter(None, tangents))
+        if type(self) is not Library or self.path not in library_rules.JVPS:
             raise self.no_derivative()
         operands, changes = ([x and build.Term(graph, x) for x in nodes] for nodes in ([*inputs, *results], tangents))
         found = library_rules.JVPS[self.path](*operands, *changes, **dict(self.options))
         return results, [term and term.node for term in (found if isinstance(found, tuple) else (found,))]
 
     def transpose(self, graph: Graph, operands: Operands, cotangent: Any) -> Cotangents:
-        """The rules use only `solve` on tangents."""
-        return [None, library_rules.solve(build.Term(graph, operands[0]).mT, build.Term(graph, cotangent[0])).node]
+        result, options = build.Term(graph, cotangent[0]), dict(self.options)
+        if self.path.startswith("fft."):
+            return [library_rules.fft_transposed(self.path, operands[0].shape, result, **options).node]
+        if self.path not in library_rules.TRANSPOSES or not isinstance(operands[0], Node):
+            raise self.no_derivative()
+        return [None, library_rules.TRANSPOSES[self.path](build.Term(graph, operands[0]), result, **options).node]
 
     def batch(self, graph: Graph, inputs: Sequence[Node], mapped: Sequence[bool]) -> Any:
         """Every function here takes stacks, or an axis."""
@@ -85,11 +98,13 @@ printing = _Printing()
 
 
 @dataclass(frozen=True)
-class AtLength(Library):
+class Callback(Library):
     """Calls `function` on the host. Its results may be smaller than their types, and fill the start of each axis."""
 
     function: Callable[..., Sequence[Any]]
-    mapped_axes: int = 0
+    mapped_axes: int = 0  # leading ones, for each of whose points it is called
+    takes_stacks: bool = False
+    transposed: Callable[..., Sequence[Any]] | None = None  # if it is linear in its last operand, and has one result
 
     @property
     def may_raise(self) -> bool:
@@ -107,11 +122,24 @@ class AtLength(Library):
         return results
 
     def describe(self) -> str:
-        return f"library {self.path}, on the host, at its run-time length"
+        return f"library {self.path}, on the host"
+
+    def differentiate(self, graph: Graph, inputs: Sequence[Node], tangents: Tangents, reverse: bool) -> Differentiated:
+        *others, last = tangents
+        if self.transposed and last and not any(others):
+            return build.call(graph, self, *inputs), build.call(graph, self, *inputs[:-1], last)
+        return super().differentiate(graph, inputs, tangents, reverse)
+
+    def transpose(self, graph: Graph, operands: Any, cotangent: Any) -> Cotangents:
+        assert self.transposed
+        op = replace(self, function=self.transposed, transposed=self.function)
+        return [*[None] * len(operands[:-1]), *build.call(graph, op, *operands[:-1], cotangent[0])]
 
     def batch(self, graph: Graph, inputs: Sequence[Node], mapped: Sequence[bool]) -> Any:
         types = tuple(Type((inputs[0].shape[0], *shape), dtype) for shape, dtype in self.types)
-        return build.call(graph, replace(self, types=types, mapped_axes=self.mapped_axes + 1), *inputs)
+        return build.call(
+            graph, replace(self, types=types, mapped_axes=self.mapped_axes + (not self.takes_stacks)), *inputs
+        )
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ _Results = list[Node] | None
 
 def through_entries(graph: Graph, op: ops.Library, inputs: list[Node]) -> _Results:
     """The call's results, if NumPy has C functions for it."""
-    family = _FAMILIES.get(op.path.partition(".")[0])
+    family = _FAMILIES.get(op.path.partition(".")[0]) if type(op) is ops.Library else None
     results = family and family(graph, op, *inputs, **dict(op.options))
     return results and [build.cast(graph, result, each.dtype) for result, each in zip(results, op.types)]
 
@@ -99,7 +99,7 @@ def _linalg(graph: Graph, op: ops.Library, *matrices: Node, **options: Any) -> _
     types = [Type(shape, np.result_type(dtype, F64)) for shape, dtype in op.types]
     if name == "qr":
         return _qr(graph, op, operands[0], types)
-    if len({x.shape[:-2] for x in operands}) > 1:
+    if name not in _LAPACK or len({x.shape[:-2] for x in operands}) > 1:
         return None
     if name in ("eig", "eigvals"):
         is_finite = build.apply(graph, "isfinite", operands[0])

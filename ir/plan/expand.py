@@ -47,6 +47,11 @@ def expand(graph: Graph, options: Options) -> Graph:
             case ops.Live() | ops.Span() | ops.Trim():
                 first = _first_length(node)
                 return new.add(node.op, *inputs[:first], *map(stored, node.inputs[first:], inputs[first:]))
+            case ops.Library(path="linalg.solve_lower") as op if inputs[0].shape[-1] <= target.small_triangle:
+                general, inputs = _as_general_solve(new, op, *inputs)
+                results = _without_python(new, general, inputs, target, options.in_loop)
+                inlined[node] = results or build.call(new, general, *inputs)
+                return node
             case ops.Library() as op if results := _without_python(new, op, inputs, target, options.in_loop):
                 inlined[node] = results
                 return node
@@ -83,6 +88,13 @@ def _without_python(
     if target.calls_numpy and (in_loop or is_partial_sort or is_quick):
         return entries.through_entries(graph, op, inputs)
     return None
+
+
+def _as_general_solve(graph: Graph, op: ops.Library, a: Node, b: Node) -> tuple[ops.Library, list[Node]]:
+    rank = len(a.shape)
+    is_lower = apply(graph, "greater_equal", *(build.positions(graph, a.shape, rank - axis) for axis in (2, 1)))
+    lower = build.Term(graph, apply(graph, "where", is_lower, a, 0))
+    return ops.Library("linalg.solve", (), op.types), [(lower.mT if dict(op.options)["transposed"] else lower).node, b]
 
 
 def _first_length(node: Node) -> int:

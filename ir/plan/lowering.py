@@ -298,7 +298,9 @@ class _Region:
         changed = {n: Version(before[n].buffer, n in extras and before[n].is_blank) for n in [*results, *extras]}
         inputs = [changed.get(position, version) for position, version in enumerate(before)]
         homes = {version: trip.homes[position] for position, version in changed.items()}
-        body = self._nested(trip.graph, inputs, replace(self.options, in_loop=True), homes)
+        dependence = dependence_of(op)
+        options = replace(self.options, in_loop=True, is_sequential=self.options.is_sequential and bool(dependence))
+        body = self._nested(trip.graph, inputs, options, homes)
 
         loop = Repeat(body, counter, device, op.trips, op.most_trips, [x.buffer for x in before], lines=_lines(node))
         loop.uses = [Write(version, over=before[position]) for position, version in changed.items()]
@@ -309,7 +311,7 @@ class _Region:
         elif op.count is not None:
             loop.count = Place(inputs[op.count_position].buffer, contiguous(()))
             loop.uses.append(Read(inputs[op.count_position]))
-        loop.dependence = self._dependence(op, loop, first_write)
+        loop.dependence = str(dependence) if dependence else self._obstacle(loop, first_write)
         self.steps.append(loop)
         for cycle in trip.cycles:
             inputs = self._rotate(loop, cycle, inputs)
@@ -321,9 +323,8 @@ class _Region:
         self.steps.append(Launch(kernel, device, lines=_lines(node), uses=[Write(version)]))
         return version
 
-    def _dependence(self, op: Loop, loop: Repeat, first_write: int) -> str | None:
-        if found := dependence_of(op):
-            return str(found)
+    def _obstacle(self, loop: Repeat, first_write: int) -> str | None:
+        """Why independent trips must run in order after all."""
         # The analysis took every copy to be left out. One that isn't is written back whole.
         if not set(loop.shared).isdisjoint(self.shared.unindexed_writes[first_write:]):
             return "each trip writes back a copy of a whole array"

@@ -16,6 +16,7 @@ class Options:
     facts: Facts | None = None  # about the sizes that differ between calls, if there are any
     is_exported: bool = False  # it will run with no table
     in_loop: bool = False  # the graph is part of a loop's body
+    is_sequential: bool = True  # no loop around it has independent trips
 
     def target(self, device: str | None = None) -> Target:
         is_cpu = (device or self.device) == "cpu" and not self.interprets_triton

@@ -24,6 +24,7 @@ from fusee.ir.plan import (
     ownership,
     patches,
     products,
+    restoring,
     scratch,
     shared_matrices,
     sinking,
@@ -49,6 +50,7 @@ GRAPH_PASSES: list[Callable[[Graph, Options], Graph]] = [
     products.expand_thin_products,
     ownership.drop_idle_copies,
     products.choose_kernels,
+    restoring.restore_arrays,
     ownership.write_back,
     ownership.copy_shared_values,
 ]

@@ -126,6 +126,7 @@ class Target:
     largest_local: int = 256  # elements of a temporary that a nest keeps on its stack or in registers
     largest_inline_product: int = 1024  # multiplications: starting the library takes about as long
     largest_quick_call: int = 1 << 14  # elements: a library call on no more is as quick as a return to Python
+    small_triangle: int = 32  # rows: up to here a general solve is as quick, and takes stacks
     largest_inline_matrix: int = 8  # rows to solve or factor: the code grows with their square
 
     def weight(self, cost: int) -> int:

@@ -166,7 +166,7 @@ def test_every_op_has_a_program(monkeypatch):
         ops.Total,
     }  # only planning adds them
     exempt |= {
-        ops.AtLength,
+        ops.Callback,
         ops.Draw,
         ops.Extent,
         ops.Positions,

@@ -1,0 +1,249 @@
+"""SciPy's functions under jit, against SciPy."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import scipy.fft
+import scipy.linalg as la
+import scipy.sparse
+from oracle import assert_same, assert_slopes, check, sample
+from scipy import ndimage, signal, special, stats
+from scipy.spatial.distance import cdist
+
+import fusee
+
+RNG = np.random.default_rng(0)
+LINE = np.array(
+    [-np.inf, -40, -12.5, -3, -1, -0.3, 0, 1e-9, 0.2, 0.5, 0.9, 1, 1.7, 2, 7.9, 8.1, 30, 170, np.inf, np.nan]
+)
+CHANCES = np.array([-0.1, 0, 1e-200, 1e-9, 0.01, 0.3, 0.5, 0.6, 0.99, 1 - 1e-9, 1, 1.5, np.nan])
+SHAPES = np.array([0.01, 0.5, 1, 2.5, 14, 16, 300])
+A, B = RNG.normal(size=(5, 5)), RNG.normal(size=(5, 3))
+SPD = A @ A.T + np.eye(5)
+IMAGE = RNG.normal(size=(9, 7))
+
+ON_THE_LINE = """gamma gammaln gammasgn loggamma rgamma digamma erf erfc erfcx ndtr log_ndtr ndtri_exp expit log_expit
+    i0 i1 i0e i1e j0 j1 entr exprel exp10 cosm1 softplus""".split()
+SPECIAL = {
+    **{name: (LINE,) for name in ON_THE_LINE},
+    **{name: (CHANCES,) for name in "erfinv erfcinv ndtri logit".split()},
+    **{name: (LINE[1:-2, None], LINE[1:-2]) for name in "xlogy xlog1py rel_entr kl_div huber pseudo_huber".split()},
+    **{name: (SHAPES[:, None], SHAPES) for name in ("beta", "betaln")},
+    **{name: (SHAPES[:, None], LINE) for name in "gammainc gammaincc chdtr chdtrc".split()},
+    "stdtr": (SHAPES[:, None], LINE[LINE != 1e-9]),  # where SciPy rounds to a half
+    **{name: (SHAPES[:, None], LINE[1:-3]) for name in ("boxcox", "boxcox1p")},
+    **{name: (SHAPES[:, None, None], SHAPES[:, None], CHANCES) for name in ("betainc", "betaincc")},
+    "gammaincinv": (SHAPES[:, None], CHANCES),
+    "betaincinv": (SHAPES[:, None], 2.0, CHANCES),
+}
+
+
+@pytest.mark.parametrize("name", SPECIAL)
+def test_special_values(jit, name):
+    function = getattr(special, name)
+    check(jit, lambda *args: function(*args), *SPECIAL[name], rtol=2e-12, atol=1e-15 if name[0] == "j" else 1e-300)
+
+
+@pytest.mark.parametrize("name", SPECIAL)
+def test_special_slopes(name):
+    function, point = getattr(special, name), np.array([0.15, 0.5, 0.8]) * (-1 if name == "ndtri_exp" else 1)
+    parameters = [np.array([0.7, 2.0, 3.5]) + n for n in range(len(SPECIAL[name]) - 1)]
+    assert_slopes(lambda *args: function(*args), *parameters, point)
+
+
+@pytest.mark.parametrize("name", sorted(SPECIAL.keys() - {"gammaincinv", "betaincinv"}))
+def test_special_functions_call_no_library(name):
+    function = getattr(special, name)
+    assert not fusee.jit(lambda *args: function(*args) + 1).lower(*SPECIAL[name]).stats.library_calls
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_special_dtypes(jit, dtype):
+    check(jit, lambda x: (special.gammaln(x), special.i1(x), special.xlogy(2, x)), np.arange(1, 9).astype(dtype))
+
+
+def test_any_other_ufunc_is_a_library_step(jit):
+    def f(x):
+        return special.jv(2, x * 2) + special.sici(x)[0] + special.erf(x * 1j).imag
+
+    check(jit, f, np.linspace(0.1, 2, 7))
+    assert fusee.jit(f).lower(np.ones(3)).stats.library_calls == 3
+
+
+def test_a_library_ufunc_has_no_derivative():
+    with pytest.raises(fusee.UnsupportedError, match="jv"):
+        fusee.grad(lambda x: special.jv(2, x).sum())(np.ones(3))
+
+
+CALLS = {
+    "logsumexp": lambda x: special.logsumexp(x),
+    "logsumexp_weights": lambda x: special.logsumexp(x, 1, np.arange(7.0), keepdims=True),
+    "logsumexp_sign": lambda x: special.logsumexp(x, 0, b=x, return_sign=True)[0],
+    "softmax": lambda x: special.softmax(x, axis=1) * special.log_softmax(x, axis=0),
+    "polygamma": lambda x: special.polygamma(1, x * x + 1) + special.multigammaln(x * x + 3, 3),
+    "fft": lambda x: scipy.fft.ifft(scipy.fft.fft(x, axis=0, workers=2) ** 2, 5).real,
+    "rfftn": lambda x: scipy.fft.irfftn(scipy.fft.fftshift(scipy.fft.rfftn(x)) * scipy.fft.rfftfreq(7), x.shape),
+    "dct": lambda x: scipy.fft.dct(x) + scipy.fft.idct(x, axis=0) + scipy.fft.dct(x, 3, norm="ortho"),
+    "dst": lambda x: scipy.fft.dst(x, norm="ortho") + scipy.fft.idst(x, 3, axis=0) + scipy.fft.dst(x, 3),
+    "dctn": lambda x: scipy.fft.idctn(scipy.fft.dctn(x, norm="ortho") ** 2, s=(4, 9), norm="forward"),
+    "correlate": lambda x: ndimage.correlate(x, A[:3, :2]) + ndimage.convolve(x, A[:2, :3], mode="wrap"),
+    "correlate_traced": lambda x: ndimage.correlate(x, x[:3, :4], mode="constant", cval=2.0, origin=1),
+    "correlate1d": lambda x: ndimage.correlate1d(x, [1, 3, -2, 4], 0, mode="mirror") + ndimage.convolve1d(x, x[0, :4]),
+    "gaussian": lambda x: (
+        ndimage.gaussian_filter(x, 1.5) + ndimage.gaussian_filter(x, (1, 0.6), (1, 2), mode="nearest")
+    ),
+    "uniform": lambda x: ndimage.uniform_filter(x, (4, 3)) + ndimage.laplace(x),
+    "lfilter": lambda x: signal.lfilter(x[0, :3], [2.0, 0.3, 0.1, 0.2], x, axis=0),
+    "lfilter_state": lambda x: np.concatenate(signal.lfilter([1, 2], [1, 0.5], x[0], zi=x[1, :1])),
+    "lfilter_gain": lambda x: signal.lfilter([2.0], 1, x),
+    "convolve": lambda x: signal.convolve(x, x[:4, :3], "same") + signal.correlate(x, x[:2, :4], "same"),
+    "convolve_1d": lambda x: signal.convolve(x[0, :4], x[1], "same") + signal.correlate(x[1], x[0, :4], "valid"),
+    "fftconvolve": lambda x: (
+        signal.fftconvolve(x, x[:4, :3]).sum(1)[:9] + signal.fftconvolve(x, x[:4], "same", 0)[:, 0]
+    ),
+    "convolve2d": lambda x: signal.convolve2d(x, x[:2, :4], "same", "symm") + signal.correlate2d(x, x[:2, :4], "same"),
+    "cdist": lambda x: cdist(x, x[:4] + 1) + cdist(x, x[:4] + 1, "sqeuclidean") + cdist(x, x[:4] + 1, "cosine"),
+    "cdist_self": lambda x: cdist(x, x),
+    "solve_triangular": lambda x: la.solve_triangular(x[:5, :5] + 4 * np.eye(5), x[4:, :3], trans=1, lower=True),
+    "solve_unit": lambda x: la.solve_triangular(x[:5, :5], x[4:, 6], unit_diagonal=True),
+    "cho_solve": lambda x: la.cho_solve(la.cho_factor(x.T @ x + np.eye(7)), x.T) + la.cholesky(x.T @ x)[:, :1],
+    "solve": lambda x: la.solve(x[:7] + 5 * np.eye(7), x[8]) + la.solve(x.T @ x, x[0], assume_a="pos"),
+    "lu_solve": lambda x: la.lu_solve(la.lu_factor(x[:7]), x[8]) + la.lu_solve(la.lu_factor(x[:7]), x[8], 1),
+    "lu": lambda x: np.stack(la.lu(x[:7])),
+    "solve_banded": lambda x: la.solve_banded((1, 2), x[:4] + [[0], [0], [5], [0]], x[5:].T),
+    "expm": lambda x: la.expm(x[:7] * 0.01) + la.expm(x[:7] * 2),
+    "inv": lambda x: la.inv(x[:7]) * la.det(x[:7]) + la.norm(x) + la.block_diag(x[:3, :4], x[:4, :3]),
+    "spectra": lambda x: la.eigvalsh(x.T @ x) + la.svd(x, compute_uv=False),
+    "mvn": lambda x: stats.multivariate_normal.logpdf(x[:, :5], x[0, :5], SPD + np.outer(x[1, :5], x[1, :5])),
+    "frozen": lambda x: stats.norm(x[0], 2).logpdf(x) + stats.t(3).cdf(x) + stats.gamma(a=2, scale=x * x + 1).pdf(1),
+    "frozen_mvn": lambda x: stats.multivariate_normal(np.ones(5), SPD).pdf(x[:, :5]),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_calls(jit, name):
+    check(jit, CALLS[name], IMAGE, rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_slopes(name):
+    assert_slopes(CALLS[name], IMAGE)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_filters_keep_the_dtype(jit, dtype):
+    check(
+        jit,
+        lambda x: (ndimage.gaussian_filter(x, 1.0), ndimage.correlate(x, np.ones((2, 2)))),
+        sample(9, 7, dtype=dtype),
+    )
+
+
+def test_a_selection_goes_to_scipy(jit):
+    check(jit, lambda x: (special.logsumexp(x[x > 0]), stats.norm.logpdf(x[x > 0]).sum()), IMAGE)
+
+
+def test_errors_are_scipys(jit):
+    with pytest.raises(np.linalg.LinAlgError):
+        np.asarray(jit(lambda a: la.solve_triangular(a, a[0]))(np.zeros((3, 3))))
+    with pytest.raises(ValueError, match="infs or NaNs"):
+        np.asarray(jit(lambda a: la.cholesky(a))(np.full((3, 3), np.inf)))
+
+
+@pytest.mark.parametrize("function", [lambda x: la.sqrtm(x), lambda x: cdist(x, x, "canberra")])
+def test_a_refusal_names_pure_callback(function):
+    with pytest.raises(fusee.FuseeError, match="pure_callback"):
+        fusee.jit(function)(SPD)
+
+
+DISTRIBUTIONS = {
+    **dict.fromkeys("norm uniform expon laplace logistic cauchy".split(), ()),
+    **dict.fromkeys("lognorm gamma invgamma chi2 t weibull_min poisson".split(), (2.5,)),
+    **{"beta": (2.5, 1.5), "bernoulli": (0.3,), "binom": (9.0, 0.3), "nbinom": (2.5, 0.3)},
+}
+
+
+@pytest.mark.parametrize("name", DISTRIBUTIONS)
+def test_distributions(jit, name):
+    family = getattr(stats, name)
+    is_discrete = isinstance(family, stats.rv_discrete)
+    methods = ["pmf", "logpmf", "cdf", "sf"] if is_discrete else ["pdf", "logpdf", "cdf", "sf"]
+    options = {"loc": -1} if is_discrete else {"loc": -1, "scale": 2.5}
+
+    def f(x, *shapes):
+        return tuple(getattr(family, method)(x, *shapes, **options) for method in methods)
+
+    shapes = [np.array([[shape], [-1]]) for shape in DISTRIBUTIONS[name]]
+    check(jit, f, np.delete(LINE, [0, -2]), *shapes, rtol=1e-11, atol=1e-300)
+
+
+@pytest.mark.parametrize("name", sorted(DISTRIBUTIONS.keys() - {"poisson", "bernoulli", "binom", "nbinom"}))
+def test_distribution_slopes(name):
+    family, arguments = getattr(stats, name), map(np.array, [[0.4, 0.9], *DISTRIBUTIONS[name], 0.1, 1.3])
+    assert_slopes(lambda *args: family.logpdf(*args) + family.cdf(*args), *arguments)
+
+
+def sparse(form):
+    return getattr(scipy.sparse, form)(np.where(abs(IMAGE) > 0.8, IMAGE, 0) * (np.arange(9) % 4 > 0)[:, None])
+
+
+@pytest.mark.parametrize("form", ["csr_array", "csc_array", "coo_array", "csr_matrix"])
+def test_sparse_products(jit, form):
+    matrix = sparse(form)
+
+    def f(m, x):
+        return m @ x[0], matrix.T @ x, x.T @ m, (2 * m).dot(x.T), m.toarray(), m.diagonal(), m.shape[0] + x
+
+    check(jit, f, matrix, IMAGE, atol=1e-14)
+    assert_slopes(lambda x: (matrix @ np.sin(x.T)) ** 2, IMAGE)
+
+
+def test_a_sparse_global_is_live(jit):
+    matrix = sparse("csr_array")
+    f = jit(lambda x: matrix @ x)
+    f(IMAGE[0])
+    matrix.data *= 2
+    assert_same(f(IMAGE[0]), matrix @ IMAGE[0])
+    assert f.cache_info().misses == 1
+
+
+def test_the_gradient_of_a_sparse_matrixs_values():
+    matrix = sparse("csr_array")
+
+    def f(data, x):
+        return np.tanh(scipy.sparse.csr_array((data, matrix.indices, matrix.indptr), shape=matrix.shape) @ x)
+
+    assert_slopes(f, matrix.data, IMAGE[0])
+
+
+def test_sparse_matrices_combine_as_constants(jit):
+    matrix = sparse("csr_array")
+    check(
+        jit,
+        lambda x: (
+            (matrix.T @ matrix + scipy.sparse.eye(7)) @ x
+            + x @ scipy.sparse.eye(7)
+            + scipy.sparse.eye(7).dot(x)
+            + matrix.sum(axis=0)
+        ),
+        IMAGE[0],
+    )
+
+
+@pytest.mark.parametrize("switch", ["0", "1"])
+def test_with_and_without_the_array_api(switch):
+    program = """if True:
+        import numpy as np, fusee
+        from scipy import fft, linalg, ndimage, special, stats
+        def f(x):
+            y = special.logsumexp(x) + special.erf(x) + special.gammaln(x) + special.softmax(x) + special.k0(x)
+            return y + stats.norm.cdf(x) + fft.fft(x).real + ndimage.gaussian_filter(x, 1) + linalg.expm(np.diag(x))[0]
+        x = np.linspace(0.1, 2, 5)
+        np.testing.assert_allclose(fusee.jit(f)(x), f(x))
+    """
+    environment = {key: value for key, value in os.environ.items() if key != "SCIPY_ARRAY_API"}
+    environment |= {"SCIPY_ARRAY_API": switch} if switch == "1" else {}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
