@@ -1,4 +1,4 @@
-"""Training steps and a long scan, beside `jax.jit`, one process for each.
+"""Training steps, a long scan and the gradients of three numerical models, beside `jax.jit`, one process for each.
 
 python benchmarks/training.py [cpu | cuda]
 """
@@ -14,8 +14,15 @@ from typing import Any
 
 import numpy as np
 
+Program = tuple[str, Callable[..., Any], list[Any]]
 
-def programs(xp: Any, library: Any, scan: Any, big: bool) -> Iterator[tuple[str, Callable[..., Any], list[Any]]]:
+
+def programs(xp: Any, library: Any, scan: Any, linalg: Any, big: bool) -> Iterator[Program]:
+    yield from networks(xp, library, scan, big)
+    yield from models(xp, library, scan, linalg, big)
+
+
+def networks(xp: Any, library: Any, scan: Any, big: bool) -> Iterator[Program]:
     rng = np.random.default_rng(0)
 
     def normal(*shape: int) -> Any:
@@ -63,17 +70,59 @@ def programs(xp: Any, library: Any, scan: Any, big: bool) -> Iterator[tuple[str,
     yield "10,000-step scan", oscillators, [normal(64), normal(10_000, 64)]
 
 
+def models(xp: Any, library: Any, scan: Any, linalg: Any, big: bool) -> Iterator[Program]:
+    """In float64."""
+    rng = np.random.default_rng(0)
+
+    def kalman(matrices: Any, readings: Any) -> Any:
+        motion, sensor, drift, noise = matrices
+
+        def step(state: Any, reading: Any) -> Any:
+            mean, cov = motion @ state[0], motion @ state[1] @ motion.T + drift
+            surprise, spread = reading - sensor @ mean, sensor @ cov @ sensor.T + noise
+            gain = xp.linalg.solve(spread, sensor @ cov).T
+            cost = surprise @ xp.linalg.solve(spread, surprise) + xp.linalg.slogdet(spread)[1]
+            return (mean + gain @ surprise, cov - gain @ sensor @ cov), cost
+
+        return scan(step, (xp.zeros(4), xp.eye(4)), readings)[1].sum()
+
+    def process(logs: Any, x: Any, y: Any) -> Any:
+        lengths, height, noise = map(xp.exp, logs)
+        squares = (((x[:, None] - x[None]) / lengths) ** 2).sum(-1)
+        factor = linalg.cholesky(height * xp.exp(-0.5 * squares) + noise * xp.eye(len(x)), lower=True)
+        return 0.5 * y @ linalg.cho_solve((factor, True), y) + xp.log(xp.diagonal(factor)).sum()
+
+    def burgers(unknowns: Any, target: Any) -> Any:
+        (start, viscosity), k = unknowns, xp.arange(len(target) // 2 + 1.0)
+
+        def step(spectrum: Any, _: Any) -> Any:
+            u = xp.fft.irfft(spectrum)
+            return (spectrum - 0.5e-3j * k * xp.fft.rfft(u * u)) * xp.exp(-1e-3 * viscosity * k * k), None
+
+        return ((xp.fft.irfft(scan(step, xp.fft.rfft(start), None, 500)[0]) - target) ** 2).sum()
+
+    matrices = [np.eye(4) + 0.1 * np.eye(4, k=2), np.eye(2, 4), 0.01 * np.eye(4), np.eye(2)]
+    yield "Kalman filter's gradient", library.grad(kalman), [matrices, rng.standard_normal((2000, 2)).cumsum(0)]
+    x = rng.standard_normal((4000 if big else 1000, 3))
+    yield "Gaussian process's gradient", library.grad(process), [[np.zeros(3), *np.zeros((2, 1))], x, np.sin(x.sum(1))]
+    wave = np.sin(np.linspace(0, 2 * np.pi, 16384 if big else 1024, endpoint=False))
+    yield "spectral solver's gradient", library.grad(burgers), [[wave, np.full(1, 0.05)], 0.5 * wave]
+
+
 def measure(contestant: str, device: str) -> Iterator[tuple[str, float, list[np.ndarray]]]:
     if contestant == "jax":
-        os.environ |= {"JAX_PLATFORMS": device, "JAX_DEFAULT_MATMUL_PRECISION": "highest"}
+        os.environ |= {"JAX_PLATFORMS": device, "JAX_DEFAULT_MATMUL_PRECISION": "highest", "JAX_ENABLE_X64": "1"}
         import jax
+        import jax.scipy.linalg
 
-        names = jax.numpy, jax.lax, jax.lax.scan
+        names = jax.numpy, jax.lax, jax.lax.scan, jax.scipy.linalg
         jax.lax.grad, jit, place = jax.grad, jax.jit, jax.device_put
     else:
+        import scipy.linalg
+
         import fusee
 
-        names, jit = (np, fusee, fusee.scan), fusee.jit
+        names, jit = (np, fusee, fusee.scan, scipy.linalg), fusee.jit
 
         def place(x: Any) -> Any:
             return fusee.device_put(x, device) if device == "cuda" else x

@@ -80,15 +80,19 @@ class _Gaps(enum.IntEnum):
 
     NONE = 0
     SOME = 1
-    CHOSEN = 2  # by data, which may have left out whole rows of a matrix product
+    ROWS = 2  # data has left out whole rows, which may be those of a matrix product
+
+
+def _is_by_rows(mask: Node) -> bool:
+    return len(mask.shape) < 2 or (isinstance(mask.op, ops.View) and sizes.always_equal(mask.op.layout.strides[-1], 0))
 
 
 def _gaps_after(step: Node, own: _Gaps) -> _Gaps:
     op = step.op
-    if op.name == "where" or (isinstance(op, ops.Gather) and step.inputs[1].shape):
-        return _Gaps.CHOSEN
+    if (op.name == "where" and _is_by_rows(step.inputs[0])) or (isinstance(op, ops.Gather) and step.inputs[1].shape):
+        return _Gaps.ROWS
     is_part = isinstance(op, ops.View) and not sizes.always_at_most(step.inputs[0].size, step.size)
-    leaves_out = is_part or isinstance(op, (ops.Gather, ops.Update, Pullback))
+    leaves_out = is_part or op.name == "where" or isinstance(op, (ops.Gather, ops.Update, Pullback))
     return max(_Gaps.SOME if leaves_out else _Gaps.NONE, min(own, _Gaps.SOME) if isinstance(op, ops.Matmul) else own)
 
 
@@ -111,7 +115,7 @@ def pull_back(
         if (cotangent := found.pop(node, None)) is None:
             continue
         for operand in node.inputs:
-            gaps[operand] = min(gaps.get(operand, _Gaps.CHOSEN), _gaps_after(node, gaps[node]))
+            gaps[operand] = min(gaps.get(operand, _Gaps.ROWS), _gaps_after(node, gaps[node]))
         if isinstance(node.op, ops.Result):
             count = len(node.inputs[0].op.result_types(*node.inputs[0].inputs))
             found.setdefault(node.inputs[0], [None] * count)[node.op.number] = cotangent
@@ -133,7 +137,7 @@ def _transposed(graph: Graph, op: Op, operands: list[Any], cotangent: Node, gaps
     if gaps and op.name in ("multiply", "divide"):
         factor = next(x for x in reversed(operands) if isinstance(x, Node))
         return [graph.add(ops.Scale(op.name), cotangent, factor)] * 2
-    if gaps is _Gaps.CHOSEN and isinstance(op, ops.Matmul):
+    if gaps is _Gaps.ROWS and isinstance(op, ops.Matmul):
         position, rank = int(isinstance(operands[1], Node)), len(cotangent.shape)
         is_used = graph.add(
             ops.Reduce("maximum", (rank - 1 - position,)), build.apply(graph, "not_equal", cotangent, 0)

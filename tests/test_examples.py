@@ -104,6 +104,13 @@ def test_the_script_passes_its_own_checks(output_of, name):
     assert SCRIPTS[name] in output_of(name)
 
 
+def test_the_orbit_is_fitted_and_drawn(output_of, monkeypatch, tmp_path):
+    pytest.importorskip("matplotlib").use("agg")
+    monkeypatch.syspath_prepend(FOLDER)
+    assert "period: 11.3" in output_of("orbit_fit", str(tmp_path / "fit.png"))
+    assert (tmp_path / "fit.png").read_bytes().startswith(b"\x89PNG")
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_assertions_tutorial(output_of, device):
     pattern = r"(?s)DeviceAssertionError: only positive.*index \(1,\).*IndexError: index 7 .*\[0\. +1\.0986"

@@ -64,7 +64,7 @@ def call_in_message(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[],
 
 
 @hook
-def product(a: Any, b: Any) -> Any:
+def matrix_product(a: Any, b: Any) -> Any:
     """`a @ b`. A library's matrix would turn a traced array into a real one, before that could take over."""
     for own, method, other in (a, "__matmul__", b), (b, "__rmatmul__", a):
         if isinstance(other, dispatch.Traced) and (

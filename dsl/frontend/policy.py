@@ -2,8 +2,8 @@
 
 1. Its body computes with no data, and Python can run it quickly. Its results are then Python's own.
 2. Its Python ints may outgrow 64 bits, and it is short enough.
-3. It has no loop inside, and it is tiny, or short and under a derivative, or short and updates large arrays whole, in
-   steps that then fuse.
+3. It has no loop inside, and it is tiny, or it is short and works on large arrays: under a derivative, or in whole
+   updates that then fuse.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ FUSED_OPERATIONS = 2000  # they compile in about half a second
 EXACT_OPERATIONS = 20_000  # they compile in a few seconds, which is better than an OverflowError
 LARGE_ARRAY = 4096  # elements: a pass over fewer stays in the first-level cache, so fusing gains little
 MOST_GUARDED_TRIPS = 1000  # over an iterator, once data may have ended the loop
+_MOVING = ops.View, ops.Copy, ops.Update
 NO_DATA, SHORT = "it computes with no data", "it is short"
 
 
@@ -88,7 +89,7 @@ class Review:
             return "its ints may outgrow 64 bits"
         if loops or self.trips is None or self.is_count_changing:
             return None
-        if region.orders and operations <= FUSED_OPERATIONS:
+        if region.orders and operations <= FUSED_OPERATIONS and _is_dear_to_repeat(nodes):
             return "its derivative then recomputes nothing"
         is_tiny = operations <= (TINY_OPERATIONS if self.trips <= TINY_TRIPS else FEW_OPERATIONS)
         if is_tiny and not self.is_count_open:
@@ -113,6 +114,12 @@ def _checks_own_ints(region: Trace) -> bool:
         elif type(node.op) is ops.Assert and node.op.error in (OverflowError, ValueError):
             return True
     return False
+
+
+@sizes.tuning()
+def _is_dear_to_repeat(nodes: list[Node]) -> bool:
+    is_large = any(node.size >= LARGE_ARRAY and not isinstance(node.op, _MOVING) for node in nodes if node.inputs)
+    return is_large and not any(node.op.regions for node in nodes)
 
 
 @sizes.tuning()

@@ -27,7 +27,7 @@ _WITH_POLES = ("log", "log2", "log10", "log1p", "arctanh")
 _SHRINKING = ("multiply", "divide", "reciprocal", "square", "power", "exp", "exp2", "ldexp")
 _WORDS = {"divide": "divide by zero", "over": "overflow", "under": "underflow", "invalid": "invalid value"}
 _PASSING_ON = ("numpy", "fusee.tracing", "fusee.frontend.stores", "fusee.frontend.proxies")
-_RELAYS = ("_any_ufunc", "__array_function__")
+_RELAYS = ("matrix_product", "_any_ufunc", "__array_function__")
 
 # Functions whose arithmetic NumPy reports. Its einsum, convolve and bincount report nothing.
 _REPORTING = """sum prod mean var std cumsum cumprod cumulative_sum cumulative_prod nansum nanprod nancumsum nancumprod

@@ -11,6 +11,7 @@ import numpy as np
 from fusee.functions import shapes
 from fusee.functions.checks import check
 from fusee.functions.grids import as_indices, wrapped_index
+from fusee.functions.slopes import with_slope_of
 from fusee.functions.ufuncs import where, with_parts
 from fusee.ir import dtypes
 from fusee.ir.dtypes import BOOL
@@ -91,8 +92,9 @@ def angle(z: Any, deg: Any = False) -> Any:
 @implements(np.sinc)
 def sinc(x: Any) -> Any:
     turn = math.pi * lift(x)
-    divisor = where(turn == 0, 1, turn)  # no 0 / 0 even in the unused branch, which would spoil a derivative
-    return where(turn == 0, 1, np.sin(divisor) / divisor)[()]
+    ratio, series = np.sin(turn) / turn, [(-1) ** k / math.factorial(2 * k + 1) for k in reversed(range(7))]
+    value = where(turn == 0, 1, ratio)[()]
+    return with_slope_of(value, lambda: where(abs(turn) < 0.3, np.polyval(series, turn * turn), ratio))
 
 
 @implements(np.select)

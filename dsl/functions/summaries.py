@@ -11,6 +11,7 @@ from fusee.functions import shapes
 from fusee.functions.checks import check
 from fusee.functions.joining import with_axes
 from fusee.functions.reductions import axes_of
+from fusee.functions.slopes import with_slope_of
 from fusee.functions.ufuncs import with_parts
 from fusee.ir import dtypes
 from fusee.ir.dtypes import BOOL, F64
@@ -111,4 +112,4 @@ def corrcoef(x: Any, y: Any = None, rowvar: Any = True, *, dtype: Any = None) ->
         return c / c
     deviations = np.sqrt(np.diagonal(c).real)
     c = c / deviations[:, None] / deviations
-    return with_parts(c, np.clip(c.real, -1, 1), np.clip(c.imag, -1, 1))
+    return with_slope_of(with_parts(c, np.clip(c.real, -1, 1), np.clip(c.imag, -1, 1)), lambda: c)

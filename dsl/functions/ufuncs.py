@@ -188,7 +188,10 @@ COMPOSED.update(
     rad2deg=_scaled(180 / math.pi),
     degrees=_scaled(180 / math.pi),
     divmod=lambda a, b: (a // b, a % b),
-    modf=lambda x: (np.copysign(np.where(np.isinf(x), 0, x - np.trunc(x)), x), np.trunc(x)),
+    modf=lambda x: (
+        with_slope_of(np.copysign(np.where(np.isinf(x), 0, x - np.trunc(x)), x), lambda: x),
+        np.trunc(x),
+    ),
     heaviside=lambda x, middle: np.where(x == 0, middle, np.where(x < 0, 0, np.where(x > 0, 1, x)))[()],
     expit=lambda x: with_slope_of(1 / (1 + np.exp(-x)), lambda: np.exp(-np.logaddexp(0, -x))),
     logit=lambda x: np.log(x / (1 - x)),

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fusee.functions.slopes import with_slope_of
 from fusee.ir.dtypes import F64
 from fusee.ir.errors import ShapeError
 from fusee.scientific.tables import Table, require
@@ -23,7 +24,8 @@ def cdist(XA: Any, XB: Any, metric: Any = "euclidean", *, p: Any = 2) -> Any:
         raise ShapeError("XA and XB must be 2-dimensional arrays with the same number of columns.")
     if metric in ("cosine", "correlation"):
         a, b = (x - x.mean(1, keepdims=True) if metric == "correlation" else x for x in (a, b))
-        return 1 - np.clip(a @ b.T / np.outer(np.linalg.norm(a, axis=1), np.linalg.norm(b, axis=1)), -1, 1)
+        cosines = a @ b.T / np.outer(np.linalg.norm(a, axis=1), np.linalg.norm(b, axis=1))
+        return 1 - with_slope_of(np.clip(cosines, -1, 1), lambda: cosines)
     if metric == "sqeuclidean":
         return np.sum((a[:, None] - b) ** 2, -1)
     require(metric in (*_ORDERS, "minkowski"), f"metric={metric!r}")

@@ -85,15 +85,16 @@ class custom_jvp(_WithRule):
 
     def defjvps(self, *jvps: Function | None) -> None:
         """For each argument, `jvp(tangent, result, *primals)` gives its share of the result's tangent."""
-        self._rules = functools.partial(_summed_shares, self, jvps)
+        self._rules = jvps
 
     def _differentiable(self, call: _Call) -> Any:
         body = call.traced(self._fun)
+        given_rule = functools.partial(_summed_shares, self, self._rules) if type(self._rules) is tuple else self._rules
 
         def rule(given: list[Any]) -> Any:
             remaining = iter(given)
             primals, tangents = (trees.unflatten(call.structure, remaining) for _ in range(2))
-            pair = entered(self._rules)(*call.fixed_args, primals, tangents)
+            pair = entered(given_rule)(*call.fixed_args, primals, tangents)
             if not isinstance(pair, (tuple, list)) or len(pair) != 2:
                 raise TypeError("a custom_jvp's rule must return a pair: the result and its tangent")
             results = [

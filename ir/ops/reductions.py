@@ -56,8 +56,9 @@ class Reduce(Op):
                 )
                 rows = [build.concatenate(graph, pair, 0) for pair in zip(_combined(graph, "multiply", a, b), rest)]
             return build.reshape(graph, rows[1], out.shape)
-        wins = build.Term(graph, x).equal(self._spread(graph, out, x.shape)).weight(x)  # ties share equally
-        return build.apply(graph, "divide", graph.add(total, (wins * tangent).node), graph.add(total, wins.node))
+        wins = build.Term(graph, x).equal(self._spread(graph, out, x.shape))  # ties share equally
+        shares = graph.add(total, build.apply(graph, "where", wins.node, tangent, 0))
+        return build.apply(graph, "divide", shares, graph.add(total, wins.weight(x).node))
 
     def transpose(self, graph: Graph, operands: Operands, cotangent: Any) -> Cotangents:
         return [self._spread(graph, cotangent, operands[0].shape)]

@@ -5,6 +5,8 @@ import re
 
 import numpy as np
 import pytest
+import scipy.linalg
+import scipy.special
 from oracle import assert_same, sample
 
 import fusee
@@ -103,8 +105,24 @@ def moving_slices(x):
     return fusee.fori_loop(0, 3, row, x[0, 0]), y
 
 
-def forward_only(x):
+def until_large(x):
     return fusee.while_loop(lambda v: v.sum() < 40, lambda v: v * x + 1, x), x + fusee.stop_gradient(np.floor(x))
+
+
+@fusee.custom_jvp
+def squared(x):
+    return x * x
+
+
+squared.defjvps(lambda change, _, x: 2 * x * change)
+
+
+def rules(x):
+    values, vectors = fusee.linalg.eig(x)
+    spectrum = (vectors * values**2) @ np.linalg.inv(vectors) + np.sum(fusee.linalg.eigvals(x) ** 3)
+    slope = grad(lambda v: np.sum(np.sin(v)[1:] ** 2))(x)
+    solved = scipy.linalg.solve_triangular(x, x.T), scipy.linalg.solve_banded((1, 1), x + [[0], [4], [0]], x[0])
+    return squared(x), spectrum.real, slope, *solved
 
 
 def reverse_only(x):
@@ -119,7 +137,8 @@ PROGRAMS = [
     decompositions,
     loops,
     moving_slices,
-    forward_only,
+    until_large,
+    rules,
     reverse_only,
 ]
 
@@ -150,9 +169,7 @@ def test_every_op_has_a_program(monkeypatch):
 
     monkeypatch.setattr(derivatives, "jvp", watching)
     for program in PROGRAMS:
-        function = flat(program)
-        derivative = (lambda x, f=function: jvp(f, (x,), (x,))) if program is forward_only else fusee.jacrev(function)
-        fusee.jit(derivative).lower(point(0))
+        fusee.jit(fusee.jacrev(flat(program))).lower(point(0))
     # These have no operands, are abstract, or are made only by differentiation itself.
     exempt = {Op, ops.sources.Source, ops.windows.Windowed, ops.Parameter, ops.Barrier, derivatives.Pullback}
     exempt |= {
@@ -184,13 +201,12 @@ def test_derivatives_match_finite_differences(program, jit):
     want = slope(fusee.jit(function, backend="numpy"), x, direction)
     if program is not reverse_only:
         np.testing.assert_allclose(jit(lambda x, t: jvp(function, (x,), (t,))[1])(x, direction), want, 1e-5, 1e-7)
-    if program is not forward_only:
-        weights = np.random.default_rng(2).normal(size=want.shape)
-        (pulled,) = jit(lambda x, w: vjp(function, x)[1](w))(x, weights)
-        np.testing.assert_allclose(np.sum(np.asarray(pulled) * direction), want @ weights, 1e-6)
+    weights = np.random.default_rng(2).normal(size=want.shape)
+    (pulled,) = jit(lambda x, w: vjp(function, x)[1](w))(x, weights)
+    np.testing.assert_allclose(np.sum(np.asarray(pulled) * direction), want @ weights, 1e-6)
 
 
-@pytest.mark.parametrize("program", [p for p in PROGRAMS if p is not forward_only])
+@pytest.mark.parametrize("program", PROGRAMS)
 def test_second_derivatives_of_a_batch(program):
     def loss(xs):
         return np.sin(vmap(flat(program))(xs) / 9).sum()
@@ -312,8 +328,7 @@ def test_a_linear_loop_saves_no_history(lower):
     [
         (lambda: grad(np.sin)(1), "real floats.*int64"),
         (lambda: grad(np.sin)(np.ones(2)), r"one real scalar, not float64\[2\]"),
-        (lambda: grad(lambda x: np.fft.fft(x).real.sum())(np.ones(2)), "(?s)no derivative.*stop_gradient.*np.fft.fft"),
-        (lambda: grad(lambda x: forward_only(x)[0].sum())(point(0)), "in reverse"),
+        (lambda: grad(lambda x: scipy.special.k0(x).sum())(np.ones(2)), "(?s)no derivative.*stop_gradient.*k0"),
         (lambda: jvp(cubed, (1.0,), (1.0,)), "no forward derivative"),
         (lambda: jvp(np.sin, (np.ones(2),), (np.ones(3),)), r"must be float64\[2\]"),
         (lambda: vmap(np.add)(np.ones(2), np.ones(3)), r"2 for argument \[0\], 3 for argument \[1\]"),

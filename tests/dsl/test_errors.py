@@ -31,7 +31,7 @@ CASES = [
     (lambda x: np.array2string(x), (fusee.UnsupportedError,), "array2string is not supported.*outside"),
     (lambda x: x.astype(object), (fusee.UnsupportedError, TypeError), "dtype object.*astype"),
     (lambda x: np.unstack(x[x.argmax() :]), (fusee.UnsupportedError,), "Python needs the length"),
-    (lambda x: scipy.linalg.expm(x), (fusee.TracedValueError,), "needed by scipy's"),
+    (lambda x: scipy.linalg.sqrtm(x), (fusee.TracedValueError,), "needed by scipy's"),
     (lambda x: setattr(x, "shape", 6), (fusee.UnsupportedError,), "x.reshape"),
     (lambda x: x.sum(2), (np.exceptions.AxisError,), "axis 2"),
     (lambda x: x[2], (IndexError,), "index 2 is out of bounds"),

@@ -1,5 +1,6 @@
 """SciPy's functions under jit, against SciPy."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -24,6 +25,13 @@ SHAPES = np.array([0.01, 0.5, 1, 2.5, 14, 16, 300])
 A, B = RNG.normal(size=(5, 5)), RNG.normal(size=(5, 3))
 SPD = A @ A.T + np.eye(5)
 IMAGE = RNG.normal(size=(9, 7))
+
+
+@pytest.fixture(params=["numpy", pytest.param("triton", marks=pytest.mark.gpu)])
+def backend(request):
+    """These are Python over other functions, so `test_generated_code` takes them to the other backends in groups."""
+    return request.param
+
 
 ON_THE_LINE = """gamma gammaln gammasgn loggamma rgamma digamma erf erfc erfcx ndtr log_ndtr ndtri_exp expit log_expit
     i0 i1 i0e i1e j0 j1 entr exprel exp10 cosm1 softplus""".split()
@@ -126,6 +134,24 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_calls(jit, name):
     check(jit, CALLS[name], IMAGE, rtol=1e-10, atol=1e-12)
+
+
+GROUPS = {
+    "special": (lambda x: tuple(getattr(special, name)(x) for name in ON_THE_LINE), LINE),
+    "inverses": (lambda p: (special.ndtri(p), special.erfinv(p), special.gammainc(2.5, p)), CHANCES),
+    "filters": (
+        lambda x: tuple(CALLS[name](x) for name in ("logsumexp", "dct", "gaussian", "lfilter", "cdist")),
+        IMAGE,
+    ),
+    "solves": (lambda x: tuple(CALLS[name](x) for name in ("cho_solve", "lu_solve", "solve_banded", "expm")), IMAGE),
+    "sparse": (lambda m: (m @ IMAGE.T, m.T @ IMAGE[:, 0]), scipy.sparse.csr_array(IMAGE * (IMAGE > 0))),
+}
+
+
+@pytest.mark.parametrize("name", GROUPS)
+@pytest.mark.parametrize("generator", ["c", "triton-interpreter"])
+def test_generated_code(generator, name):
+    check(functools.partial(fusee.jit, backend=generator), *GROUPS[name], rtol=1e-10, atol=1e-12)
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -318,4 +318,4 @@ def test_a_product_of_selected_rows_has_only_those(jit):
 
 def test_explain_names_a_function_that_runs_on_the_host():
     lowered = fusee.jit(lambda x: np.percentile(x[x > 0], 5)).lower(sample(9))
-    assert "percentile, on the host" in lowered.explain()
+    assert "percentile at its run-time length, on the host" in lowered.explain()

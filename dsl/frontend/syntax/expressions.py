@@ -148,7 +148,7 @@ class Expressions(ast.NodeTransformer):
         if is_format:
             return hook("percent", node.left, node.right, constant(self.is_in_message), at=node)
         if isinstance(node.op, ast.MatMult):
-            return hook("product", node.left, node.right, at=node)
+            return hook("matrix_product", node.left, node.right, at=node)
         return hook("made", node, at=node) if makes_list else node
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.AST:
