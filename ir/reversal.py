@@ -7,6 +7,7 @@ the start of some, and one segment at a time is run again and reversed.
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -84,6 +85,17 @@ class _Needs:
             slots = self.most_trips // length + 2
         return length, max(FEWEST_SLOTS, min(slots, MOST_SAVED // 2 // self.carry_bytes))
 
+    def reached_from(self, cotangents: Tangents) -> _Needs:
+        """The same, without the carries that no cotangent reaches. Each trip would fill theirs with zeros."""
+        body, carried = self.op.body, self.op.carried
+        reached, before = {number for number in range(carried) if cotangents[number]}, None
+        while reached != before:
+            needed, before = prune.needed_for(body, [body.outputs[number] for number in reached]), reached
+            reached = reached | {number for number in range(carried) if body.inputs[1 + number] in needed}
+        fewer = copy.copy(self)
+        fewer.active = [is_active and (n >= carried or n in reached) for n, is_active in enumerate(self.active)]
+        return fewer
+
     def starts(self, graph: Graph, like: Sequence[Node], cotangents: Tangents, totals: Tangents) -> list[Node]:
         """For each active operand, the cotangent that the way back starts from."""
         carried = self.op.carried
@@ -92,7 +104,8 @@ class _Needs:
     def finished(self, graph: Graph, sums: Sequence[Node], totals: Tangents) -> Tangents:
         found = unflagged(self.active, sums)
         for number, total in enumerate(totals[: self.op.carried]):
-            found[number] = build.apply(graph, "add", total, found[number]) if total else found[number]
+            own = found[number]
+            found[number] = build.apply(graph, "add", total, own) if total and own else total or own
         return found
 
 
@@ -106,7 +119,12 @@ class _Whole:
         self.values = [history.count, *(self.results[n] for n in needs.undone), *stacks, *inputs[op.carried :]]
 
     def backward(self, graph: Graph, values: list[Any], cotangents: Tangents, totals: Tangents) -> Tangents:
-        needs, history, carried, remaining = self.needs, self.history, self.op.carried, iter(values)
+        needs, history, carried, remaining = (
+            self.needs.reached_from(cotangents),
+            self.history,
+            self.op.carried,
+            iter(values),
+        )
         count, finals = next(remaining), [next(remaining) for _ in needs.undone]
         stacks = {number: [next(remaining) for _ in each] for number, each in history.stacks.items()}
         invariants, region = list(remaining), without_effects(self.op.body)
@@ -170,7 +188,7 @@ class _InSegments:
         return building.loop(graph, None, [is_short(graph, *held[:2]), *held], body)[1:]
 
     def backward(self, graph: Graph, values: list[Any], cotangents: Tangents, totals: Tangents) -> Tangents:
-        needs, carried, (count, *operands) = self.needs, self.op.carried, values
+        needs, carried, (count, *operands) = self.needs.reached_from(cotangents), self.op.carried, values
         invariants, zero = operands[carried:], build.scalar(graph, 0, I64)
         segments = (Term(graph, count) + (self.length - 1)).floor_divide(self.length).node
         stacks = [with_row(graph, stack_for(graph, self.slots, x.type), zero, x) for x in (zero, *operands[:carried])]

@@ -87,7 +87,7 @@ class Elementwise(Op):
             if tangent and partial:
                 term = build.Term(graph, tangent)
                 change = term / terms[1] if (name, position) == ("divide", 0) else term * partial(*terms)
-                if name in _CHOOSING:  # so that a NaN's slope is left out with its element
+                if name in ("maximum", "minimum", "fmax", "fmin"):  # even an infinite slope is left out
                     change = partial(*terms).not_equal(0).where(change, 0)
                 total = change if total is None else total + change
         return total.node if total else None

@@ -308,8 +308,8 @@ def test_assertions_fire_under_derivatives(jit):
 
 def test_checkpoint_keeps_less(lower):
     def layers(x, wrap):
-        for _ in range(12):
-            x = wrap(lambda x: np.tanh(np.tanh(np.tanh(x @ x) @ x) @ x))(x)
+        for each in [wrap] * 12:
+            x = each(lambda x: np.tanh(np.tanh(np.tanh(x @ x) @ x) @ x))(x)
         return x.sum()
 
     plain, saving = (

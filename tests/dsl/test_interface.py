@@ -160,7 +160,7 @@ def test_every_array_name_is_declared_for_type_checkers():
 TYPED = """
 import fusee
 
-def f(x: float, *, name: str) -> int: ...
+def f(x: float, *, name: str) -> int: return 1
 
 fusee.jit(f)(1.0, name="a").bit_length()
 fusee.jit(static_argnames="name")(f).lower(1.0, name="a")

@@ -158,6 +158,22 @@ def test_filling_rows_saves_only_rows(lower):
     assert lower(grad(fill), np.ones((2000, 16))).stats.temp_bytes < 1e6
 
 
+def test_a_step_of_an_inner_loop_touches_no_whole_array():
+    def sweep(u, v):
+        for i in range(1, len(u)):
+            v[i] = u[i] * u[i - 1]
+
+    def f(u):
+        u, v = u.copy(), u.copy()
+        for _ in range(100):
+            sweep(u, v)
+            u, v = v, u
+        return u.sum()
+
+    steps = fusee.jit(grad(f)).lower(np.ones(5000)).explain().splitlines()
+    assert not [line for line in steps if line.startswith(" " * 15) and "5000 in parallel" in line]
+
+
 def test_a_check_in_a_loop_still_raises(jit):
     def f(a):
         while a.sum() < 1000:
