@@ -9,7 +9,8 @@ import matplotlib.pyplot as plt
 if __name__ == "__main__":
     run = json.loads(Path(sys.argv[1]).read_text())
     speedups = run["summary"]["speedup_over"]["fastest peer"]["workloads"]
-    speedups.pop("tiny_call", None)  # it measures overhead, and is left out of the means too
+    for name in "tiny_call", "plain_copy":  # they measure the machine, and are left out of the means too
+        speedups.pop(name, None)
     plt.rcParams["svg.fonttype"] = "none"
     figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")
     colours = ["tab:blue" if value >= 1 else "tab:red" for value in speedups.values()]
