@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 import pytest
-from dsl.test_supported import SUPPORTED
+from test_supported import SUPPORTED
 from oracle import assert_same, assert_slopes
 
 import fusee
