@@ -82,7 +82,8 @@ def models(xp: Any, library: Any, scan: Any, linalg: Any, big: bool) -> Iterator
             surprise, spread = reading - sensor @ mean, sensor @ cov @ sensor.T + noise
             gain = xp.linalg.solve(spread, sensor @ cov).T
             cost = surprise @ xp.linalg.solve(spread, surprise) + xp.linalg.slogdet(spread)[1]
-            return (mean + gain @ surprise, cov - gain @ sensor @ cov), cost
+            cov = cov - gain @ sensor @ cov
+            return (mean + gain @ surprise, (cov + cov.T) / 2), cost
 
         return scan(step, (xp.zeros(4), xp.eye(4)), readings)[1].sum()
 

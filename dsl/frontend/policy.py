@@ -119,7 +119,8 @@ def _checks_own_ints(region: Trace) -> bool:
 @sizes.tuning()
 def _is_dear_to_repeat(nodes: list[Node]) -> bool:
     is_large = any(node.size >= LARGE_ARRAY and not isinstance(node.op, _MOVING) for node in nodes if node.inputs)
-    return is_large and not any(node.op.regions for node in nodes)
+    has_draw = any(isinstance(node.op, ops.Draw) for node in nodes)  # which can't be repeated at all
+    return has_draw or (is_large and not any(node.op.regions for node in nodes))
 
 
 @sizes.tuning()

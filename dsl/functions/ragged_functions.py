@@ -25,6 +25,7 @@ from fusee.functions.ragged import (
     is_same,
     lined_up,
     live_mask,
+    padded_of,
     steps_of,
     takes,
     with_dimensions,
@@ -34,6 +35,7 @@ from fusee.functions.reductions import axes_of
 from fusee.functions.searching import entry_of
 from fusee.functions.selections import selection_of, with_selection
 from fusee.functions.slices import Run, prefix
+from fusee.functions.slopes import frozen, with_slope_of
 from fusee.ir import dtypes
 from fusee.ir.dtypes import BOOL, F32, F64
 from fusee.ir.errors import ShapeError
@@ -392,7 +394,16 @@ def _median(a: Ragged, axis: Any = None) -> Any:
     ranks = ((count - 1) // 2, count // 2, count - 1)
     low, high, last = (converted(samples[np.maximum(rank, 0)], np.result_type(dtype, F32)) for rank in ranks)
     middle = np.where(np.isnan(last) | (count == 0), np.nan, np.where(count % 2 == 1, low, (low + high) / 2))
-    return with_dimensions(converted(middle, dtype)[()], [each for n, each in enumerate(a.dimensions) if n != axis])
+    kept = [each for n, each in enumerate(a.dimensions) if n != axis]
+
+    def picked(value: Any) -> Any:
+        """Its slope needs no second sort, and no array at full capacity."""
+        rows = np.moveaxis(a, axis, 0)
+        is_there = rows == with_dimensions(frozen(value), kept)
+        return padded_of(np.sum(np.where(is_there, rows, 0), 0) / np.sum(is_there, 0))
+
+    middle = with_slope_of(converted(middle, dtype)[()], lambda: (picked(low) + picked(high)) / 2)
+    return with_dimensions(middle, kept)
 
 
 # Products

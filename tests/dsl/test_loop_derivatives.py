@@ -174,6 +174,23 @@ def test_a_step_of_an_inner_loop_touches_no_whole_array():
     assert not [line for line in steps if line.startswith(" " * 15) and "5000 in parallel" in line]
 
 
+def test_a_short_loop_may_draw_from_numpys_generator():
+    def f(x, rng):
+        for _ in range(30):
+            x = x * rng.uniform(0.5, 1.5, x.shape)
+        return x.sum()
+
+    want = np.random.default_rng(0).uniform(0.5, 1.5, (30, 9)).prod(0)
+    assert_same(fusee.jit(grad(f))(GRID[0], np.random.default_rng(0)), want)
+
+
+def test_the_medians_of_moving_windows():
+    def f(a):
+        return sum(np.median(a[max(i - 2, 0) : i + 3], axis=0) ** i for i in np.arange(3)) + np.median(a[a > 1])
+
+    assert_slopes(f, GRID)
+
+
 def test_a_check_in_a_loop_still_raises(jit):
     def f(a):
         while a.sum() < 1000:

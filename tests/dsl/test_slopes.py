@@ -5,8 +5,8 @@ import warnings
 
 import numpy as np
 import pytest
-from test_supported import SUPPORTED
 from oracle import assert_same, assert_slopes
+from test_supported import SUPPORTED
 
 import fusee
 
