@@ -80,9 +80,11 @@ class Sparse:
             raise dispatch.unsupported(f"setting a sparse matrix's {name}")
 
     def __getattr__(self, name: str) -> Any:
+        if name in self.__slots__ or name.startswith("__"):
+            raise AttributeError(name)
         if name in _PARTS[self.format]:
             return (self._first, self._second)[_PARTS[self.format].index(name)]
-        if name.startswith("_") or not hasattr(self._kind, name):
+        if not hasattr(self._kind((1, 1)), name):
             raise AttributeError(name)
         return getattr(self._real(name), name)
 

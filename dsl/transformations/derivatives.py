@@ -23,7 +23,7 @@ from fusee.tracing.tracer import from_node, is_weak, node_of
 from fusee.transformations.mapping import vmap
 from fusee.transformations.regions import Traced, copies, trace_region, transformed
 from fusee.values import trees
-from fusee.values.fields import without_int_fields
+from fusee.values.fields import refuse_other_arrays, without_int_fields
 from fusee.values.structures import Structure, paths
 
 Function = Callable[..., Any]
@@ -34,6 +34,7 @@ T = TypeVar("T")
 def _traced(fun: Function, primals: Sequence[Any], has_aux: bool) -> tuple[Traced, list[Node], Structure]:
     """The trace of `fun` as a pair of a result and aux, the nodes of its arguments, and their structure."""
     leaves, structure = leaves_of(tuple(primals))
+    refuse_other_arrays(structure)
     nodes = [node_of(lift(x)) for x in leaves]
     for node, path in zip(nodes, paths(structure, "argument ")):
         if not derivatives.is_differentiable(node):

@@ -1,4 +1,4 @@
-"""An object's int fields, such as a count of layers, which derivatives pass over."""
+"""What derivatives pass over in an object, such as an int field that counts its layers."""
 
 from __future__ import annotations
 
@@ -8,16 +8,29 @@ from typing import Any
 import numpy as np
 
 from fusee.values import trees
-from fusee.values.structures import LEAF, ObjectOf, Registered, Structure, TupleOf
+from fusee.values.structures import LEAF, ObjectOf, Registered, Static, Structure, TupleOf
+
+
+def _is_object(node: Any) -> bool:
+    return isinstance(node, (ObjectOf, Registered)) or (isinstance(node, TupleOf) and node.cls is not tuple)
+
+
+def refuse_other_arrays(structure: Structure) -> None:
+    """Floats that aren't a leaf, such as a sparse matrix, would come back as their own gradient."""
+    node, children = structure
+    if isinstance(node, Static) and getattr(getattr(node.value, "dtype", None), "kind", None) in ("f", "c"):
+        name = node.value.__class__.__name__
+        raise TypeError(f"a {name} can't be differentiated. Pass its data, and build it in the function.")
+    for child in () if _is_object(node) else children:
+        refuse_other_arrays(child)
 
 
 def _in_objects(structure: Structure, is_inside: bool = False) -> Iterator[bool]:
     node, children = structure
     if structure is LEAF:
         yield is_inside
-    is_object = isinstance(node, (ObjectOf, Registered)) or (isinstance(node, TupleOf) and node.cls is not tuple)
     for child in children:
-        yield from _in_objects(child, is_inside or is_object)
+        yield from _in_objects(child, is_inside or _is_object(node))
 
 
 def _is_integer(leaf: Any) -> bool:

@@ -10,6 +10,7 @@ import pytest
 import scipy.fft
 import scipy.linalg as la
 import scipy.sparse
+import scipy.sparse.linalg
 from oracle import assert_same, assert_slopes, check, sample
 from scipy import ndimage, signal, special, stats
 from scipy.spatial.distance import cdist
@@ -243,6 +244,8 @@ def test_the_gradient_of_a_sparse_matrixs_values():
         return np.tanh(scipy.sparse.csr_array((data, matrix.indices, matrix.indptr), shape=matrix.shape) @ x)
 
     assert_slopes(f, matrix.data, IMAGE[0])
+    with pytest.raises(TypeError, match="csr_array can't be differentiated. Pass its data"):
+        fusee.grad(lambda m: (m @ IMAGE[0]).sum())(matrix)
 
 
 def test_sparse_matrices_combine_as_constants(jit):
@@ -257,6 +260,16 @@ def test_sparse_matrices_combine_as_constants(jit):
         ),
         IMAGE[0],
     )
+
+
+def test_a_sparse_global_goes_to_other_functions_as_a_constant(jit):
+    square = scipy.sparse.csr_array(SPD)
+
+    def f(x):
+        solved = scipy.sparse.linalg.spsolve(square, np.ones(5))
+        return x * scipy.sparse.linalg.norm(square) + solved + scipy.sparse.kron(square, square).sum()
+
+    check(jit, f, SPD[0])
 
 
 @pytest.mark.parametrize("switch", ["0", "1"])
