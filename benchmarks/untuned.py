@@ -1,6 +1,6 @@
-"""Programs that the compiler has never been tuned for. Run with `--suite untuned`.
+"""Everyday programs, of which only kernel_density has guided a change to the compiler. Run with `--suite untuned`.
 
-Once one of them has guided a change, move it to `variations.py` and write another.
+`drawn.py` makes fresh ones.
 """
 
 import numpy as np
