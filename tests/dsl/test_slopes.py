@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 from oracle import assert_same, assert_slopes
-from test_supported import SUPPORTED
+from supported import SUPPORTED
 
 import fusee
 

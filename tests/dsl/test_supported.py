@@ -5,29 +5,10 @@ import re
 from pathlib import Path
 
 import numpy as np
-import scipy.special
 from oracle import check
-
-from fusee.functions.ufuncs import ufunc_method
-from fusee.tracing import dispatch
+from supported import SUPPORTED
 
 ROOT = Path(__file__).parents[2]
-MODULES = {"": np, "linalg.": np.linalg, "fft.": np.fft, "lib.stride_tricks.": np.lib.stride_tricks}
-MODULES |= {"math.": math, "scipy.special.": scipy.special}
-
-
-def is_supported(value):
-    if isinstance(value, np.ufunc):
-        return ufunc_method(value, "__call__") is not None
-    return any(key is value or key is type(value) is not np.ndarray for key in dispatch.IMPLEMENTATIONS)
-
-
-SUPPORTED = {
-    prefix + name: value
-    for prefix, module in MODULES.items()
-    for name, value in vars(module).items()
-    if not name.startswith("_") and is_supported(value)
-}
 UFUNCS = list(dict.fromkeys(x for x in SUPPORTED.values() if isinstance(x, np.ufunc) and not x.signature))
 MATH = {name.removeprefix("math."): value for name, value in SUPPORTED.items() if name.startswith("math.")}
 
