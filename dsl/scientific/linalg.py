@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,12 @@ from fusee.functions.checks import check
 from fusee.functions.creation import eye, iota
 from fusee.functions.decompositions import solve_lower
 from fusee.functions.slopes import frozen, with_slope_of
-from fusee.ir.dtypes import F32, I32
+from fusee.ir.dtypes import F32, I32, I64, real_part
 from fusee.ir.errors import ShapeError
 from fusee.ir.graph import Type
 from fusee.scientific.tables import Function, Table, finite, inexact, require
 from fusee.tracing import context
-from fusee.tracing.operands import lift
+from fusee.tracing.operands import converted, lift
 from fusee.transformations.flow import fori_loop
 from fusee.transformations.rules import custom_jvp
 
@@ -32,7 +33,8 @@ _TRANSPOSITIONS = {0: 0, 1: 1, 2: 2, "N": 0, "T": 1, "C": 2}
 
 
 def _alike(is_checked: Any, *values: Any) -> list[Any]:
-    arrays = [inexact(finite(value, is_checked)) for value in values]
+    """Small integers become float32. Where SciPy makes them float64, pass them through `inexact` first."""
+    arrays = [finite(value, is_checked) for value in values]
     return [x.astype(np.result_type(F32, *(each.dtype for each in arrays)), copy=False) for x in arrays]
 
 
@@ -51,6 +53,11 @@ def _on_columns(solve: Function, rows: int, b: Any) -> Any:
 def _triangular(a: Any, b: Any, trans: int, lower: Any) -> Any:
     a = a.conj() if trans == 2 else a
     return _on_columns(lambda x: solve_lower(a if lower else a.mT, x, bool(trans) == bool(lower)), a.shape[-1], b)
+
+
+def _mirrored(a: Any, lower: Any, is_hermitian: bool = True) -> Any:
+    whole = np.where(np.tri(a.shape[-1], dtype=bool) == bool(lower), a, a.mT.conj() if is_hermitian else a.mT)
+    return np.where(eye(a.shape[-1], dtype=bool), a.real, whole) if is_hermitian and a.dtype.kind == "c" else whole
 
 
 def _with_unit_diagonal(a: Any) -> Any:
@@ -100,13 +107,13 @@ def solve(
     assume_a: Any = None,
     transposed: Any = False,
 ) -> Any:
-    a, b = _alike(check_finite, a, b)
+    a, b = _alike(check_finite, inexact(a), inexact(b))
     if assume_a in ("pos", "positive definite") and not (transposed and a.dtype.kind == "c"):
         return cho_solve(cho_factor(a, lower, check_finite=False), b, check_finite=False)
     if assume_a in ("lower triangular", "upper triangular"):
         return solve_triangular(a, b, int(transposed), assume_a[0] == "l", check_finite=False)
     if assume_a in ("sym", "symmetric", "her", "hermitian"):
-        a = np.where(np.tri(a.shape[-1], dtype=bool) == bool(lower), a, a.mT.conj() if assume_a[0] == "h" else a.mT)
+        a = _mirrored(a, lower, is_hermitian=assume_a[0] == "h")
     else:
         require(assume_a in (None, "gen", "general"), f"assume_a={assume_a!r}")
     return np.linalg.solve(a.mT if transposed else a, b)
@@ -183,7 +190,7 @@ def solve_banded(
     l_and_u: Any, ab: Any, b: Any, overwrite_ab: Any = False, overwrite_b: Any = False, check_finite: Any = True
 ) -> Any:
     """LAPACK solves. Each round of refinement with the same matrix makes one more derivative right."""
-    (below, above), (bands, b) = map(int, l_and_u), _alike(check_finite, ab, b)
+    (below, above), (bands, b) = map(int, l_and_u), _alike(check_finite, inexact(ab), inexact(b))
     require(bands.ndim == 2 and b.ndim <= 2, "a stack of matrices")
     if bands.shape != (below + above + 1, len(b)):
         raise ShapeError(f"the bands have shape {bands.shape}, where {(below + above + 1, len(b))} is needed")
@@ -207,7 +214,7 @@ def solve_banded(
 @FUNCTIONS.add
 def expm(A: Any) -> Any:
     """By scaling and squaring."""
-    (a,) = _alike(False, _square(lift(A)))
+    (a,) = _alike(False, _square(inexact(A)))
     size = np.max(np.sum(abs(frozen(a)), -2, keepdims=True), -1, keepdims=True, initial=0)
     squarings = np.fmin(np.fmax(np.ceil(np.log2(size / PADE_REACH)), 0), MOST_SQUARINGS)
     a = a * np.exp2(-squarings)
@@ -241,15 +248,159 @@ def norm(a: Any, ord: Any = None, axis: Any = None, keepdims: Any = False, check
     return np.linalg.norm(finite(a, check_finite), ord, axis, keepdims)
 
 
-@FUNCTIONS.add
-def eigvalsh(a: Any, *, lower: Any = True, check_finite: Any = True) -> Any:
-    return np.linalg.eigvalsh(*_alike(check_finite, a), "L" if lower else "U")
+def _spectrum(a: Any, b: Any = None, *, lower: Any, wanted: slice, has_vectors: bool) -> list[Any]:
+    """A Cholesky factor of `b` makes the problem an ordinary one."""
+    if b is not None:
+        factor = np.linalg.cholesky(b if lower else b.mT.conj())
+        a = solve_lower(factor, solve_lower(factor, _mirrored(a, lower)).mT.conj())
+    if not has_vectors:
+        return [np.linalg.eigvalsh(a, "L" if lower else "U")[..., wanted]]
+    values, vectors = np.linalg.eigh(a, "L" if lower else "U")
+    vectors = vectors[..., wanted]
+    return [values[..., wanted], vectors if b is None else solve_lower(factor.conj(), vectors, transposed=True)]
 
 
 @FUNCTIONS.add
-def svd(a: Any, full_matrices: Any = True, compute_uv: Any = True, *, check_finite: Any = True) -> Any:
-    result = np.linalg.svd(*_alike(check_finite, a), full_matrices, compute_uv)
+def eigh(
+    a: Any,
+    b: Any = None,
+    *,
+    lower: Any = True,
+    eigvals_only: Any = False,
+    overwrite_a: Any = False,
+    overwrite_b: Any = False,
+    type: Any = 1,
+    check_finite: Any = True,
+    subset_by_index: Any = None,
+    subset_by_value: Any = None,
+    driver: Any = None,
+) -> Any:
+    """The vectors' signs depend on LAPACK's driver and precision, so SciPy finds them unless those are NumPy's."""
+    require(subset_by_value is None, "subset_by_value")
+    require(b is None or type == 1, f"type={type}")
+    family, is_whole = "ev" if b is None else "gv", subset_by_index is None
+    driver = driver or ("evr" if b is None else "gvd" if is_whole else "gvx")
+    require(driver in ("evr" if b is None else "gvx", family + "x", *[family, family + "d"] * is_whole), f"{driver=}")
+    pencil = list(map(_square, _alike(check_finite, *([a] if b is None else [a, b]))))
+    (*stack, size, _), dtype, lower = pencil[0].shape, pencil[0].dtype, bool(lower)
+    if pencil[-1].shape[-1] != size:
+        raise ShapeError(f"a and b have shapes {pencil[0].shape} and {pencil[-1].shape}, which don't match")
+    first, last = (0, size - 1) if is_whole else map(operator.index, subset_by_index)
+    if not is_whole and not 0 <= first <= last < size:
+        raise ValueError(f"subset_by_index must be in order, from 0 to {size - 1}, not {(first, last)}")
+    ours = functools.partial(_spectrum, *pencil, lower=lower, wanted=slice(first, last + 1))
+    if eigvals_only:
+        return ours(has_vectors=False)[0]
+    if driver == "evd" and real_part(dtype) != F32:
+        return tuple(ours(has_vectors=True))
+
+    subset = None if is_whole else (first, last)
+    theirs = functools.partial(
+        scipy.linalg.eigh, lower=lower, check_finite=False, subset_by_index=subset, driver=driver
+    )
+    stack, count = np.broadcast_shapes(tuple(stack), pencil[-1].shape[:-2]), last + 1 - first
+    types = [Type((*stack, count), real_part(dtype)), Type((*stack, size, count), dtype)]
+    values, vectors = on_host("eigh", theirs, list(map(frozen, pencil)), types)
+    if not context.current().orders:
+        return values, vectors
+    smooth_values, basis = ours(has_vectors=True)
+    signs = frozen(basis.mT.conj() @ (vectors if b is None else _mirrored(pencil[1], lower) @ vectors))
+    return with_slope_of(values, lambda: smooth_values), with_slope_of(vectors, lambda: basis @ signs)
+
+
+@FUNCTIONS.add
+def eigvalsh(a: Any, b: Any = None, **options: Any) -> Any:
+    return eigh(a, b, eigvals_only=True, **options)
+
+
+def _matrices(x: Any) -> Any:
+    if x.ndim < 2:
+        raise ShapeError(f"expected a matrix, not shape {x.shape}")
+    return x
+
+
+@FUNCTIONS.add
+def svd(
+    a: Any,
+    full_matrices: Any = True,
+    compute_uv: Any = True,
+    overwrite_a: Any = False,
+    check_finite: Any = True,
+    lapack_driver: Any = "gesdd",
+) -> Any:
+    require(lapack_driver == "gesdd" or (lapack_driver == "gesvd" and not compute_uv), f"{lapack_driver=}")
+    result = np.linalg.svd(_matrices(*_alike(check_finite, a)), full_matrices, compute_uv)
     return tuple(result) if compute_uv else result
+
+
+@FUNCTIONS.add
+def qr(
+    a: Any,
+    overwrite_a: Any = False,
+    lwork: Any = None,
+    mode: Any = "full",
+    pivoting: Any = False,
+    check_finite: Any = True,
+) -> Any:
+    require(not pivoting, "pivoting")
+    require(mode in ("full", "qr", "economic", "r"), f"{mode=}")
+    x = _matrices(*_alike(check_finite, a))
+    if mode != "r":
+        return tuple(np.linalg.qr(x, "reduced" if mode == "economic" else "complete"))
+    upper = np.linalg.qr(x, "r")
+    upper = np.pad(upper, [(0, whole - part) for whole, part in zip(x.shape, upper.shape)])
+    return (upper,) if x.ndim == 2 else upper  # as SciPy does
+
+
+@FUNCTIONS.add
+def pinv(a: Any, *, atol: Any = None, rtol: Any = None, return_rank: Any = False, check_finite: Any = True) -> Any:
+    x = _matrices(*_alike(check_finite, a))
+    require(x.ndim == 2 or not return_rank, "return_rank and a stack of matrices")
+    for tolerance in atol, rtol:
+        if tolerance is not None:
+            check(lift(tolerance) >= 0, "atol and rtol values must be positive.", ValueError)
+    if atol is not None:
+        largest = np.max(np.linalg.svdvals(frozen(x)), -1, initial=0)
+        rtol = max(x.shape[-2:]) * np.finfo(x.dtype).eps if rtol is None else rtol
+        rtol = rtol + atol / np.where(largest > 0, largest, 1)
+    inverse = np.linalg.pinv(x, rtol=rtol)
+    return (inverse, np.linalg.matrix_rank(frozen(x), rtol=rtol)) if return_rank else inverse
+
+
+@FUNCTIONS.add
+def lstsq(
+    a: Any,
+    b: Any,
+    cond: Any = None,
+    overwrite_a: Any = False,
+    overwrite_b: Any = False,
+    check_finite: Any = True,
+    lapack_driver: Any = None,
+) -> Any:
+    require(lapack_driver in (None, "gelsd"), f"{lapack_driver=}")
+    a, b = _alike(check_finite, a, b)
+    require(_matrices(a).ndim == 2 and b.ndim <= 2, "a stack of matrices")
+    (rows, columns), eps = a.shape, float(np.finfo(a.dtype).eps)
+    if b.shape[:1] != (rows,):
+        raise ShapeError(f"a matrix of {rows} rows and a right-hand side of shape {b.shape} are incompatible")
+    cond = eps if cond is None else np.where((lift(cond) > 0) & (lift(cond) < 1), cond, eps / 2)  # LAPACK's rule
+    solution, residues, rank, values = np.linalg.lstsq(a, b, cond)
+    if b.ndim == 1 and rows > columns:  # SciPy gives a scalar or an empty array, but ndim can't depend on the data
+        residues = np.where(rank == columns, residues.sum(), np.nan)[()]
+    return solution, residues if rows > columns else converted(residues, a.dtype), converted(rank, I64), values
+
+
+@FUNCTIONS.add
+def toeplitz(c: Any, r: Any = None) -> Any:
+    column = np.atleast_1d(lift(c))
+    row = column.conj() if r is None else np.atleast_1d(lift(r))
+    stack = np.broadcast_shapes(column.shape[:-1], row.shape[:-1])
+    diagonals = np.concatenate(
+        [np.broadcast_to(x, (*stack, x.shape[-1])) for x in (column[..., ::-1], row[..., 1:])], -1
+    )
+    if not (column.size and row.size):
+        return np.zeros_like(diagonals, shape=(*stack, column.shape[-1], row.shape[-1]))
+    return np.lib.stride_tricks.sliding_window_view(diagonals, row.shape[-1], -1)[..., ::-1, :].copy()
 
 
 @FUNCTIONS.add

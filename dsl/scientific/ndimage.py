@@ -25,16 +25,16 @@ _PADDINGS = {"reflect": "symmetric", "grid-mirror": "symmetric", "mirror": "refl
 _PADDINGS |= {"wrap": "wrap", "grid-wrap": "wrap", "constant": "constant", "grid-constant": "constant"}
 
 
-def windows(padded: Any, shape: Sequence[int]) -> Any:
-    return np.lib.stride_tricks.sliding_window_view(padded, shape)
-
-
-def weighted(padded: Any, weights: Any) -> Any:
-    """The correlation, where the weights lie wholly inside."""
-    if weights.size > MOST_SHIFTS:
-        return np.sum(windows(padded, weights.shape) * weights, tuple(range(-weights.ndim, 0)), padded.dtype)
-    seen = windows(padded, weights.shape)
-    return functools.reduce(operator.add, (seen[(..., *at)] * weights[at] for at in np.ndindex(weights.shape)))
+def weighted(padded: Any, weights: Any, skips_zeros: bool = False) -> Any:
+    """The correlation, where the weights lie wholly inside. A weight that is skipped spreads no NaN."""
+    seen = np.lib.stride_tricks.sliding_window_view(padded, weights.shape)
+    is_used = abs(weights) > np.finfo(F64).eps if skips_zeros else None
+    if weights.size > MOST_SHIFTS or type(is_used) is Tracer:
+        seen = np.where(is_used | np.isfinite(seen), seen, 0) if skips_zeros else seen
+        return np.sum(seen * weights, tuple(range(-weights.ndim, 0)), padded.dtype)
+    start = [np.zeros_like(padded, shape=seen.shape[: padded.ndim])] if skips_zeros else []
+    terms = [seen[(..., *at)] * weights[at] for at in np.ndindex(weights.shape) if is_used is None or is_used[at]]
+    return functools.reduce(operator.add, start + terms)
 
 
 def _padded(x: Any, shape: Sequence[int], origins: Sequence[int], mode: Any, cval: Any) -> Any:
@@ -74,14 +74,8 @@ def correlate(
     x, weights = lift(input), _weights(weights)
     if weights.ndim != x.ndim or not weights.size:
         raise RuntimeError("filter weights array has incorrect shape.")
-    seen = windows(_padded(x, weights.shape, _for_each(origin, x.ndim), mode, cval), weights.shape)
-    is_used = abs(weights) > np.finfo(F64).eps  # SciPy leaves the others out, even beside a NaN
-    if weights.size > MOST_SHIFTS or type(weights) is Tracer:
-        terms = np.where(is_used | np.isfinite(seen), seen, 0) * weights
-        return _into(output, x, np.sum(terms, tuple(range(-x.ndim, 0))))
-    return _into(
-        output, x, sum((seen[(..., *at)] * weights[at] for at in zip(*np.nonzero(is_used))), np.zeros_like(x, F64))
-    )
+    padded = _padded(x, weights.shape, _for_each(origin, x.ndim), mode, cval)
+    return _into(output, x, weighted(padded, weights, skips_zeros=True))
 
 
 def _flipped_origin(origin: int, length: int) -> int:

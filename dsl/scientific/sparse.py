@@ -23,6 +23,11 @@ from fusee.transformations.flow import fori_loop
 
 _PARTS = {"csr": ("indices", "indptr"), "csc": ("indices", "indptr"), "coo": ("row", "col")}
 _TRANSPOSED = {"csr": "csc", "csc": "csr", "coo": "coo"}
+_INSTANCE_ATTRIBUTES = {
+    "csr": ("maxprint",),
+    "csc": ("maxprint",),
+    "coo": ("maxprint", "coords", "has_canonical_format"),
+}
 
 
 def imported(mirrors: Mirrors, source: Source) -> Sparse | None:
@@ -84,7 +89,7 @@ class Sparse:
             raise AttributeError(name)
         if name in _PARTS[self.format]:
             return (self._first, self._second)[_PARTS[self.format].index(name)]
-        if not hasattr(self._kind((1, 1)), name):
+        if not hasattr(self._kind, name) and name not in _INSTANCE_ATTRIBUTES[self.format]:
             raise AttributeError(name)
         return getattr(self._real(name), name)
 

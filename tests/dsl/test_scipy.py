@@ -126,6 +126,12 @@ CALLS = {
     "expm": lambda x: la.expm(x[:7] * 0.01) + la.expm(x[:7] * 2),
     "inv": lambda x: la.inv(x[:7]) * la.det(x[:7]) + la.norm(x) + la.block_diag(x[:3, :4], x[:4, :3]),
     "spectra": lambda x: la.eigvalsh(x.T @ x) + la.svd(x, compute_uv=False),
+    "eigh": lambda x: np.vstack([*la.eigh(x[:7]), *la.eigh(x[:7], lower=False, driver="evd")]),
+    "eigh_pencil": lambda x: np.vstack([*la.eigh(x[:5, :5], SPD + x[4:, 2:] / 9), la.eigvalsh(x[:5, :5], SPD)]),
+    "eigh_subset": lambda x: np.vstack(la.eigh(x[:5, :5], SPD + x[4:, 2:] / 9, subset_by_index=(1, 2))),
+    "qr": lambda x: np.vstack([*la.qr(x, mode="economic"), *la.qr(x, mode="r"), *la.qr(x[:7])]),
+    "least_squares": lambda x: la.lstsq(x, x[:, 0] ** 2)[0] * la.lstsq(x, x[:, 1] ** 2)[1] + la.pinv(x, atol=1e-9).T,
+    "toeplitz": lambda x: la.toeplitz(x[:, 0], x[1]) @ la.toeplitz(x[2]),
     "mvn": lambda x: stats.multivariate_normal.logpdf(x[:, :5], x[0, :5], SPD + np.outer(x[1, :5], x[1, :5])),
     "frozen": lambda x: stats.norm(x[0], 2).logpdf(x) + stats.t(3).cdf(x) + stats.gamma(a=2, scale=x * x + 1).pdf(1),
     "frozen_mvn": lambda x: stats.multivariate_normal(np.ones(5), SPD).pdf(x[:, :5]),
@@ -145,6 +151,7 @@ GROUPS = {
         IMAGE,
     ),
     "solves": (lambda x: tuple(CALLS[name](x) for name in ("cho_solve", "lu_solve", "solve_banded", "expm")), IMAGE),
+    "factors": (lambda x: tuple(CALLS[name](x) for name in ("eigh_subset", "qr", "least_squares", "toeplitz")), IMAGE),
     "sparse": (lambda m: (m @ IMAGE.T, m.T @ IMAGE[:, 0]), scipy.sparse.csr_array(IMAGE * (IMAGE > 0))),
 }
 
@@ -167,6 +174,106 @@ def test_filters_keep_the_dtype(jit, dtype):
         lambda x: (ndimage.gaussian_filter(x, 1.0), ndimage.correlate(x, np.ones((2, 2)))),
         sample(9, 7, dtype=dtype),
     )
+
+
+def test_a_zero_weight_spreads_no_nan(jit):
+    def f(x, traced):
+        return tuple(ndimage.correlate(x, weights) for weights in (np.eye(3), np.eye(9), np.zeros((2, 2)), traced))
+
+    check(jit, f, np.where(IMAGE == IMAGE[1, 2], np.nan, IMAGE), np.eye(2), atol=1e-14)
+
+
+def eigenproblems(x):
+    a, b = x[:5, :5], x[4:, 2:] / 99 + SPD.astype(np.float32)  # neither is Hermitian, so the triangle matters
+    return (
+        *la.eigh(a),
+        *la.eigh(a, lower=False, subset_by_index=[3, 4]),
+        *la.eigh(np.stack([a, a.T])),
+        *la.eigh(a, driver="evd"),
+        *la.eigh(a, b),
+        *la.eigh(a, b, lower=False),
+        la.eigh(a, eigvals_only=True),
+        la.eigvalsh(a, b, lower=False, subset_by_index=(0, 1)),
+    )
+
+
+def factors(x):
+    signed = np.abs if x.itemsize < 8 else np.positive  # NumPy works in double precision, where the signs may differ
+    return (
+        *(part for mode in ("full", "economic", "r") for a in (x, x.T) for part in la.qr(a, mode=mode)),
+        la.qr(np.stack([x, x[::-1]]), mode="r"),
+        *map(signed, la.svd(x)),
+        *map(signed, la.svd(x.T, False, True, False, False)),
+        la.svd(x, compute_uv=False, lapack_driver="gesvd"),
+    )
+
+
+def fits(x):
+    return (
+        *la.lstsq(x[:, :4], x[:, 4]),
+        *la.lstsq(x[:, :4], x[:, 4:]),
+        *(part.real for part in la.lstsq(x[:, :4], x[:, 4:], 0.7)),  # SciPy's empty residues are complex
+        *la.lstsq(x[:4], x[5, :4]),
+        *la.pinv(x, return_rank=True),
+        *la.pinv(x.T, atol=1.0, rtol=0.25, return_rank=True),
+        la.pinv(np.stack([x, 0 * x]), atol=2.0),
+    )
+
+
+def diagonals(x):
+    pairs = (x[0], None), (x[:, 0], [1.5, 2]), (x[0, 0], x[1]), (x[:2], x[2, :3]), (x[0, :0], x[1]), (x[0], x[1, :0])
+    return tuple(la.toeplitz(*pair) for pair in pairs)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128, np.float32, np.int16])
+@pytest.mark.parametrize("function", [eigenproblems, factors, fits, diagonals])
+def test_linalg_options(jit, function, dtype):
+    x = (IMAGE + 1j * IMAGE[::-1, ::-1] if dtype is np.complex128 else IMAGE * (3 if dtype is np.int16 else 1)).astype(
+        dtype
+    )
+    tolerance = 1e-11 if x.itemsize >= 8 else 2e-5
+    check(jit, function, x, rtol=tolerance, atol=tolerance)
+
+
+def test_the_cut_offs_are_scipys(jit):
+    def f(a, b):
+        ranks = [la.lstsq(a, b, cond)[2] for cond in (None, -1, 1e-5)]
+        return *ranks, *(la.pinv(a, return_rank=True, **each)[1] for each in ({}, {"atol": 1e-30}, {"rtol": 0}))
+
+    for dtype in np.float32, np.float64:
+        eps = np.finfo(dtype).eps
+        check(jit, f, np.diag([1, 1e-3, 7 * eps, 1.5 * eps, 0.7 * eps, 0.3 * eps]).astype(dtype), np.ones(6, dtype))
+
+
+def test_a_deficient_fit_to_a_vector_has_a_nan_for_its_residue(jit):
+    a = IMAGE * (np.arange(7) > 0)
+    solution, residue, rank, _ = map(np.asarray, jit(lambda a, b: la.lstsq(a, b))(a, IMAGE[:, 0]))
+    assert_same(solution, la.lstsq(a, IMAGE[:, 0])[0], atol=1e-12)
+    assert rank == 6 and np.isnan(residue)
+
+
+@pytest.mark.parametrize(
+    "function, error, words",
+    [
+        (lambda x: la.eigh(x, subset_by_value=(0, 1)), fusee.UnsupportedError, "eigh with subset_by_value"),
+        (lambda x: la.eigvalsh(x, x, type=2), fusee.UnsupportedError, "eigvalsh with type=2"),
+        (lambda x: la.eigh(x, driver="gvd"), fusee.UnsupportedError, "driver='gvd'"),
+        (lambda x: la.qr(x, pivoting=True), fusee.UnsupportedError, "qr with pivoting"),
+        (lambda x: la.qr(x, mode="raw"), fusee.UnsupportedError, "mode='raw'"),
+        (lambda x: la.svd(x, lapack_driver="gesvd"), fusee.UnsupportedError, "gesvd"),
+        (lambda x: la.lstsq(x, x, lapack_driver="gelsy"), fusee.UnsupportedError, "gelsy"),
+        (lambda x: la.lstsq(x[None], x), fusee.UnsupportedError, "a stack"),
+        (lambda x: la.eigh(x, subset_by_index=(1, 5)), ValueError, "from 0 to 4"),
+        (lambda x: la.eigh(x, x[:2, :2]), ValueError, "don't match"),
+        (lambda x: la.eigh(x, -x), np.linalg.LinAlgError, "positive definite"),
+        (lambda x: la.lstsq(x, x[:2]), ValueError, "incompatible"),
+        (lambda x: la.qr(x[0]), ValueError, "expected a matrix"),
+        (lambda x: la.pinv(x, atol=-1), ValueError, "must be positive"),
+    ],
+)
+def test_linalg_refusals(function, error, words):
+    with pytest.raises(error, match=words):
+        fusee.jit(function, backend="numpy")(SPD)
 
 
 def test_a_selection_goes_to_scipy(jit):
@@ -226,6 +333,13 @@ def test_sparse_products(jit, form):
 
     check(jit, f, matrix, IMAGE, atol=1e-14)
     assert_slopes(lambda x: (matrix @ np.sin(x.T)) ** 2, IMAGE)
+
+
+@pytest.mark.parametrize("form", ["csr_array", "csc_matrix", "coo_array"])
+def test_a_sparse_matrix_has_scipys_attributes(jit, form):
+    matrix = sparse(form)
+    names = [name for name in vars(matrix) if name[0] != "_"] + ["tocsr", "coords", "indptr", "missing"]
+    check(jit, lambda x: x + np.array([hasattr(matrix, name) for name in names]), np.zeros(1))
 
 
 def test_a_sparse_global_is_live(jit):
