@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from fusee.backends.c.multiplying import Multiplier
-from fusee.backends.c.product_tiles import choose_tile
+from fusee.backends.c.product_tiles import Box, choose_tile
+from fusee.backends.c.spelling import suffix
 from fusee.backends.c.stages import NOWHERE, Local, Stages
 from fusee.backends.c.tasks import Task
 from fusee.backends.c.tiling import Tiling
@@ -87,32 +88,46 @@ class ProductTask(Task):
         stages, terms = self.stages, [arg for inner in inners for arg in inner.args]
         across = stages.walks[0].box if stages.walks else self.tile.across
         dots = {x: stages.local("sums", x.dtype, across, self.tile.lanes) for x in inners if isinstance(x, Dot)}
-        totals = {x: self._running(x.dtype, dtypes.identity(x.combine, x.dtype)) for x in inners if x not in dots}
+        totals = {x: self._for_lanes("running", x.dtype) for x in inners if x not in dots}
         rising = next((self._rising(inner.peak) for inner in inners if inner.peak), None)
         nested = [x for x in varying_parts(terms) if isinstance(x, Dot)]
         for dot in nested:
             self.multiplier.pack_early(dot)
         outside = dict(stages.held)
-        with stages.walking(inners[0], may_cut=not (totals or nested or inners[0].is_nested)):
-            if nested:
-                self._hold_strided_loads(inners)
-                if rising and rising.peak.args[1:]:
-                    self._skip_if_idle(rising, list(dots))
-                self._work_out(terms)
-            if totals:
-                self._add_totals(totals, list(dots), rising)
-            for dot, sums in dots.items():
-                self.multiplier.multiply(dot, sums, rising.shrink if rising and dot.peak else None)
+        with self._again_if_infinite([sums for dot, sums in dots.items() if dot.peak]):
+            for inner, total in totals.items():
+                stages.fill(total, self.builder.const(dtypes.identity(inner.combine, inner.dtype), inner.dtype))
+            with stages.walking(inners[0], may_cut=not (totals or nested or inners[0].is_nested)):
+                if nested:
+                    self._hold_strided_loads(inners)
+                    if rising and rising.peak.args[1:]:
+                        self._skip_if_idle(rising, list(dots), nested[0])
+                    self._work_out(terms)
+                if totals:
+                    self._add_totals(totals, list(dots), rising)
+                for dot, sums in dots.items():
+                    self.multiplier.multiply(dot, sums, rising.shrink if rising and dot.peak else None)
         stages.held = outside | dots | totals
+
+    @contextlib.contextmanager
+    def _again_if_infinite(self, rescaled: Sequence[Local]) -> Iterator[None]:
+        """An infinity stays one when it is rescaled. Under the final peak its weight may be zero, and give a NaN."""
+        stages, lanes = self.stages, self.tile.lanes
+        if not rescaled:
+            yield
+            return
+        with stages.writer.block("for (int is_again = 0;; is_again = 1)"):
+            yield
+            extents = [f"{sums}, {sums.down.present}, {lanes.present}, {sums.pitch}" for sums in rescaled]
+            tests = [f"fz_has_infinity_{suffix(sums.buffer.dtype)}({each})" for sums, each in zip(rescaled, extents)]
+            stages.writer.line(f"if (is_again || !({' || '.join(tests)})) break;")
 
     def _for_lanes(self, stem: str, dtype: DType) -> Local:
         return self.stages.local(stem, dtype, along=self.tile.lanes, is_factor=True)
 
-    def _running(self, dtype: DType, start: np.generic) -> Local:
-        return self.stages.fill(self._for_lanes("running", dtype), self.builder.const(start, dtype))
-
     def _rising(self, peak: Peak) -> _Rising:
-        before = self._running(peak.dtype, np.finfo(peak.dtype).min)
+        lowest = self.builder.const(np.finfo(peak.dtype).min, peak.dtype)
+        before = self.stages.fill(self._for_lanes("running", peak.dtype), lowest)
         return _Rising(peak, before, self._for_lanes("risen", peak.dtype), self._for_lanes("shrink", peak.dtype))
 
     def _weight(self, score: Expr, peak: Expr) -> Expr:
@@ -127,22 +142,36 @@ class ProductTask(Task):
             if load.axes & bits(lanes.spanned) and stride(load.address, lanes.spanned[-1]) != 1:
                 stages.held[load] = stages.fill(stages.local("turned", load.dtype, stages.walks[0].box, lanes), load)
 
-    def _skip_if_idle(self, rising: _Rising, dots: Sequence[Dot]) -> None:
+    def _skip_if_idle(self, rising: _Rising, dots: Sequence[Dot], nested: Dot) -> None:
         """The first block is never skipped, since it starts the sums."""
-        stages, builder, (_, kept, fill) = self.stages, self.builder, rising.peak.args
-        tests = [(builder.call("not_equal", self._weight(fill, stages.load(rising.before)), 0), kept, self.tile.lanes)]
-        for operand in (builder.cast(dot.args[1], dot.dtype) for dot in dots):
-            is_special = builder.call("not_equal", builder.call("subtract", operand, operand), 0)
-            tests.append((builder.const(False, BOOL), is_special, self.tile.across))
+        stages, builder, (_, kept, fill, *limit) = self.stages, self.builder, rising.peak.args
+        counts = builder.call("not_equal", self._weight(fill, stages.load(rising.before)), 0)
         with contextlib.ExitStack() as conditions:
+
+            def unless(of_term: Expr, box: Box, of_lane: Expr | None = None) -> None:
+                conditions.enter_context(stages.writer.block(f"if (!{self._any(of_term, box, of_lane)})"))
+
             conditions.enter_context(stages.writer.block(f"if ({stages.walks[0].has_begun})"))
-            for of_lane, of_term, box in tests:
-                new, flags = stages.rewritten([of_lane, of_term]), stages.local("flags", I32, along=box)
-                any_term = builder.add(Reduce(I32, (builder.cast(new[of_term], I32),), "maximum"))
-                flag = builder.call("bitwise_or", any_term, builder.cast(new[of_lane], I32))
-                stages.reduce([stages.store(flags, flag)], box)
-                conditions.enter_context(stages.writer.block(f"if (!fz_any({flags}, {box.present}))"))
+            unless(kept, self.tile.lanes, counts)
+            for operand in (builder.cast(dot.args[1], dot.dtype) for dot in dots):
+                unless(builder.call("not_equal", builder.call("subtract", operand, operand), 0), self.tile.across)
+            if limit:
+                conditions.enter_context(stages.in_only_block(nested))
+                for operand, box in zip(nested.args, (self.tile.lanes, stages.walks[0].box)):
+                    size = builder.call("absolute", builder.cast(operand, nested.dtype))
+                    is_small = builder.call("less_equal", size, builder.cast(limit[0], nested.dtype))
+                    unless(builder.call("invert", is_small), box)
             stages.writer.line("continue;")
+
+    def _any(self, of_term: Expr, box: Box, of_lane: Expr | None) -> str:
+        """Whether it holds for any point of the box, and any term of the innermost block."""
+        stages, builder = self.stages, self.builder
+        of_lane = of_lane or builder.const(False, BOOL)
+        new, flags = stages.rewritten([of_lane, of_term]), stages.local("flags", I32, along=box)
+        any_term = builder.add(Reduce(I32, (builder.cast(new[of_term], I32),), "maximum"))
+        flag = builder.call("bitwise_or", any_term, builder.cast(new[of_lane], I32))
+        stages.reduce([stages.store(flags, flag)], box)
+        return f"fz_any({flags}, {box.present})"
 
     def _add_totals(self, totals: Mapping[Inner, Local], dots: Sequence[Dot], rising: _Rising | None) -> None:
         """Takes in a block, and computes the products' first operands while it is at hand."""

@@ -152,6 +152,15 @@ class Stages:
             yield
         self.walks.pop()
 
+    @contextlib.contextmanager
+    def in_only_block(self, nested: Inner) -> Iterator[None]:
+        """Like `walking`, but with no loop for a `continue` to end at."""
+        self.walks.append(walk := self._walk_of(nested, may_cut=False))
+        (axis,) = walk.box.tiles
+        self.writer.line(f"const int64_t {axis}_begin = 0, {axis}_end = {axis.extent};")
+        yield
+        self.walks.pop()
+
     def _walk_of(self, inner: Inner, may_cut: bool) -> Walk:
         """An axis that its indices divide evenly may be cut into several, as the windows of a convolution do."""
         in_use = [*self.kernel.axes, *(axis for walk in self.walks for axis in walk.box.tiles)]

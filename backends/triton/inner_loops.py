@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from fusee.backends.triton.spelling import combined, literal
 from fusee.ir import dtypes, sizes
 from fusee.ir.dtypes import F32
 from fusee.ir.kernel.expr import Dot, Expr, Inner, Peak
-from fusee.ir.kernel.statements import InnerLoop, Statement, needed_for
+from fusee.ir.kernel.statements import InnerLoop, Statement, needed_for, operands_of
 
 PrintTrip = Callable[[Sequence[Statement]], None]
 
@@ -40,10 +40,16 @@ class InnerLoops:
         return Method.PLAIN if self.is_redoing else method_of(dot, self.frame.kernel, self.frame.gpu)
 
     def start_watching(self) -> bool:
-        """For sums that aren't finite, if any product is done in parts."""
-        if any(isinstance(x, Dot) and self._method(x) is Method.IN_PARTS for x in self.frame.kernel.inners):
+        """For sums that aren't finite, if any product may get those wrong."""
+        if any(map(self._is_watched, self.frame.kernel.inners)):
             self._suspect = self.frame.fresh("suspect", literal(F32.type(0), self.frame.shape({FIRST})))
         return bool(self._suspect)
+
+    def _is_watched(self, inner: Inner) -> bool:
+        """An infinity stays one when it is rescaled. Under the final peak its weight may be zero, and give a NaN."""
+        if not isinstance(inner, Dot) or self.is_redoing:
+            return False
+        return self._method(inner) is Method.IN_PARTS or bool(inner.peak)
 
     @contextlib.contextmanager
     def redoing(self) -> Iterator[None]:
@@ -58,17 +64,29 @@ class InnerLoops:
         peak = next((statement for statement in loop.body if isinstance(statement, Peak)), None)
         if peak:
             self._peak = frame.fresh("peak", literal(np.finfo(peak.dtype).min, frame.shape({FIRST})))
-        with self._range(loop, peak, print_trip) as bounds, self._trips(loop, *bounds):
+        with self._passes(totals, peak), self._range(loop, peak, print_trip) as bounds, self._trips(loop, *bounds):
             print_trip(loop.body)
             for inner, total in totals.items():
                 if inner.peak:
                     frame.line(f"{total} *= {self._shrink}")
                 self._add(inner, total)
         for inner, total in totals.items():
-            if isinstance(inner, Dot) and (method := self._method(inner)) is Method.IN_PARTS:
+            if self._is_watched(inner):
                 self._watch(inner, total)
+            if isinstance(inner, Dot) and (method := self._method(inner)) is Method.IN_PARTS:
                 total = frame.fresh("v", f"{total} * {scale_of(inner, method)}")
             frame.names[inner] = total
+
+    @contextlib.contextmanager
+    def _passes(self, totals: Mapping[Inner, str], peak: Peak | None) -> Iterator[None]:
+        """A loop that is being redone finds its peak first."""
+        if not (peak and self.is_redoing):
+            yield
+            return
+        with self.frame.writer.block(f"for {self.frame.unused('again')} in range(2)"):
+            for inner, total in totals.items():
+                self.frame.line(f"{total} = {self._start(inner)}")
+            yield
 
     def _sides(self, inner: Inner) -> set[int]:
         """That its value spans."""
@@ -111,6 +129,8 @@ class InnerLoops:
             return
         end = frame.fresh("end", f"tl.cdiv({self._reach_of(loop, peak.args[1], print_trip)}, {block}) * {block}")
         special = self._special_values_from(end, loop, print_trip)
+        if peak.args[3:]:
+            special += f" + {self._large_values_from(end, loop, frame.text(peak.args[3]), print_trip)}"
         begin = frame.fresh("begin", f"{end} * 0")
         with frame.writer.block(f"while {begin} < {extent}"):
             yield begin, end
@@ -142,6 +162,21 @@ class InnerLoops:
             for operand in operands:
                 frame.line(f"{zeros} += {coarsely(operand, frame)} * 0.0")
         return frame.fresh("v", f"tl.sum({zeros})")
+
+    def _large_values_from(self, begin: str, loop: InnerLoop, limit: str, print_trip: PrintTrip) -> str:
+        """Positive if the nested product has an operand there that isn't within the limit, and otherwise zero."""
+        frame = self.frame
+        nested = next(statement for statement in loop.body if isinstance(statement, InnerLoop))
+        shapes = [frame.sides[FIRST].block, self._block(nested)], [self._block(nested), self._block(loop)]
+        flags = [frame.fresh("large", literal(F32.type(0), str(shape))) for shape in shapes]
+        ends: list[Count] = [f"{begin} + 1", loop.axis.extent]  # the first operand is the same for each block
+        for operand, flag, end in zip(nested.inners[0].args, flags, ends):
+            with self._trips(loop, begin, end, frame.gpu.scouting_stages):
+                print_trip(needed_for(operands_of(nested), loop.body))
+                with self._trips(nested, 0, nested.axis.extent):
+                    print_trip(needed_for([operand], nested.body))
+                    frame.line(f"{flag} = tl.where(tl.abs({coarsely(operand, frame)}) <= {limit}, {flag}, 1.0)")
+        return " + ".join(f"tl.sum({flag})" for flag in flags)
 
     def _add(self, inner: Inner, total: str) -> None:
         if isinstance(inner, Dot):
@@ -180,8 +215,8 @@ class InnerLoops:
         frame.line(f"{self._peak} = {risen}")
         return risen
 
-    def _watch(self, dot: Dot, total: str) -> None:
+    def _watch(self, dot: Inner, total: str) -> None:
         frame = self.frame
         live = " & ".join(frame.masks[side] for side in sorted(self._sides(dot)) if side in frame.masks)
         sums = f"tl.where({live}, {total}, 0.0)" if live else total
-        frame.line(f"{self._suspect} += tl.sum({sums}, 1, keep_dims=True) * 0.0")
+        frame.line(f"{self._suspect} += (tl.sum({sums}, 1, keep_dims=True) * 0.0).to(tl.float32)")

@@ -70,9 +70,9 @@ def joined(parts: Sequence[str]) -> str:
 
 
 def coarsely(operand: Expr, frame: Frame) -> str:
-    """A float32 that isn't finite if it isn't. Of parts, only the first is loaded."""
+    """A float32 that is near it, and isn't finite if it isn't. Of parts, only the first is loaded."""
     if isinstance(operand, Joined):
-        return f"({frame.text(operand.args[0])}.to(tl.uint32) << 16).to(tl.float32, bitcast=True)"
+        return f"({frame.text(operand.args[0])}.to(tl.uint32) << 16).to(tl.float32, bitcast=True) / {ops.Join.SCALE}"
     return f"{frame.text(operand)}.to(tl.float32)"
 
 

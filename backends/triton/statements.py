@@ -59,7 +59,7 @@ class StatementPrinter:
         self._needs_barrier = True
 
     def print_kernel(self, statements: Sequence[Statement]) -> None:
-        """If products in parts have met a number that they can't take, the tile's loops run again without parts."""
+        """If a product has met a number that its quick way can't take, the tile's loops run again plainly."""
         loops = [statement for statement in statements if isinstance(statement, InnerLoop)]
         if not self.inner_loops.start_watching():
             self.print(statements, None)

@@ -23,6 +23,8 @@ from fusee.ir.kernel.expr import (
     Guard,
     IndexValue,
     Load,
+    in_order,
+    varying_parts,
 )
 from fusee.ir.scalar import FUNCTIONS
 
@@ -124,3 +126,10 @@ class Rewriter:
         for expr in exprs:
             self.visit(expr)
         return self.new
+
+
+def replaced(builder: Builder, root: Expr, new: Mapping[Expr, Expr]) -> Expr:
+    """With some of the parts that vary along an inner axis replaced."""
+    rewriter = Rewriter(builder, {})
+    rewriter.new = {expr: expr for expr in in_order([root])} | dict(new)
+    return rewriter.run(expr for expr in varying_parts([root]) if expr not in new)[root]

@@ -202,9 +202,9 @@ class Peak(Expression):
     """peak(score): a finite number, the same for a block of an inner axis, that no score so far exceeds.
 
     A sum of terms in exp(score - peak) is rescaled whenever the peak rises.
-    In peak(score, kept, fill), the score is `fill` wherever `kept` is false, and the loop's sums have no other factor
-    than a product's second operand. So a block with nothing kept changes nothing, if exp(fill - peak) is zero and
-    that operand is finite.
+    In peak(score, kept, fill), the score is at most `fill` wherever `kept` is false, and the loop's sums have no other
+    factor than a product's second operand. So a block with nothing kept changes nothing, if exp(fill - peak) is zero
+    and that operand is finite. With a fourth arg, no operand of the product in the score may be larger than that.
     """
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from fusee.ir import dtypes
 from fusee.ir.dtypes import I32
-from fusee.ir.kernel.builder import Builder, Rewriter
+from fusee.ir.kernel.builder import Builder, replaced
 from fusee.ir.kernel.expr import (
     INNER,
     Apply,
@@ -20,10 +20,10 @@ from fusee.ir.kernel.expr import (
     Peak,
     Total,
     in_order,
-    varying_parts,
     waits_for_loop,
 )
 from fusee.ir.kernel.kernel import Kernel
+from fusee.ir.kernel.score_masks import with_mask
 
 
 def with_peaks(kernel: Kernel) -> Kernel:
@@ -33,7 +33,7 @@ def with_peaks(kernel: Kernel) -> Kernel:
     kernel = kernel.replacing([x for x in kernel.inners if x.combine == "add" and not x.is_nested], _sharing_walk)
     peaks = [expr for expr in kernel.exprs if isinstance(expr, Peak)]
     if all(x.is_nested or _is_maximum(x) or is_weight(_uncast(x.args[0])) for x in kernel.inners):
-        return kernel.replacing(peaks, _with_mask)
+        return kernel.replacing(peaks, with_mask)
     return kernel
 
 
@@ -48,20 +48,6 @@ def is_weight(expr: Expr) -> bool:
         case Apply(function="exp", args=[Apply(function="subtract", args=[_, Peak()])]):
             return True
     return False
-
-
-def _with_mask(builder: Builder, peak: Expr) -> Expr:
-    (score,) = peak.args
-    match score:
-        case Apply(function="where", args=[kept, _, Const() as fill]):
-            pass
-        case Apply(function="where", args=[dropped, Const() as fill, _]):
-            kept = builder.call("invert", dropped)
-        case _:
-            return peak
-    if any(isinstance(expr, Inner) for expr in in_order([kept])):
-        return peak
-    return builder.add(peak.with_args((score, kept, fill)))
 
 
 def _is_maximum(expr: Expr) -> bool:
@@ -79,18 +65,12 @@ def _sharing_walk(builder: Builder, total: Expr) -> Expr:
         return total
     weight, conditions = found
     so_far = builder.call("exp", builder.call("subtract", score, builder.add(Peak(score.dtype, (score,)))))
-    term = _replaced(builder, term, weight, builder.cast(so_far, weight.dtype))
-    at_maximum = builder.cast(_replaced(builder, weight, score, maximum), total.dtype)
+    term = replaced(builder, term, {weight: builder.cast(so_far, weight.dtype)})
+    at_maximum = builder.cast(replaced(builder, weight, {score: maximum}), total.dtype)
     if conditions:  # a row that they leave out whole has no factor, which may be a NaN
         counted = builder.add(Total(I32, (builder.cast(builder.all(conditions), I32),), total.axis, "maximum"))
         at_maximum = builder.call("where", builder.call("not_equal", counted, 0), at_maximum, 1)
     return builder.call("multiply", at_maximum, builder.add(total.with_args((term, *others))))
-
-
-def _replaced(builder: Builder, root: Expr, old: Expr, new: Expr) -> Expr:
-    rewriter = Rewriter(builder, {})
-    rewriter.new = {expr: expr for expr in in_order([root])} | {old: new}
-    return rewriter.run(expr for expr in varying_parts([root]) if expr is not old)[root]
 
 
 def _passes_through(expr: Expr, functions: tuple[str, str]) -> list[tuple[Expr, list[Expr]]]:

@@ -207,6 +207,50 @@ def test_blocks_that_a_mask_rules_out_still_count_where_they_would(compiled, fil
         assert_accurate(compiled, f, q, k, v, position.copy())
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_an_infinite_value_whose_weight_vanishes_gives_a_nan(compiled, dtype):
+    q, k, v = normal((70, 12), (700, 12), (700, 20), dtype=dtype)
+    v[3, 1] = v[-1, 2] = np.inf
+    rising = np.linspace(0, 112 if dtype == np.float32 else 32, 700).astype(dtype)
+    assert_accurate(compiled, lambda q, k, v, rising: softmax(q @ k.T / 64 + rising) @ v, q, k, v, rising)
+
+
+def assigned(s):
+    s[..., np.triu(np.ones(s.shape[-2:], bool), 1)] = -np.inf
+    return s
+
+
+MASKS = {
+    "added": lambda s: s / 4 + np.triu(np.full(s.shape[-2:], -np.inf, s.dtype), 1),
+    "scaled": lambda s: s / 4 + (1 - np.tri(*s.shape[-2:], dtype=s.dtype)) * -1e4,
+    "before the scale": lambda s: causal(s) / 4,
+    "capped and padded": lambda s: MASKS["scaled"](np.where(np.arange(s.shape[-1]) % 9, 30 * np.tanh(s), -1e9)),
+    "assigned": assigned,
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_any_spelling_of_a_mask_skips_blocks(name):
+    def f(q, k, v):
+        return softmax(MASKS[name](q @ k.mT)) @ v
+
+    args = normal(*[(2, 512, 32)] * 3)
+    assert "continue;" in fusee.jit(f).lower(*args).source
+    assert "reach" in fusee.jit(f, backend="triton-interpreter").lower(*args).source
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_scores_that_overcome_a_mask_count(compiled, name):
+    def f(q, k, v):
+        return softmax(MASKS[name](q @ k.T)) @ v
+
+    function = compiled(f)
+    for operand, value in (0, 1), (1, np.nan), (1, 3e5), (0, 3e5):
+        args = normal((70, 12), (400, 12), (400, 20))
+        args[operand][-1, 3] = value
+        assert_accurate(lambda _: function, f, *args)
+
+
 @pytest.mark.parametrize("name", ATTENTIONS)
 def test_attention_stores_no_scores(lower, name):
     *heads, bias = normal(*[(4, 1024, 32)] * 3, (1024, 1024))

@@ -44,6 +44,7 @@ STEPS = [
     "s = s + a[..., :1]",
     "s = np.where(np.arange(s.shape[-2])[:, None] >= np.arange(s.shape[-1]), s, -9.0)",
     "s = np.where(c[..., :, :1].mT > 0, -30.0, s)",
+    "s = s + np.triu(np.full(s.shape[-2:], -np.inf, s.dtype), 1); s = np.exp(s - s.max(-1, keepdims=True))",
     "s = np.exp(s - s.max(-1, keepdims=True))",
     "s = np.exp(s - s.max(-1, keepdims=True)); s /= s.sum(-1, keepdims=True)",
     "s = np.exp(s - s.max(-2, keepdims=True)); s = s / s.sum(-2, keepdims=True)",

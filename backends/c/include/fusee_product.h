@@ -63,4 +63,14 @@ enum { FZ_VECTOR_BYTES = 16, FZ_MOST_VECTORS = 2 };
             }                                                                                                          \
     }
 
+#define FZ_HAS_INFINITY(name, type)                                                                                    \
+    FZ_INLINE int name(const type *sums, int64_t rows, int64_t lanes, int64_t pitch) {                                 \
+        int any = 0;                                                                                                   \
+        for (int64_t row = 0; row < rows; row++)                                                                       \
+            for (int64_t lane = 0; lane < lanes; lane++) any |= __builtin_isinf(sums[row * pitch + lane]) != 0;        \
+        return any;                                                                                                    \
+    }
+FZ_HAS_INFINITY(fz_has_infinity_f32, float)
+FZ_HAS_INFINITY(fz_has_infinity_f64, double)
+
 #endif
