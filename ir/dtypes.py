@@ -1,5 +1,6 @@
 """The element types that fusee compiles."""
 
+import sys
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -84,3 +85,7 @@ def poison(dtype: DType) -> Any:
 
 def sorts_last(dtype: DType) -> Any:
     return complex(np.nan, np.nan) if dtype.kind == "c" else np.nan if is_inexact(dtype) else identity("minimum", dtype)
+
+
+def finfo(dtype: DType) -> Any:
+    return (sys.modules["ml_dtypes"] if is_bfloat16(dtype) else np).finfo(dtype)

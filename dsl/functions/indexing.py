@@ -47,7 +47,8 @@ def getitem(x: Any, key: Any) -> Any:
 @implements(operator.setitem)
 def setitem(x: Any, key: Any, value: Any) -> None:
     refuse_scalar_target(x.whole if type(x) is Ragged else x)
-    if (place := _place(x, key := _without_traced_lists(key))) is None:
+    place = _place(x, key := _without_traced_lists(key))
+    if place is None or masks.fills_much(place, key, value):
         masks.assign_where(x, key, value)
     else:
         _write(place, value, None)

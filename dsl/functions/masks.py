@@ -206,6 +206,17 @@ def select(x: Any, key: Any) -> Any:
     return with_selection(ragged_indexing.read(place), found and found._replace(whole=np.copy(found.whole)))
 
 
+def fills_much(place: Place, key: Any, value: Any) -> bool:
+    """Whether one number goes to so much of a known mask that `where` moves fewer bytes than a scatter."""
+    if place.is_ragged or not place.found.indices or isinstance(value, (list, tuple)) or np.ndim(value):
+        return False
+    arrays = [entry for entry in _entries(key) if getattr(entry, "ndim", 0)]
+    if len(arrays) != 1 or not _is_mask(arrays[0]):
+        return False
+    mask = known_value(lift(arrays[0]))
+    return mask is not None and 4 * np.count_nonzero(mask) >= mask.size
+
+
 def assign_where(x: Any, key: Any, value: Any) -> None:
     place, found = place_and_selection(x, key)
     if found and found.is_cheap and (lined := found.lined_up(value)) is not None:

@@ -48,7 +48,7 @@ from fusee.tracing.tracer import Tracer, weak
 def over_elements(function: Callable[..., Any], operands: Sequence[Any], is_checked: bool = False) -> Any:
     dimensions = broadcast_dimensions(*operands)
     lined = [lined_up(x, dimensions) for x in operands]
-    is_checked = is_checked or bool(float_errors.raising(float_errors.current_settings()))
+    is_checked = is_checked or bool(float_errors.watched(float_errors.current_settings()))
     safe = [without_hazards(y, dimensions, is_checked) if type(x) is Ragged else y for x, y in zip(operands, lined)]
     result = function(*safe)
     if isinstance(result, tuple):

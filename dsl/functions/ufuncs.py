@@ -221,7 +221,7 @@ def ufunc_method(ufunc: np.ufunc, method: str) -> Callable[..., Any] | None:
         "accumulate": reductions.ufunc_accumulate,
     }
     if method in ("reduce", "accumulate"):
-        return float_errors.reporting(method, functools.partial(methods[method], ufunc))
+        return float_errors.reporting(method, functools.partial(methods[method], ufunc), ufunc.__name__)
     return functools.partial(methods[method], ufunc) if method in methods else None
 
 

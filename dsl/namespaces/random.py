@@ -169,7 +169,7 @@ def _bits(key: Any, shape: Shape, dtype: DType) -> Any:
 def _unit(key: Any, shape: Shape, dtype: DType, centred: bool = False) -> Any:
     """Multiples of epsilon in [0, 1) or, if `centred`, the midpoints between them, which avoid 0."""
     raw = np.dtype(f"u{dtype.itemsize}")
-    digits = 7 if dtypes.is_bfloat16(dtype) else np.finfo(dtype).nmant
+    digits = dtypes.finfo(dtype).nmant
     # Filling the fraction of 1.0 is exact, and AVX2 can't convert from 64-bit integers.
     one_to_two = _bits(key, shape, raw) >> (8 * raw.itemsize - digits) | int(np.ones((), dtype).view(raw))
     return one_to_two.view(dtype) - dtype.type(1 - centred * 2.0 ** -(digits + 1))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -125,7 +124,7 @@ class FloatInfo(NamedTuple):
 def finfo(type: Any, /) -> FloatInfo:
     """The limits of a floating-point dtype, or of an array's, as Python numbers."""
     dtype = _dtype_of(type)
-    info = (sys.modules["ml_dtypes"] if dtypes.is_bfloat16(dtype) else np).finfo(dtype)
+    info = dtypes.finfo(dtype)
     eps, largest, smallest = float(info.eps), float(info.max), float(info.smallest_normal)
     return FloatInfo(info.bits, eps, largest, -largest, smallest, smallest, info.dtype)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from fusee import modes
 from fusee.ir import ops
+from fusee.ir.dtypes import DType
 from fusee.ir.graph import Node
 from fusee.ir.inheritance import origin
 from fusee.ir.layout import Layout, contiguous
@@ -31,6 +32,7 @@ from fusee.tracing.tracer import (
     scalar_type,
     underlying,
 )
+from fusee.values.array_base import ArrayBase
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,15 @@ class Derived:
     """Another output's memory, read in another way."""
 
     whole: Output
-    read: Callable[[Any], Any]
+    dtype: DType
+    part: int  # which of the elements of this dtype that each of the whole's has room for
+
+    def read(self, whole: Any) -> Any:
+        if isinstance(whole, ArrayBase):
+            return whole._reinterpreted(self.dtype, self.part)
+        if whole.dtype.kind == "c":
+            return whole.imag if self.part else whole.real
+        return whole.view(self.dtype)
 
 
 Output: TypeAlias = Fixed | Replayed | Argument | ViewOfGroup | ViewOfResult | Derived
@@ -108,7 +118,8 @@ class OutputFinder:
         self.positions = {id(x): position for position, x in arrays if cell_of(x) in unmoved}
         self.in_groups = {cell: number for cell, number in unmoved.items() if not groups[number].copy}
         self.in_results: dict[Cell, int] = {}
-        self._can_read_offsets = not modes.current.get().exports and self._is_all_on_host()
+        self._can_derive = not modes.current.get().exports
+        self._can_read_offsets = self._can_derive and self._is_all_on_host()
 
     def _is_all_on_host(self) -> bool:
         return self.trace.device == "cpu" and all(node.device in (None, "cpu") for node in self.graph.nodes)
@@ -119,7 +130,7 @@ class OutputFinder:
         return [self._output(x, sharers) for x in values]
 
     def _shared_cell(self, cell: Cell) -> Cell:
-        return cell.holder if self._can_read_offsets else cell
+        return cell.holder if self._can_derive else cell
 
     def _stays_on_host(self, leaf: Any) -> bool:
         """Python scalars do, and so do NumPy's if the call does."""
@@ -136,9 +147,9 @@ class OutputFinder:
         if id(x) in self.positions:
             return Argument(self.positions[id(x)])
         cell, scalar = cell_of(x), scalar_type(x)
-        if isinstance(cell, DerivedCell) and self._can_read_offsets and not scalar:
+        if isinstance(cell, DerivedCell) and self._can_derive and not scalar:
             if cell.holder in self.in_groups or sharers[cell.holder] > 1:
-                return Derived(self._output(underlying(x), sharers), cell.read_from)
+                return Derived(self._output(underlying(x), sharers), x.dtype, cell.position)
         writeable = is_writeable(x) and not _is_part_of_argument(cell)
         self.trace.adopt(cell.node, cell.trace)
         is_shared = cell in self.in_groups or sharers[cell] > 1
@@ -193,7 +204,7 @@ class OutputFinder:
 
 
 def _is_part_of_argument(cell: Cell) -> bool:
-    """Its real part, or its bits, are a copy on a GPU. A write to that must not pass for one to the argument."""
+    """A part of it is a copy if it was uploaded. A write to that must not pass for one to the argument."""
     return isinstance(cell, DerivedCell) and cell.holder.is_argument
 
 

@@ -214,8 +214,8 @@ class _Stager:
 
 def _guard_errstate(script: Script) -> None:
     now, before = script.call(float_errors.current_settings), float_errors.current_settings()
-    differs = f"{script.call(float_errors.raising, now)} != {script.constant(float_errors.raising(before))}"
-    miss = script.constant(Miss("the errors that np.errstate raises keep changing."))
+    differs = f"{script.call(float_errors.watched, now)} != {script.constant(float_errors.watched(before))}"
+    miss = script.constant(Miss("the errors that np.errstate looks for keep changing."))
     script.line(f"if {now} is not {script.constant(before)} and {differs}: return {miss}")
 
 

@@ -5,9 +5,8 @@ A write gives the cell a new node, so every view sees it and mutation is recorde
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from fusee.ir import build, ops, sizes
 from fusee.ir.dtypes import I64, DType
@@ -155,9 +154,9 @@ class DerivedCell(Cell):
         self.whole.write(self._whole_with(value), contiguous(value.shape))
 
     @property
-    def read_from(self) -> Callable[[Any], Any]:
-        """The same view of a real array."""
-        raise NotImplementedError
+    def position(self) -> int:
+        """Of each of its elements, within one of the whole's."""
+        return 0
 
     def _derived(self) -> Node:
         raise NotImplementedError
@@ -176,8 +175,8 @@ class PartCell(DerivedCell):
         self.part = part
 
     @property
-    def read_from(self) -> Callable[[Any], Any]:
-        return operator.attrgetter(self.part)
+    def position(self) -> int:
+        return int(self.part == "imag")
 
     def _derived(self, part: str | None = None) -> Node:
         return self.trace.graph.add(build.elementwise(part or self.part), self.whole.node)
@@ -195,10 +194,6 @@ class BitsCell(DerivedCell):
     def __init__(self, whole: Cell, dtype: DType) -> None:
         super().__init__(whole)
         self.dtype = dtype
-
-    @property
-    def read_from(self) -> Callable[[Any], Any]:
-        return operator.methodcaller("view", self.dtype)
 
     def _derived(self) -> Node:
         return self.trace.graph.add(ops.Cast(self.dtype, bits=True), self.whole.node)

@@ -63,6 +63,12 @@ class ArrayBase(ArrayMethods):
             view.flags.writeable = False
         return view
 
+    def _reinterpreted(self: Ours, dtype: DType, part: int) -> Ours:
+        """A view of the same bits. If `dtype` is narrower, it shows one part of each element."""
+        (shape, strides, offset), parts = self._layout, self.dtype.itemsize // dtype.itemsize
+        layout = Layout(shape, tuple(stride * parts for stride in strides), offset * parts + part)
+        return type(self)(self._storage, layout, dtype, self._writeable)
+
     def _reshape_in_place(self, layout: Layout) -> None:
         self._layout, self._leaf_type = layout, None
 

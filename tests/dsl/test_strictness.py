@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from oracle import check_calls, ramp
+from oracle import assert_same, check_calls, ramp
 
 import fusee
 
@@ -136,32 +136,77 @@ OF_MANY = {
 }
 
 
+def raises(function, kind, row):
+    try:
+        with np.errstate(all="ignore", **{kind: "raise"}):
+            np.asarray(function(np.array([[math.nan, 1.0], row])))
+    except FloatingPointError:
+        return True
+    return False
+
+
 @pytest.mark.parametrize("name", OF_MANY)
 @pytest.mark.parametrize("kind", ["over", "invalid"])
 def test_errstate_raises_inside_functions(name, kind, jit):
-    def raises(function, row):
-        try:
-            with np.errstate(all="ignore", **{kind: "raise"}):
-                np.asarray(function(np.array([[math.nan, 1.0], row])))
-        except FloatingPointError:
-            return True
-        return False
-
     compiled = jit(OF_MANY[name])
     for row in [2.0, 3.0], [1e308, 1e308], [math.inf, 1.0], [math.inf, -math.inf], [math.inf, 0.0]:
-        assert raises(compiled, row) == raises(OF_MANY[name], row), row
+        assert raises(compiled, kind, row) == raises(OF_MANY[name], kind, row), row
 
 
-@pytest.mark.parametrize("backend", ["numpy", "c"])
-def test_returned_parts_and_bits_are_views(backend):
-    def f(z):
-        doubled = 2 * z
-        return z[1:].real, z.imag.view(np.int64), doubled, doubled.imag[::2]
+SHRINKING = {
+    "prod": lambda x: np.multiply.reduce(x, 1),
+    "cumprod": lambda x: x.cumprod(1),
+    "product": lambda x: x[1] @ x[1],
+    "var": lambda x: x.var(1),
+    "sum": lambda x: x.sum(1),
+    "narrowed": lambda x: x.astype(np.float32),
+}
 
-    z = ramp(4) + 1j
-    real, bits, doubled, part = fusee.jit(f, backend=backend)(z)
+
+@pytest.mark.parametrize("name", SHRINKING)
+def test_errstate_raises_for_an_underflow_inside_a_function(name, jit):
+    compiled = jit(SHRINKING[name])
+    for row in [2.0, 3.0], [1e-200, 3e-200], [1e-160, -1e-160], [0.0, 0.0], [1e150, 1e150], [0.0, 1e-20]:
+        assert raises(compiled, "under", row) == raises(SHRINKING[name], "under", row), row
+
+
+@pytest.mark.parametrize("action", ["call", "log"])
+def test_errstate_tells_its_handler(action, jit):
+    class Handler(list):
+        def __call__(self, *words):
+            self.append(words)
+
+        write = __call__
+
+    def told(function, x):
+        with np.errstate(all=action, call=(handler := Handler())):
+            np.asarray(function(np.array(x)))
+        return handler
+
+    def f(x):
+        return np.sqrt(1 / x)
+
+    compiled = jit(f)
+    for x in [1.0, 2.0], [0.0, 1.0], [0.0, -1.0]:
+        assert told(compiled, x) == told(f, x)
+    assert len(told(f, x)) == 2
+
+
+def parts_and_bits(z):
+    doubled = 2 * z
+    return z[1:].real, z.imag.view(np.int64), doubled, doubled.imag[::2]
+
+
+@pytest.mark.parametrize(
+    "place", [np.asarray, fusee.asarray, pytest.param(lambda x: fusee.device_put(x, "cuda"), marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("function", [parts_and_bits, fusee.jit(parts_and_bits)], ids=["eager", "jitted"])
+def test_returned_parts_and_bits_are_views(function, place):
+    z = place(ramp(4) + 1j)
+    real, bits, doubled, part = function(z)
     real[0], bits[0], part[1] = 7, 0, 9
     assert (z[1].real, z[0].imag, doubled[2].imag) == (7, 0, 9)
+    assert_same(np.asarray(real * 1), np.asarray(z)[1:].real)
 
 
 def test_errstate_inside_the_function(jit):
