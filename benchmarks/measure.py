@@ -92,7 +92,7 @@ def _serve(connection: Connection, name: str, device: str, folder: Path) -> None
     for variable in CACHE_VARIABLES:
         (folder / variable.lower()).mkdir(exist_ok=True)
         os.environ[variable] = str(folder / variable.lower())
-    with (folder / "log").open("w") as log:
+    with (folder / f"{os.getpid()}.log").open("w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     faulthandler.enable()
@@ -137,7 +137,8 @@ class Process:
         except (EOFError, ConnectionError):
             self.process.join()
             problem = f"exit status {self.process.exitcode}"
-        return {"status": "failed", "problem": problem, "log": (self.folder / "log").read_text(errors="replace")}
+        log = (self.folder / f"{self.process.pid}.log").read_text(errors="replace")
+        return {"status": "failed", "problem": problem, "log": log}
 
     def stop(self, patience: float = 10) -> None:
         if self.process.is_alive() and patience:

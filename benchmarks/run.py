@@ -6,12 +6,13 @@ The exit status is 1 if fusee takes part and doesn't get every workload right.
 import argparse
 import importlib
 import importlib.util
+import itertools
 import json
 import multiprocessing
 import os
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from time import perf_counter
 
@@ -38,6 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--threads", type=int, metavar="N", help="confine every contestant to this many cores")
     add("--reference-dir", type=Path, metavar="DIR", help="keep inputs and expected results here between runs")
     add("--budget", type=float, default=0.3, metavar="SECONDS", help="timing per workload (default: %(default)s)")
+    add("--at-once", type=int, metavar="N", help="compile so many workloads at once. They are still timed in turn.")
     add("--timeout", type=float, default=120, metavar="SECONDS", help="limit per turn (default: %(default)s)")
     options = parser.parse_args()
 
@@ -79,23 +81,29 @@ def confine(threads: int) -> None:
 def compete(options: argparse.Namespace, cases: list[Case], names: list[str], scratch: Path, turns: int) -> Results:
     """Runs each case under each contestant. One that fails starts afresh for the next case."""
     results: Results = {name: {} for name in names}
-    running: dict[str, Process] = {}
+    running: dict[tuple[int, str], Process] = {}
+    width = options.at_once or 1
     try:
-        for case in cases:
-            new = {n: Process(n, options.device, scratch / n, options.timeout) for n in names if n not in running}
-            running |= new
-            records = {name: new[name].answer() if name in new else None for name in names}
-            for request in [case, *[options.budget / TURNS] * turns, 0]:
-                for name in names:
-                    records[name] = records[name] or running[name].ask(request)
-            for name, record in records.items():
-                assert record
-                results[name][case.name] = record
+        for first in range(0, len(cases), width):
+            group = cases[first : first + width]
+            seats = list(itertools.product(range(len(group)), names))
+            empty = [seat for seat in seats if seat not in running]
+            running |= {(n, name): Process(name, options.device, scratch / name, options.timeout) for n, name in empty}
+            records = {seat: running[seat].answer() if seat in empty else None for seat in seats}
+            ready = [seat for seat in seats if not records[seat]]
+            with ThreadPoolExecutor(len(seats) if options.at_once else 1) as pool:
+                answers = pool.map(Process.ask, map(running.get, ready), [group[n] for n, _ in ready])
+                records |= zip(ready, answers)
+            for number in range(len(group)):
+                for seat in [(number, name) for name in names] * turns:
+                    records[seat] = records[seat] or running[seat].ask(options.budget / TURNS)
+            for number, name in seats:
+                record = results[name][group[number].name] = records[number, name] or running[number, name].ask(0)
                 if record["status"] == "failed":
-                    running.pop(name).stop(patience=0)
+                    running.pop((number, name)).stop(patience=0)
     finally:
-        for process in running.values():
-            process.stop()
+        with ThreadPoolExecutor() as pool:
+            pool.map(Process.stop, running.values())
     return results
 
 

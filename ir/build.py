@@ -139,6 +139,17 @@ class Term:
         """From a complex type to a real one, it takes the real part."""
         return self.of(cast(self.graph, self.node, dtype))
 
+    def resized(self, shape: Shape) -> Term:
+        """Cut short, or padded with zeros."""
+        node = self.node
+        for axis, wanted in enumerate(shape):
+            if wanted < node.shape[axis]:
+                node = narrow(self.graph, node, axis, 0, wanted)
+            elif wanted > node.shape[axis]:
+                padding = (*node.shape[:axis], wanted - node.shape[axis], *node.shape[axis + 1 :])
+                node = concatenate(self.graph, [node, full(self.graph, padding, 0, node.dtype)], axis)
+        return self.of(node)
+
     def __matmul__(self, other: Term) -> Term:
         return self.of(self.graph.add(ops.Matmul(), self.node, other.node))
 

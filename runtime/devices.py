@@ -12,10 +12,12 @@ from typing import Any
 
 from fusee.ir.errors import DeviceError
 from fusee.ir.targets.gpu import ABSENT_CARD, Card
+from fusee.runtime.slots import CUBLAS_FAILED, CUFFT_FAILED
 from fusee.runtime.support import Library, ffi
 
 _WAY_OUT = 'Use device="cpu". To try the GPU code without a GPU, use backend="triton-interpreter" or .lower().'
 _SHARED_BYTES_ATTRIBUTE = 97  # cudaDevAttrMaxSharedMemoryPerBlockOptin
+_FAILURES = ("cuFFT", CUFFT_FAILED), ("cuBLAS", CUBLAS_FAILED), ("CUDA", 0)
 
 
 class _Thread(threading.local):
@@ -81,6 +83,15 @@ def driver() -> Library:
     return Library("libcuda.so.1")
 
 
+def loaded_library(name: str) -> Library:
+    """The copy that CuPy has found."""
+    with open("/proc/self/maps") as maps:
+        paths = [line.split(maxsplit=5)[5].strip() for line in maps if f"/lib{name.lower()}.so" in line]
+    if not paths:
+        raise DeviceError(f"{name} was not found. Install it with CuPy's ctk extra.")
+    return Library(paths[0])
+
+
 def is_current(index: int) -> bool:
     """Whether this thread's CUDA calls go to GPU `index`. Driver calls need it to have been set once."""
     if not _thread.gpus:
@@ -120,9 +131,9 @@ class GpuFunction:
 
 
 def check(status: int) -> None:
-    """Raises for a driver status or, from 10000 up, a cuBLAS one."""
-    if status in (2, 10003):
+    """Raises for a status of the driver, of cuBLAS or of cuFFT."""
+    if status in (2, CUBLAS_FAILED + 3, CUFFT_FAILED + 2):
         raise MemoryError("the GPU is out of memory")
     if status:
-        what = f"cuBLAS failed with status {status - 10000}" if status > 10000 else f"CUDA failed with error {status}"
-        raise DeviceError(f'{what}. Use device="cpu" to run without the GPU.')
+        name, base = next(each for each in _FAILURES if status >= each[1])
+        raise DeviceError(f'{name} failed with error {status - base}. Use device="cpu" to run without the GPU.')

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from fusee.ir.errors import DeviceError
 from fusee.ir.plan.steps import Plan
-from fusee.runtime import checks, devices, links, matmul, storage, streams
+from fusee.runtime import checks, cublas, cufft, devices, links, storage, streams
 from fusee.runtime.checks import Outcome, Record
 from fusee.runtime.executable import Executable
 from fusee.runtime.gpu_steps import CallState, GpuSteps
@@ -115,7 +115,10 @@ class GpuExecutable(Executable):
         slots = ffi.new(_SLOTS, (*self._head, *addresses, *fresh_addresses, *words))
         slots[_STREAM] = queue.handle
         if self.table.uses_cublas:
-            slots[_CUBLAS] = matmul.cublas_handle(self.device)
+            slots[_CUBLAS] = cublas.handle(self.device)
+        if self.table.transforms:
+            plans = cufft.Plans(list(map(self.table.values(slots), self.table.transforms)), queue)
+            slots[Slot.CUFFT] = plans.address
         record = checks.take_record(len(self.sites)) if self.sites else None
         if record:
             slots[Slot.ERRORS] = record.address

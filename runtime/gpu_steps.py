@@ -59,7 +59,7 @@ class GpuSteps:
                 inputs, outputs = (
                     [self._cupy(step, p, call) for p in places] for places in (step.inputs, step.outputs)
                 )
-                library.assign(outputs, library.on_gpu(call.at(step.op), inputs, step.line, call.queue))
+                library.assign(outputs, library.on_gpu(call.at(step.op), inputs, step.line))
             case _:
                 return False
         return True

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +16,6 @@ from fusee.ir.plan.steps import Call, LibraryCall, Place
 from fusee.ir.sizes.resolving import Resolve, unchanged
 from fusee.ir.source import Line
 from fusee.runtime import devices, pools, triangular
-from fusee.runtime.streams import Queue
 
 
 def resolved(step: Call, at: Resolve) -> Call:
@@ -63,14 +61,9 @@ def on_host(op: ops.Library, inputs: Sequence[Any], line: Line | None) -> Sequen
         raise located(type(error), str(error), line) from None
 
 
-def on_gpu(op: ops.Library, inputs: Sequence[Any], line: Line | None, queue: Queue) -> Sequence[Any]:
-    """`queue` must be CuPy's current stream."""
-    if op.path == triangular.PATH:
-        return triangular.on_gpu(op, *inputs)
-    if op.path.startswith("linalg."):
-        return _linalg(op, inputs, line)
-    with _own_fft_plans(queue) if op.path.startswith("fft.") else contextlib.nullcontext():
-        return op.call(devices.require(), *inputs)
+def on_gpu(op: ops.Library, inputs: Sequence[Any], line: Line | None) -> Sequence[Any]:
+    """On CuPy's current stream."""
+    return _linalg(op, inputs, line) if op.path.startswith("linalg.") else op.call(devices.require(), *inputs)
 
 
 def _linalg(op: ops.Library, stacks: Sequence[Any], line: Line | None) -> Sequence[Any]:
@@ -103,25 +96,3 @@ def _in_cusolver(op: ops.Library, stacks: Sequence[Any], line: Line | None) -> S
 
 def _in_lapack(op: ops.Library, stacks: Sequence[Any], line: Line | None) -> Sequence[Any]:
     return [devices.require().asarray(result) for result in on_host(op, [x.get() for x in stacks], line)]
-
-
-@contextlib.contextmanager
-def _own_fft_plans(queue: Queue) -> Iterator[None]:
-    """A plan has one work area, and CuPy shares plans among a thread's streams. Here each stream keeps its own."""
-    cache = devices.require().fft.config.get_plan_cache()
-    with queue.fft_lock:
-        others = _swap_plans(cache, queue.fft_plans)
-        try:
-            yield
-        finally:
-            queue.fft_plans = _swap_plans(cache, others)
-
-
-def _swap_plans(cache: Any, plans: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
-    """Puts `plans` in CuPy's cache, and gives the ones that were there, the oldest first."""
-    before = [(key, node.plan) for key, node in cache if node.plan.gpus is None][::-1]
-    for key, _ in before:
-        del cache[key]
-    for key, plan in plans:
-        cache[key] = plan
-    return before

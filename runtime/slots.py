@@ -29,6 +29,7 @@ class Slot(enum.IntEnum):
     RECORDER = enum.auto()  # while a CUDA graph is being built
     STREAM = enum.auto()
     CUBLAS = enum.auto()
+    CUFFT = enum.auto()  # its work area and plans
     FLAG = enum.auto()  # where a condition from the GPU has been copied to
     ROWS = enum.auto()  # of the next product, if that is a run-time length
     TERMS = enum.auto()  # likewise
@@ -55,6 +56,7 @@ class Instruction(enum.IntEnum):
 
 # What the runner returns. A Python step's number counts up from 1, and a failed call's status down from -2.
 FINISHED, PAUSED = 0, -1
+CUBLAS_FAILED, CUFFT_FAILED = 10000, 20000  # a call adds these to those libraries' statuses
 
 
 def failure_of(status: int) -> int:
@@ -64,7 +66,7 @@ def failure_of(status: int) -> int:
 
 def c_definitions() -> str:
     values = {f"{slot.name}_SLOT": slot.value for slot in Slot} | {each.name: each.value for each in Instruction}
-    values |= {"FINISHED": FINISHED, "PAUSED": PAUSED}
+    values |= {"FINISHED": FINISHED, "PAUSED": PAUSED, "CUBLAS_FAILED": CUBLAS_FAILED, "CUFFT_FAILED": CUFFT_FAILED}
     return f"enum {{ {', '.join(f'{name} = {value}' for name, value in values.items())} }};\n"
 
 

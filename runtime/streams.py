@@ -40,8 +40,6 @@ class Queue:
         )
         self.copies: dict[bool, Fence] = {}  # the last in each direction that was asked for under it
         self.key = (device, self.handle, _thread.serial if self.handle == PER_THREAD else 0)
-        self.fft_plans: list[tuple[Any, Any]] = []
-        self.fft_lock = threading.Lock()
 
     def reachable(self) -> Queue:
         """Another thread's default stream has no handle here. The legacy stream is ordered with all of those."""

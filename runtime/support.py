@@ -15,6 +15,7 @@ from fusee.runtime import locks, slots
 
 # cffi's compiled half reads C types by itself. `cffi.FFI` would import a C parser, a fifth of fusee's import time.
 ffi: Any = _cffi_backend.FFI()
+_PARTS = "pool.c", "links.c", "entries.c", "positions.c", "waves.c", "runner.c", "matmul.c", "gpu_libraries.c"
 _lock = locks.new_lock()
 _loaded: list[Support] = []
 
@@ -50,10 +51,7 @@ def source(*names: str) -> str:
 
 def load() -> Support:
     if not _loaded:
-        path = build_library(
-            slots.c_definitions()
-            + source("pool.c", "links.c", "entries.c", "positions.c", "waves.c", "runner.c", "matmul.c")
-        )
+        path = build_library(slots.c_definitions() + source(*_PARTS))
         with _lock:
             if not _loaded:
                 _loaded.append(Support(path))

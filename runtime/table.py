@@ -30,7 +30,7 @@ from fusee.ir.plan.steps import (
     walk,
 )
 from fusee.ir.sizes.resolving import MOST_REMEMBERED, Resolve, Values, unchanged
-from fusee.runtime import devices, entries, library, matmul, support, waves
+from fusee.runtime import cublas, cufft, devices, entries, library, matmul, support, triangular, waves
 from fusee.runtime.links import Links
 from fusee.runtime.machines import CpuKernel, CpuNest, GpuKernel, Loaded, PythonKernel
 from fusee.runtime.slots import Instruction, Operand, Slot, SlotLayout
@@ -70,6 +70,7 @@ class Table:
         self._values_at = functools.lru_cache(MOST_REMEMBERED)(functools.partial(_values, self.facts))
         self.python_steps: list[PythonStep] = []
         self.uses_cublas = False
+        self.transforms: dict[ops.Fourier, int] = {}  # on a GPU, each with its number
         self._stopwatch = stopwatch
         self._holds_launches = bool(data_offset) and not stopwatch
         self._words: list[int] = []
@@ -220,10 +221,28 @@ class Table:
             self._launch(step)
         elif isinstance(step, Product):
             self._product(step)
-        elif words := entries.words_of(step):
-            self._call("fz_entry", len(words), *words, *map(self.start_of, (*step.inputs, *step.outputs)))
+        elif isinstance(step, LibraryCall):
+            self._library_call(step)
+
+    def _starts(self, step: Call) -> list[Operand]:
+        return list(map(self.start_of, (*step.inputs, *step.outputs)))
+
+    def _library_call(self, step: LibraryCall) -> None:
+        if words := entries.words_of(step):
+            self._call("fz_entry", len(words), *words, *self._starts(step))
+        elif step.device != "cpu" and isinstance(step.op, ops.Fourier):
+            number = self.transforms.setdefault(step.op, len(self.transforms))
+            self._call("fz_cufft", *cufft.words_of(step.op, number), *self._starts(step))
+        elif step.device != "cpu" and step.op.path == triangular.PATH:
+            self._solve_on_gpu(step)
         else:
             self._in_python(step)
+
+    def _solve_on_gpu(self, step: LibraryCall) -> None:
+        self.uses_cublas = True
+        dtype, is_transposed = step.outputs[0].buffer.dtype, dict(step.op.options)["transposed"]
+        product = *cublas.first_words("trsm_v2", dtype), *self._starts(step), *matmul.dimensions(step, joins_rows=False)
+        self._call("fz_cublas_solve", cublas.function("geam", dtype), is_transposed, *product)
 
     def operands_of(self, step: Launch | Nest) -> list[Operand]:
         arguments = arguments_of_launch(step)
@@ -298,14 +317,17 @@ class Table:
 
     def _blas_words(self, step: Call, pointers: Sequence[Any]) -> list[Any]:
         """Nothing if NumPy has no BLAS that takes it."""
-        dtype, dimensions = step.outputs[0].buffer.dtype, matmul.dimensions(*(x.layout for x in step.inputs))
+        dtype, dimensions = (
+            step.outputs[0].buffer.dtype,
+            matmul.dimensions(step),
+        )
         if not (functions := matmul.blas_functions(dtype, sizes.largest(*dimensions))):
             return []
         return [*functions, dtype.itemsize, dtype.kind == "c", *pointers, *dimensions]
 
     def _at_lengths(self, step: Product) -> list[Any]:
         """Its dimensions, after the instructions that read those which only the run can tell."""
-        dimensions: list[Any] = matmul.dimensions(*(x.layout for x in step.inputs))
+        dimensions: list[Any] = matmul.dimensions(step)
         for position, slot, place in zip((0, 2), (Slot.ROWS, Slot.TERMS), step.lengths):
             if place:
                 length = self._on_host(place)
@@ -314,12 +336,11 @@ class Table:
         return dimensions
 
     def _product(self, step: Product) -> None:
-        dtype, pointers = step.outputs[0].buffer.dtype, list(map(self.start_of, (*step.inputs, *step.outputs)))
+        dtype, pointers = step.outputs[0].buffer.dtype, self._starts(step)
         if step.device != "cpu":
             self.uses_cublas = True
-            cublas: list[Operand | int] = [*matmul.cublas_functions(dtype), (Slot.CUBLAS, 0), (Slot.STREAM, 0)]
             dimensions = self._at_lengths(step)
-            self._call("fz_cublas", *cublas, dtype.itemsize, dtype.kind == "c", *pointers, *dimensions)
+            self._call("fz_cublas_product", *cublas.first_words("gemmStridedBatched", dtype), *pointers, *dimensions)
         elif words := self._blas_words(step, pointers):
             dimensions = self._at_lengths(step)
             self._call("fz_blas", *words[: -len(dimensions)], *dimensions)

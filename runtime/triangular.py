@@ -1,4 +1,4 @@
-"""Solves with a lower triangle, through the BLAS that NumPy has loaded or through CuPy."""
+"""Solves with a lower triangle, through the BLAS that NumPy has loaded."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from fusee.ir import ops
 from fusee.ir.layout import NDArray
-from fusee.runtime import devices, matmul, pools
+from fusee.runtime import matmul, pools
 from fusee.runtime.support import ffi
 
 PATH = "linalg.solve_lower"
@@ -28,13 +28,4 @@ def on_host(op: ops.Library, a: NDArray, b: NDArray) -> Any:
         form = _ROW_MAJOR, _LEFT, _UPPER if is_turned else _LOWER, _PLAIN + (transposed != is_turned), _NOT_UNIT
         scale = pools.address_of(one) if a.dtype.kind == "c" else 1
         trsm(*form, rows, columns, scale, pools.address_of(matrix), rows, pools.address_of(result[index]), columns)
-    return (result,)
-
-
-def on_gpu(op: ops.Library, a: Any, b: Any) -> Any:
-    from cupyx.scipy.linalg import solve_triangular
-
-    result, transposed = devices.require().empty(b.shape, b.dtype), dict(op.options)["transposed"]
-    for index in np.ndindex(a.shape[:-2]):
-        result[index] = solve_triangular(a[index], b[index], trans=int(transposed), lower=True)
     return (result,)

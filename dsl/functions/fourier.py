@@ -46,19 +46,10 @@ def _step(name: str, x: Tracer, lengths: Lengths, norm: str) -> Any:
     ]
 
 
-def _with_real_ends(x: Any, axis: int, length: int) -> Any:
-    """NumPy ignores the imaginary parts at frequency zero and at Nyquist's, and cuFFT may not."""
-    frequency = iota(x.shape[axis])[(..., *[None] * (x.ndim - 1 - axis))]
-    return np.where((frequency == 0) | (2 * frequency == length), x.real, x)
-
-
 def _transform(name: str, x: Tracer, lengths: Lengths, norm: str) -> Any:
     axes = [axis for axis, _ in lengths]
     if not axes:
         return x
-    if name == "irfft" and not library.runs_in_numpy(x):
-        x = _with_real_ends(_transform("ifft", x, lengths[:-1], norm), *lengths[-1])
-        return _step(name, x, lengths[-1:], norm)
     if axes == sorted(set(axes)):
         return _step(name, x, lengths, norm)
     # The libraries differ over axes that repeat or are out of order, so those go one at a time.

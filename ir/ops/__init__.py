@@ -15,7 +15,7 @@ from fusee.ir.ops.elementwise import (
     ValuedAs,
 )
 from fusee.ir.ops.extents import InRange, Live, Positions, Span, Trim
-from fusee.ir.ops.library import Callback, Draw, Entry, Library, Print, Result
+from fusee.ir.ops.library import Callback, Draw, Entry, Fourier, Library, Print, Result
 from fusee.ir.ops.products import Dot, Join, Matmul, NestedDot
 from fusee.ir.ops.reductions import Cumulative, Reduce, Total
 from fusee.ir.ops.sources import Constant, Empty, Extent, Input, Iota, Parameter, Trip, Undefined
@@ -36,6 +36,7 @@ __all__ = [
     "Empty",
     "Entry",
     "Extent",
+    "Fourier",
     "Gather",
     "InRange",
     "Input",

@@ -12,8 +12,9 @@ import numpy as np
 from fusee.ir import build, dtypes
 from fusee.ir.errors import UnsupportedError
 from fusee.ir.graph import NOTHING, Cotangents, Differentiated, Graph, Node, Op, Operands, Tangents, Type
-from fusee.ir.layout import Layout
+from fusee.ir.layout import Layout, Shape
 from fusee.ir.ops import library_rules
+from fusee.ir.ops.products import blas_order
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Library(Op):
     runs_alone = is_library = True
 
     def takes_window(self, layout: Layout) -> bool:
-        return True
+        return self.path != "linalg.solve_lower" or blas_order(layout) is not None
 
     @property
     def may_raise(self) -> bool:
@@ -206,6 +207,27 @@ class Entry(Library):
         with np.errstate(all="ignore", invalid="call", call=lambda *_: failures.append(1)):
             self.function(*copies, *inputs[self.in_place :], out=outputs)
         return *copies, *outputs, len(failures)
+
+
+@dataclass(frozen=True)
+class Fourier(Library):
+    """One call of cuFFT: an unscaled transform of the last axes. Its second result is room for the operand."""
+
+    lengths: Shape
+
+    def takes_window(self, layout: Layout) -> bool:
+        return layout.is_contiguous
+
+    @property
+    def name(self) -> str:
+        return self.path.removeprefix("fft.")
+
+    def call(self, namespace: Any, *inputs: Any) -> tuple[Any, ...]:
+        norm, axes = "forward" if self.name.startswith("i") else "backward", range(-len(self.lengths), 0)
+        return getattr(np.fft, f"{self.name}n")(*inputs, self.lengths, axes, norm), *inputs
+
+    def describe(self) -> str:
+        return f"library {self.path} lengths={self.lengths}"
 
 
 @dataclass(frozen=True)

@@ -211,18 +211,6 @@ def _svd(a: Term, *rest: Any, full_matrices: bool = True, **options: Any) -> Any
     return du, _real(_diagonal(inner)), dv.H
 
 
-def _resized(x: Term, shape: Shape) -> Term:
-    """Cut short, or padded with zeros."""
-    node = x.node
-    for axis, wanted in enumerate(shape):
-        if wanted < node.shape[axis]:
-            node = build.narrow(x.graph, node, axis, 0, wanted)
-        elif wanted > node.shape[axis]:
-            padding = (*node.shape[:axis], wanted - node.shape[axis], *node.shape[axis + 1 :])
-            node = build.concatenate(x.graph, [node, build.full(x.graph, padding, 0, node.dtype)], axis)
-    return x.of(node)
-
-
 def fft_transposed(path: str, shape: Shape, cotangent: Term, norm: str, **where: Any) -> Term:
     """The matrix of a complex transform is symmetric. A real one is a complex one, with half of it left out."""
     name, ending = path.removeprefix("fft.").removesuffix("n"), "n" * ("axes" in where)
@@ -237,12 +225,10 @@ def fft_transposed(path: str, shape: Shape, cotangent: Term, norm: str, **where:
         frequency = cotangent.of(build.positions(graph, half.shape, axis))
         is_alone = frequency.equal(0).bitwise_or((2 * frequency).equal(length))
         result = _call(f"fft.rfft{ending}", [half], cotangent, norm=opposite, **where)[0].conj()
-        return _resized(is_alone.where(result, result + result), shape)
-    whole = _resized(cotangent, along(length))
-    result = _resized(
-        _call(f"fft.{name.removeprefix('r')}{ending}", [whole.node.type], whole, norm=norm, **where)[0], shape
-    )
-    return _real(result) if name == "rfft" else result
+        return is_alone.where(result, result + result).resized(shape)
+    whole = cotangent.resized(along(length))
+    result = _call(f"fft.{name.removeprefix('r')}{ending}", [whole.node.type], whole, norm=norm, **where)[0]
+    return (_real(result) if name == "rfft" else result).resized(shape)
 
 
 def _rearranged(path: str) -> Callable[..., Term]:

@@ -10,7 +10,7 @@ from fusee.ir.dtypes import I64
 from fusee.ir.graph import Graph, Node, Type
 from fusee.ir.layout import contiguous
 from fusee.ir.ops.extents import by_counting
-from fusee.ir.plan import entries, small_matrices
+from fusee.ir.plan import entries, fourier, small_matrices
 from fusee.ir.plan.demand import outside_is
 from fusee.ir.plan.options import Options
 from fusee.ir.plan.scatters import expand_scatter
@@ -87,6 +87,8 @@ def _without_python(
         return inlined
     if target.calls_numpy and (in_loop or is_partial_sort or is_quick):
         return entries.through_entries(graph, op, inputs)
+    if not target.calls_numpy and type(op) is ops.Library and op.path.startswith("fft."):
+        return fourier.through_cufft(graph, op, inputs[0], **dict(op.options))
     return None
 
 

@@ -1,7 +1,7 @@
-/* Batched matrix products through BLAS and cuBLAS. `matmul.py` lays out the arguments. */
+/* Batched matrix products through BLAS. `matmul.py` lays out the arguments. */
 
 typedef struct {
-    int64_t library[4]; /* BLAS: gemm, gemv, get and set the thread count. cuBLAS: gemm, set the stream, handle, stream. */
+    int64_t library[4]; /* gemm, gemv, and the functions that get and set the thread count */
     int64_t size, is_complex; /* of an element */
     char *a, *b, *c;
     int64_t m, n, k, a_transposed, lda, b_transposed, ldb, rank;
@@ -114,24 +114,6 @@ int fz_blas(const int64_t *arguments) {
     fz_parallel(multiply_tiles, (int64_t[]){(int64_t)p, rows, columns}, items * tiles, grain, 0);
     if (!is_small) hold_blas_threads(p, -1);
     return 0;
-}
-
-/* cuBLAS is column-major, so it is asked for the transposed product, b' a'. */
-int fz_cublas(const int64_t *arguments) {
-    typedef int batched(void *, int, int, int64_t, int64_t, int64_t, const void *, void *, int64_t, int64_t, void *,
-                        int64_t, int64_t, const void *, void *, int64_t, int64_t, int64_t);
-    const product *p = (const product *)arguments;
-    void *handle = (void *)p->library[2];
-    int status = ((int (*)(void *, void *))p->library[1])(handle, (void *)p->library[3]);
-    int64_t together = p->batch[p->rank - 1].extent, items = batch_size(p);
-    for (int64_t item = 0; item < items && !status; item += together) {
-        char *a, *b, *c;
-        operands(p, item, &a, &b, &c);
-        status = ((batched *)p->library[0])(handle, p->b_transposed, p->a_transposed, p->n, p->m, p->k, one(p), b, p->ldb,
-                                            p->batch[p->rank - 1].b_step, a, p->lda, p->batch[p->rank - 1].a_step,
-                                            zero(p), c, p->n, p->m * p->n, together);
-    }
-    return status ? 10000 + status : 0;
 }
 
 /* link: the number of words in a `product`, and then those. given: its three pointers. */

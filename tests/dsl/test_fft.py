@@ -4,7 +4,6 @@ from numpy import fft
 from oracle import assert_same, check, sample
 
 import fusee
-from fusee.functions import library
 
 
 @pytest.mark.parametrize(("dtype", "error"), [(np.float32, 1e-4), (np.int16, 1e-10)])
@@ -18,11 +17,7 @@ def test_transforms_of_real_data(jit, dtype, error):
     check(jit, f, sample(2, 3, 5, dtype=dtype), rtol=error, atol=error)
 
 
-@pytest.mark.parametrize("in_numpy", [True, False])
-def test_transforms_of_complex_data(jit, in_numpy, monkeypatch):
-    if not in_numpy:
-        monkeypatch.setattr(library, "runs_in_numpy", lambda x: False)
-
+def test_transforms_of_complex_data(jit):
     def f(z, out):
         fft.ifft(z, out=out)
         return (
@@ -32,6 +27,39 @@ def test_transforms_of_complex_data(jit, in_numpy, monkeypatch):
 
     z = sample(2, 3, 4, dtype=complex)
     check(jit, f, z, np.zeros_like(z), rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(1,), (2,), (3, 1), (1, 4), (4, 1, 3), (2, 3, 2, 4), (2, 2, 3, 2, 5)])
+def test_transforms_of_every_axis(jit, shape):
+    def f(z):
+        axes = range(z.ndim)
+        return fft.fftn(z), fft.ifftn(z, norm="ortho"), fft.rfftn(z.imag), fft.irfftn(z, shape, axes)
+
+    check(jit, f, sample(*shape, dtype=complex), atol=1e-12)
+
+
+def test_an_inverse_leaves_its_operand_alone(jit):
+    check(jit, lambda z: (fft.irfft2(z), fft.irfft(z), z + 1), sample(6, 9, dtype=complex), atol=1e-12)
+
+
+def test_transforms_of_unaligned_views_in_a_loop(jit):
+    def f(x, steps):
+        u = x[1:]
+        for _ in range(steps):
+            u[:] = fft.irfft(fft.rfft(u), norm="forward") / 8
+        return fft.rfft(u), fusee.fori_loop(0, steps, lambda _, v: fft.irfft(fft.rfft(v) / 8, norm="forward"), u)
+
+    check(jit, f, sample(9, dtype=np.float32), np.int64(3), atol=1e-5)
+
+
+def test_transforms_of_changing_sizes(jit):
+    def f(x):
+        return fft.irfft2(fft.rfft2(x) * 2, x.shape), fft.ifft(x, 6, 0)
+
+    compiled = jit(f)
+    for shape in (3, 4), (5, 6), (7, 9), (8, 12), (5, 6):
+        for got, want in zip(compiled(x := sample(*shape, dtype=float)), f(x)):
+            assert_same(got, want, atol=1e-12)
 
 
 def test_shifts_and_frequencies(jit):

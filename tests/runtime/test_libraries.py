@@ -5,7 +5,7 @@ import threading
 import numpy as np
 import pytest
 from numpy import linalg as la
-from oracle import assert_same, sample
+from oracle import assert_same, check, sample
 
 import fusee
 from fusee.runtime import graphs
@@ -187,3 +187,16 @@ def test_a_graph_that_cannot_be_built_is_no_error(monkeypatch):
     assert [(each.builds, each.replays) for each in program.executable.steps.replayers.values()] == [
         (graphs.MOST_GRAPHS, 0)
     ]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128])
+def test_triangular_solves_of_any_layout(jit, dtype):
+    linalg = pytest.importorskip("scipy.linalg")
+
+    def f(a, b):
+        rights = b[0], b[0, :, 0], b[0, ::-1], b.transpose(2, 1, 0)[0], b[0, :, :2]
+        cases = [(m, lower, trans) for m in (a, a.T) for lower in (True, False) for trans in "NT"]
+        single = [linalg.solve_triangular(m, x, trans, lower) for m, lower, trans in cases for x in rights]
+        return *single, linalg.solve_triangular(a, b, lower=True), linalg.solve_triangular(np.stack([a, a.T]), b[0])
+
+    check(jit, f, sample(40, 40, dtype=dtype) / 40 + np.eye(40, dtype=dtype), sample(3, 40, 5, dtype=dtype), atol=1e-5)
