@@ -34,6 +34,7 @@ from fusee.ir.kernel.expr import (
     Peak,
     Reduce,
     Scan,
+    Shifted,
     Variable,
 )
 from fusee.ir.kernel.kernel import Check, Store
@@ -131,7 +132,7 @@ class StatementPrinter:
                 return f"{total} = {combined(expr.combine, expr.dtype, total, self.operand(expr.args[0]))}"
             case Cast() | Bitcast() | Apply():
                 return spell(expr, [self.operand(arg) for arg in expr.args])
-            case Parameter() | IndexValue() | Branch() | Reduce() | Inner() | Peak() | Joined():
+            case Parameter() | IndexValue() | Branch() | Reduce() | Inner() | Peak() | Joined() | Shifted():
                 raise AssertionError(f"{expr} is not a statement of a shared and scheduled kernel")
             case _:
                 assert_never(expr)

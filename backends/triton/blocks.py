@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusee.ir.index import Axis
+from fusee.ir.kernel.halos import HaloTile
 from fusee.ir.kernel.kernel import points
 from fusee.ir.targets.gpu import MOST_WARPS, WARP, Gpu
 
@@ -36,8 +37,11 @@ class Blocks(NamedTuple):
     vectors: bool = True  # whether a thread should take neighbouring points
     terms: int = 0  # of a matrix product's sums, in each trip
     stages: int = 1  # trips whose loads are under way at once
+    halo_tile: HaloTile | None = None  # for time-tiled stencils
 
     def programs(self, extents: Sequence[int]) -> int:
+        if self.halo_tile:
+            return math.prod(self.halo_tile.counts(extents))
         parallel = [side for side in self.sides if not side.is_reduced]
         tiles = [-(-math.prod(extents[axis.number] for axis in side.axes) // side.block) for side in parallel]
         return math.prod(tiles) * math.prod(extents[axis.number] for axis in self.outer)

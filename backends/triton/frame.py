@@ -22,7 +22,7 @@ from fusee.ir import sizes
 from fusee.ir.dtypes import I32, I64
 from fusee.ir.index import Axis
 from fusee.ir.kernel.buffer import Buffer
-from fusee.ir.kernel.expr import Affine, Argument, Const, Coordinate, Expr, IndexValue, Inner
+from fusee.ir.kernel.expr import Affine, Argument, Const, Coordinate, Expr, IndexValue, Inner, Variable
 from fusee.ir.kernel.kernel import Kernel, bits, points
 from fusee.ir.kernel.statements import is_shift
 from fusee.ir.targets.gpu import Gpu
@@ -76,6 +76,8 @@ class Frame:
                 return self.constant(value.value)
             case Argument():
                 return f"p{value.number}"
+            case Variable():
+                return value.name
             case Coordinate():
                 return self.inner_axes.get(value.axis) or str(value.axis)
             case Affine(args=[]) if sizes.is_open(value.offset):
@@ -121,18 +123,21 @@ class Frame:
         with self.writer.block(f"if {condition}"):
             self.line("return")
 
-    def open_program(self) -> None:
-        """Defines the outer axes, and each side that needs no loop."""
-        outer, sides = self.blocks.outer, self.blocks.sides
+    def begin(self) -> None:
         self.line(f"program = tl.program_id(0){self._widening}")
-        counts = [self.count([axis]) for axis in outer] + [self._trips(side) for side in sides if not side.is_reduced]
         for buffer in dict.fromkeys(self.kernel.controls):
             self.line(f"{self._limit(buffer)} = tl.load({self.pointers[buffer]})")
         if self.kernel.gate:
             self._return_if(f"{self._limit(self.kernel.gate)} == 0")
+
+    def open_program(self) -> None:
+        """Defines the outer axes, and each side that needs no loop."""
+        outer, sides = self.blocks.outer, self.blocks.sides
+        self.begin()
+        counts = [self.count([axis]) for axis in outer] + [self._trips(side) for side in sides if not side.is_reduced]
         if any(isinstance(self.kernel.limits.get(axis), Buffer) for axis in self.kernel.parallel):
             self._return_if(f"program >= {' * '.join(_factors(counts))}")  # the launch is for the capacity
-        digits = iter(_digits("program", counts))
+        digits = iter(digits_of("program", counts))
         for axis in outer:
             self.line(f"{axis} = {next(digits)}")
         for number, side in enumerate(sides):
@@ -154,7 +159,7 @@ class Frame:
         else:
             spread = _SPREADS[number] if len(self.blocks.sides) == 2 else ""
             self.line(f"{position} = {start}tl.arange(0, {side.block}){spread}{self._widening}")
-        for axis, digit in zip(side.axes, _digits(position, [self.count([axis]) for axis in side.axes])):
+        for axis, digit in zip(side.axes, digits_of(position, [self.count([axis]) for axis in side.axes])):
             self.line(f"{axis} = {digit}")
         if tests := self._liveness(side, position):
             self.masks[number] = f"{position}_live"
@@ -202,7 +207,7 @@ def _factors(counts: Sequence[Count]) -> list[str]:
     return formulas if sizes.always_equal(product, 1) else [*formulas, str(product)]
 
 
-def _digits(number: str, bases: Sequence[Count]) -> list[str]:
+def digits_of(number: str, bases: Sequence[Count]) -> list[str]:
     """`number` in a mixed radix, most significant digit first."""
     quotients = [" // ".join([number, *_factors(bases[position + 1 :])]) for position in range(len(bases))]
     return quotients[:1] + [f"{quotient} % {base}" for quotient, base in zip(quotients[1:], bases[1:])]

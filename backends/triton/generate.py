@@ -1,13 +1,15 @@
 """A kernel as a Triton function.
 
 `tiling.py` or `buckets.py` decides on its block. `frame.py` prints the block's coordinates, `statements.py` the
-arithmetic and the effects, `totals.py` the reductions and scans, and `inner_loops.py` the matrix products.
+arithmetic and the effects, `totals.py` the reductions and scans, `inner_loops.py` the matrix products, and
+`stencils.py` the tiles of time-tiled stencils.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+from fusee.backends.triton import stencils
 from fusee.backends.triton.accesses import interleaved_buffers, row_divisors
 from fusee.backends.triton.blocks import Blocks
 from fusee.backends.triton.buckets import choose_bucket
@@ -17,6 +19,7 @@ from fusee.backends.triton.products import with_twins
 from fusee.backends.triton.spelling import signature_type, with_helpers
 from fusee.backends.triton.statements import StatementPrinter
 from fusee.backends.triton.tiling import choose_blocks
+from fusee.ir.kernel.halos import best_tile
 from fusee.ir.kernel.kernel import Kernel
 from fusee.ir.kernel.legalise import legalise, parameter_type, storage_type
 from fusee.ir.kernel.peaks import with_peaks
@@ -24,6 +27,7 @@ from fusee.ir.kernel.schedule import schedule
 from fusee.ir.kernel.verifier import verify
 from fusee.ir.sizes.facts import name_of, symbols_in
 from fusee.ir.targets import Tuning
+from fusee.ir.targets.gpu import Gpu
 
 HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 
@@ -39,15 +43,16 @@ class TritonKernel(NamedTuple):
 
 def generate(kernel: Kernel, name: str, fast_math: bool, tuning: Tuning, blocks: Blocks | None = None) -> TritonKernel:
     kernel, gpu = with_twins(legalise(with_peaks(kernel))), tuning.gpu
-    choose = choose_tile if kernel.multiplies else choose_bucket if gpu.has_few_blocks else choose_blocks
-    blocks = blocks or tuning.revise(choose(kernel, gpu))
-    interleaved = interleaved_buffers(kernel, gpu) if len(blocks.sides) == 1 else {}
+    blocks = blocks or tuning.revise(_choose(kernel, gpu))
+    interleaved = interleaved_buffers(kernel, gpu) if len(blocks.sides) == 1 and not kernel.shifts else {}
     frame = Frame(kernel, name, blocks, gpu)
-    statements = schedule(kernel, frame.index_type, keep=lambda _: frame.in_one_trip)
-    verify(statements)
-
-    frame.open_program()
-    StatementPrinter(frame, interleaved, fast_math).print_kernel(statements)
+    if kernel.shifts:
+        stencils.print_kernel(frame, fast_math)
+    else:
+        statements = schedule(kernel, frame.index_type, keep=lambda _: frame.in_one_trip)
+        verify(statements)
+        frame.open_program()
+        StatementPrinter(frame, interleaved, fast_math).print_kernel(statements)
     symbols = symbols_in("\n".join(frame.body))
     signature = _signature(frame) | dict.fromkeys(map(name_of, symbols), signature_type(frame.index_type))
     lines = [f"@triton.jit\ndef {helper}(a, b):\n    return {formula}\n\n" for helper, formula in frame.helpers.items()]
@@ -59,6 +64,14 @@ def generate(kernel: Kernel, name: str, fast_math: bool, tuning: Tuning, blocks:
         names = list(signature)
         divisors |= {names.index(name): by for name, by in row_divisors(kernel, gpu).items() if name in signature}
     return TritonKernel(name, with_helpers("\n".join(lines) + "\n"), signature, divisors, blocks, symbols)
+
+
+def _choose(kernel: Kernel, gpu: Gpu) -> Blocks:
+    if kernel.multiplies:
+        return choose_tile(kernel, gpu)
+    if kernel.shifts:
+        return stencils.blocks_for(kernel, best_tile(kernel, gpu))
+    return choose_bucket(kernel, gpu) if gpu.has_few_blocks else choose_blocks(kernel, gpu)
 
 
 def _signature(frame: Frame) -> dict[str, str]:

@@ -44,6 +44,7 @@ SPELLINGS = {
     "less": "{0} < {1}",
     "less_equal": "{0} <= {1}",
     "where": "tl.where({0}, {1}, {2})",
+    "gather": "tl.gather({1}, {0}, 0)",
     "absolute": "tl.abs({0})",
     "gcd": "euclid({0}, {1}, {width})",
     **{name: f"libdevice.{function}({{all}})" for name, function in LIBDEVICE.items()},

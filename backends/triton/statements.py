@@ -32,6 +32,7 @@ from fusee.ir.kernel.expr import (
     Peak,
     Reduce,
     Scan,
+    Shifted,
     Variable,
     waits_for_loop,
 )
@@ -121,6 +122,7 @@ class StatementPrinter:
                 | Branch()
                 | Reduce()
                 | Inner()
+                | Shifted()
             ):
                 raise AssertionError(f"{expr} is not a statement of a shared and scheduled kernel")
             case _:

@@ -23,6 +23,7 @@ from fusee.ir.kernel.expr import (
     Guard,
     IndexValue,
     Load,
+    Shifted,
     in_order,
     varying_parts,
 )
@@ -47,6 +48,8 @@ class Builder:
             if index.lo >= 0 or index.hi < 0:
                 return self.const(index.lo >= 0, BOOL)
             return Guard(BOOL, (self.index(index),))
+        if isinstance(expr, Shifted) and not first.axes:
+            return first
         function = expr.function if isinstance(expr, Apply) else None
         if function == "where" or isinstance(expr, Branch):
             _, if_true, if_false = expr.args

@@ -212,6 +212,17 @@ class Joined(Expression):
     """joined(high, middle, low): the float32 that three bfloat16s, given as bits, stand for. See `ops.Join`."""
 
 
+@dataclass(eq=False, repr=False)
+class Shifted(Expression):
+    """shifted(value): the value at the point this many steps along each of the kernel's axes, which wrap round."""
+
+    steps: tuple[int, ...]
+
+    @property
+    def cost(self) -> int:
+        return 0
+
+
 class Cast(Expression):
     """cast(value): the nearest value in another dtype."""
 
@@ -264,7 +275,7 @@ Leaf: TypeAlias = Const | Parameter | Argument | Variable | Coordinate
 Arithmetic: TypeAlias = Cast | Bitcast | Apply
 OfProducts: TypeAlias = Inner | Peak | Joined
 Expr: TypeAlias = (
-    Leaf | Arithmetic | OfProducts | IndexValue | Load | Guard | Branch | Reduce | Scan | Affine | Division
+    Leaf | Arithmetic | OfProducts | IndexValue | Load | Guard | Branch | Reduce | Scan | Shifted | Affine | Division
 )
 
 

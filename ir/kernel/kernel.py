@@ -30,6 +30,7 @@ from fusee.ir.kernel.expr import (
     Load,
     Reduce,
     Scan,
+    Shifted,
     in_order,
     index_of,
 )
@@ -115,6 +116,11 @@ class Kernel:
     @cached_property
     def inners(self) -> list[Inner]:
         return [expr for expr in self.exprs if isinstance(expr, Inner)]
+
+    @cached_property
+    def shifts(self) -> list[Shifted]:
+        """If it has any, it is several stencils in one, and its axes are a grid that no pass may change."""
+        return [expr for expr in self.exprs if isinstance(expr, Shifted)]
 
     @property
     def multiplies(self) -> bool:

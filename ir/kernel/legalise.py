@@ -39,6 +39,7 @@ from fusee.ir.kernel.expr import (
     Peak,
     Reduce,
     Scan,
+    Shifted,
     Total,
     Variable,
     index_of,
@@ -151,15 +152,18 @@ class _Expander:
                 return self._cast(args[0], dtype)
             case Bitcast():
                 return self._from_storage(self._to_storage(args[0]).bits(storage_type(dtype)), dtype)
-            case Branch() | Reduce() | Scan() | Total():
+            case Branch() | Reduce() | Scan() | Total() | Shifted():
                 return self._part_by_part(expr, args)
             case Const() | Guard() | Variable() | Coordinate() | Affine() | Division() | Inner() | Peak() | Joined():
                 return self.value(expr.with_args(tuple(arg.expr for arg in args)))
             case _:
                 assert_never(expr)
 
-    def _part_by_part(self, expr: Branch | Reduce | Scan | Total, args: Sequence[Any]) -> Value | Complex:
+    def _part_by_part(self, expr: Branch | Reduce | Scan | Total | Shifted, args: Sequence[Any]) -> Value | Complex:
         def expand(values: Sequence[Value]) -> Value:
+            if isinstance(expr, Shifted):
+                held = self._to_storage(values[0]).expr
+                return self._from_storage(self.value(Shifted(held.dtype, (held,), expr.steps)), values[0].dtype)
             return self._branch(*values) if isinstance(expr, Branch) else self._total(expr, values[0])
 
         if not isinstance(args[-1], Complex):

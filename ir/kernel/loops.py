@@ -17,6 +17,8 @@ from fusee.ir.targets.target import Target
 
 def normalise(kernel: Kernel, builder: Builder, target: Target) -> Kernel:
     """Removes divisions from indices, merges axes that run as one, and unrolls tiny axes."""
+    if kernel.shifts:
+        return kernel
     kernel = _coalesce(without_divisions(kernel, builder, target), builder)
     if kernel.multiplies:
         return kernel

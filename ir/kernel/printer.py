@@ -66,6 +66,8 @@ class _Printer:
                 return f"{name}({', '.join(args)}) over {expr.axis} < {expr.axis.extent}"
             case exprs.Cast() | exprs.Bitcast() | exprs.Peak() | exprs.Joined():
                 return f"{type(expr).__name__.lower()}({', '.join(args)})"
+            case exprs.Shifted():
+                return f"shifted({args[0]}) by {expr.steps}"
             case exprs.Apply():
                 return f"{expr.function}({', '.join(args)})"
             case exprs.Affine():

@@ -45,7 +45,9 @@ class Sample:
         return bool(np.any(is_one_launch & ~is_one_iteration))
 
     def _happens(self, access: Access) -> NDArray:
-        return self._exists if isinstance(access, Store) else self._computed[access]
+        if not isinstance(access, Store):
+            return self._computed[access]
+        return self._condition(access.mask) if access.mask and self.kernel.shifts else self._exists
 
     def _existing_points(self) -> NDArray:
         if not (split := self.kernel.split):

@@ -34,6 +34,7 @@ from fusee.ir.kernel.expr import (
     Parameter,
     Reduce,
     Scan,
+    Shifted,
 )
 from fusee.ir.kernel.kernel import Check, Effect, Kernel, Split
 
@@ -127,6 +128,8 @@ class _Skeleton:
                 return expr.combine
             case Inner():
                 return expr.combine, expr.axis
+            case Shifted():
+                return expr.steps, self.kernel.axes
         return None
 
     def _buffer(self, buffer: Buffer) -> int:

@@ -27,6 +27,8 @@ def merge(first: Kernel, second: Kernel, builder: Builder, target: Target, is_de
     """`is_dependent` says that `second` needs `first`, so that merging them saves a trip through memory."""
     if first.scatters or second.scatters:
         raise Refusal("a scatter runs alone")
+    if first.shifts or second.shifts:
+        raise Refusal("time-tiled stencils run alone")
     if sum(target.weight(expr.cost) for expr in {*first.exprs, *second.exprs}) > target.most_expressions:
         raise Refusal("the kernel would grow too large")
     if first.multiplies or second.multiplies:
@@ -96,7 +98,7 @@ def with_checks(kernel: Kernel, checks: Kernel, builder: Builder, target: Target
 
     With `must_share`, only if that saves a load.
     """
-    if len(kernel.exprs) > 2 * target.most_expressions or kernel.multiplies:
+    if len(kernel.exprs) > 2 * target.most_expressions or kernel.multiplies or kernel.shifts:
         return None
     for axes in itertools.islice(_subsets(kernel.axes), target.check_placements):
         if not sizes.always_equal(points(axes), checks.size):

@@ -30,7 +30,9 @@ from fusee.ir.plan import (
     sinking,
     speculation,
     splitting,
+    stencils,
     stores,
+    sweeps,
     waves,
 )
 from fusee.ir.plan.options import Options
@@ -44,6 +46,7 @@ GRAPH_PASSES: list[Callable[[Graph, Options], Graph]] = [
     speculation.speculate,
     scratch.privatise_scratch,
     sinking.sink_indices,
+    sweeps.unroll_sweeps,
     patches.join_shifts,
     expand.expand,
     shared_matrices.share_matrices,
@@ -57,6 +60,7 @@ GRAPH_PASSES: list[Callable[[Graph, Options], Graph]] = [
 
 # On the plan that `lowering.lower` makes of them, which has a step for each stored value.
 PLAN_PASSES: list[Callable[[Plan], None]] = [
+    stencils.join_stencils,
     fusion.fuse,
     stores.remove_dead_stores,
     stores.overwrite_dying_inputs,

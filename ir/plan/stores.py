@@ -49,7 +49,7 @@ def overwrite_dying_inputs(plan: Plan) -> None:
     unwritten = set(large)
     renamed: dict[Buffer, Buffer] = {}
     for step in steps:
-        if isinstance(step, Launch):
+        if isinstance(step, Launch) and not step.kernel.shifts:
             dying = [b for b in step.reads if b in large and last_use[b] is step and b not in step.writes]
             for target, source in _overwrites(step.kernel, dying, unwritten):
                 renamed[target] = renamed.get(source, source)

@@ -139,6 +139,23 @@ class Gpu(Target):
     most_held_sums: int = 128 * 192  # in the tiles of nested products: more would leave the registers
     fewest_tiles: int = 128  # about one for each multiprocessor
 
+    # Time tiling: plan/stencils.py, plan/sweeps.py and kernel/halos.py. Costs are in bytes that memory moves meanwhile.
+    least_tiled_bytes: float = 1 << 24  # of an array: a smaller one stays in cache, and has too few tiles
+    least_tiling_gain: float = 1.2  # the estimates are no surer than this
+    widest_shift: int = 16  # points: a wider halo would be most of a tile
+    most_joined: int = 48  # launches: it keeps planning linear
+    unrolled_sweeps: int = 8  # trips: enough for two kernels, which take turns with a spare array
+    most_sweep_nodes: int = 200  # in a loop's body: a larger one fills a kernel by itself
+    halo_blocks: tuple[tuple[int, int], ...] = (64, 1), (256, 4), (512, 4), (1024, 8)  # lanes and warps
+    halo_warps: int = 1 << 13  # twice as many as a large GPU runs at once
+    longest_walk: int = 128  # rows: the halo's share is small by then
+    early_rows: int = 1  # that are loaded before they are needed, which hides memory's latency
+    walk_unroll: int = 2  # rows, which saves moving values through the windows
+    most_kept_words: int = 96  # of a thread, between rows: more would leave its registers
+    addition_bytes: float = 0.1  # for each word
+    shuffle_bytes: float = 0.4  # of a word within a warp
+    exchange_bytes: float = 1  # of a word between warps
+
     # A kernel that reduces one short row costs little more than its launch, so few blocks serve: triton/tiling.py
     lone_rows: tuple[int, ...] = (32, 256, 1024)
 

@@ -64,7 +64,7 @@ def test_every_simd_loop_is_vectorised(name):
     }
     # gcc names a line of the loop's body. Loops of a few lanes are left to its block vectoriser.
     for number in (number for number in missed if not lines[number - 1].startswith("FZ_MULTIPLY")):
-        header = next(n for n in range(number - 1, 0, -1) if lines[n].lstrip().startswith("for"))
+        header = next((n for n in range(number - 1, 0, -1) if lines[n].lstrip().startswith("for")), 1)
         assert "omp simd" not in lines[header - 1] or any(f"< {n};" in lines[header] for n in (1, 2, 4)), lines[header]
     assert "omp simd" in source
 
