@@ -28,12 +28,19 @@ def key_of(*parts: str) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
 
 
-def fetch(name: str, make: Callable[[], bytes]) -> tuple[Path, bytes]:
-    """An entry's file and contents, made first if need be. The file is the contents and then their digest."""
+def find(name: str) -> tuple[Path, bytes] | None:
+    """An entry's file and contents. The file is the contents and then their digest."""
     spare = [_spare_folder()] if _spare_folder.cache_info().currsize else []
     for place in filter(_is_ours, [folder(), *spare]):
         if (contents := _read(place / name)) is not None:
             return place / name, contents
+    return None
+
+
+def fetch(name: str, make: Callable[[], bytes]) -> tuple[Path, bytes]:
+    """The same, made first if need be."""
+    if found := find(name):
+        return found
     contents = make()
     if _is_ours(folder()):
         with contextlib.suppress(OSError):  # read-only or full

@@ -246,8 +246,9 @@ def _recombine(index: Index) -> Index:
             for other, times in above:
                 if other.index == quotient:
                     merged = atom.operand
-                elif isinstance(other, Mod) and other.index == quotient % other.divisor:
-                    merged = atom.operand % (atom.divisor * other.divisor)
+                elif isinstance(other, Mod):
+                    whole = other.operand - quotient
+                    merged = _sum([(whole, atom.divisor), (atom.operand, 1)], 0) % (atom.divisor * other.divisor)
                 else:
                     continue
                 candidate = _sum([(index, 1), (atom.index, -scale), (other.index, -times), (merged, scale)], 0)

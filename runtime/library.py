@@ -88,10 +88,26 @@ def _in_cusolver(op: ops.Library, stacks: Sequence[Any], line: Line | None) -> S
     import cupyx
 
     try:
+        if op.path == "linalg.cholesky" and stacks[0].ndim == 2:
+            return [_cholesky(stacks[0])]
         with cupyx.errstate(linalg="raise"):
             return op.call(devices.require(), *stacks)
     except np.linalg.LinAlgError:  # NumPy decides whether this is an error, and words it
         return _in_lapack(op, stacks, line)
+
+
+def _cholesky(matrix: Any) -> Any:
+    """CuPy asks for the upper triangle of the transpose, on which cuSOLVER takes over twice as long."""
+    from cupy_backends.cuda.libs import cublas, cusolver
+
+    cupy, name = devices.require(), "zpotrf" if matrix.dtype.kind == "c" else "dpotrf"
+    factor, failure = matrix.copy("F"), cupy.empty(1, np.int32)
+    head = cupy.cuda.Device().cusolver_handle, cublas.CUBLAS_FILL_MODE_LOWER, len(factor), factor.data.ptr, len(factor)
+    room = cupy.empty(getattr(cusolver, f"{name}_bufferSize")(*head), factor.dtype)
+    getattr(cusolver, name)(*head, room.data.ptr, room.size, failure.data.ptr)
+    if failure.item():
+        raise np.linalg.LinAlgError
+    return cupy.tril(factor)
 
 
 def _in_lapack(op: ops.Library, stacks: Sequence[Any], line: Line | None) -> Sequence[Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -47,7 +47,7 @@ Machine: TypeAlias = CpuKernel | CpuNest | GpuKernel | PythonKernel
 
 @dataclass
 class Loaded:
-    machines: Mapping[Kernel | Nest, Machine]
+    machines: dict[Kernel | Nest, Machine]
     constants: dict[Buffer, Storage] = field(default_factory=dict)
 
     def constant(self, buffer: Buffer) -> Storage:

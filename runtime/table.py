@@ -34,6 +34,7 @@ from fusee.runtime import cublas, cufft, devices, entries, library, matmul, supp
 from fusee.runtime.links import Links
 from fusee.runtime.machines import CpuKernel, CpuNest, GpuKernel, Loaded, PythonKernel
 from fusee.runtime.slots import Instruction, Operand, Slot, SlotLayout
+from fusee.runtime.timing import Mark
 
 
 class ReadFlag(NamedTuple):
@@ -49,15 +50,9 @@ class Replay(NamedTuple):
     end: int
 
 
-class Mark(NamedTuple):
-    """Reads a clock."""
-
-    run: Callable[[Resolve], None]
-
-
 Work: TypeAlias = Launch | Call | Nest
 PythonStep: TypeAlias = Work | ReadFlag | Replay | Mark
-Stopwatch: TypeAlias = Callable[[Work], tuple[Mark, Mark]]  # what to do before a step, and after it
+Stopwatch: TypeAlias = Callable[[Work], tuple[Mark, Mark] | None]  # what to do before a step, and after it
 
 
 class Table:
@@ -172,8 +167,8 @@ class Table:
                     self._repeat(step)
                 case Transfer():  # it is timed on its own stream, where it is made
                     self._in_python(step)
-                case Launch() | Call() | Nest() if self._stopwatch:
-                    before, after = self._stopwatch(step)
+                case Launch() | Call() | Nest() if marks := self._stopwatch and self._stopwatch(step):
+                    before, after = marks
                     self._in_python(before)
                     self._work(step)
                     self._in_python(after)
@@ -301,8 +296,10 @@ class Table:
                 links.add("fz_linked_kernel", [kernel.address])
             else:
                 self._link_call(links, library.resolved(step, at))
-            if self._stopwatch and step not in threaded and not isinstance(step, Repeat):
-                links.surround_last(*(functools.partial(mark.run, at) for mark in self._stopwatch(step)))
+            if step in threaded or isinstance(step, Repeat):
+                continue
+            if marks := self._stopwatch and self._stopwatch(step):
+                links.surround_last(*(functools.partial(mark.run, at) for mark in marks))
         return links
 
     def _link_call(self, links: Links, step: Call) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from fusee.ir.sizes.resolving import Resolve
 from fusee.ir.source import Line, user_line
 from fusee.runtime import devices, streams
 from fusee.runtime.streams import Queue
@@ -25,6 +26,12 @@ class Activity(NamedTuple):
     name: str
     lines: tuple[Line, ...]
     nbytes: int  # read and written by one run
+
+
+class Mark(NamedTuple):
+    """Reads a clock."""
+
+    run: Callable[[Resolve], None]
 
 
 class Span(NamedTuple):
@@ -51,6 +58,16 @@ class Timeline:
             origin.synchronize()
             self._origins[queue.device] = origin, self.stamp(None)
         return _event(queue)
+
+    def marks(self, what: Activity, device: str) -> tuple[Mark, Mark]:
+        """To go before a step and after it."""
+        started = threading.local()
+
+        def start(_: Resolve) -> None:
+            started.queue = None if device == "cpu" else streams.current(device)
+            started.at = self.stamp(started.queue)
+
+        return Mark(start), Mark(lambda at: self.add(at(what), started.queue, started.at, self.stamp(started.queue)))
 
     def add(self, what: Activity, queue: Queue | None, start: Any, end: Any) -> None:
         if queue is None:

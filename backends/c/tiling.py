@@ -11,8 +11,8 @@ from fusee.backends.c.copies import Rows, rows_to_copy
 from fusee.backends.c.fission import needs_strips
 from fusee.ir import sizes
 from fusee.ir.index import Axis
-from fusee.ir.kernel.expr import REDUCED, Expr, Reduce, Scan, index_of
-from fusee.ir.kernel.kernel import Kernel, distance, is_contiguous, points, stride
+from fusee.ir.kernel.expr import REDUCED, Reduce, Scan, index_of
+from fusee.ir.kernel.kernel import Access, Kernel, Store, distance, is_contiguous, points, stride
 from fusee.ir.targets.cpu import Cpu
 
 
@@ -62,24 +62,28 @@ def _cost_along(kernel: Kernel, axis: Axis, cpu: Cpu) -> int:
     """The kernel's cost with `axis` as the vector axis, apart from arithmetic in lanes that are in use."""
     if len(_vector_candidates(kernel)) == 1:
         return 0
-    stored, terms = {store.address for store in kernel.stores}, points(kernel.reduced)
+    terms = points(kernel.reduced)
     copied = {index for rows in rows_to_copy(kernel, axis, cpu) for index in rows.indices}
-    memory = 0  # of a row, in tenths of an addition
-    for address in kernel.addresses:
-        each = cpu.shuffled_cost if kernel.reduced and index_of(address) in copied else _load_cost(address, axis, cpu)
-        if address in stored:
+    memory = 0  # of a row
+    for access in kernel.accesses:
+        is_copied = kernel.reduced and index_of(access.address) in copied
+        each = cpu.copied_cost if is_copied else _load_cost(access, axis, cpu)
+        if isinstance(access, Store):
             each *= cpu.store_factor
-        memory += round(10 * each) * (terms if address.axes & REDUCED else 1)
-    idle_lanes = sizes.largest(cpu.lanes - axis.extent, 0)
-    overhead = round(10 * cpu.loop_cost) * terms + round(10 * cpu.fold_cost) * (axis.extent if axis.reduced else 0)
-    loop = memory * axis.extent + (memory + 10 * kernel.point_cost * terms) * idle_lanes + overhead
+        memory += each * (terms if access.address.axes & REDUCED else 1)
+    idling = (memory + kernel.point_cost * terms) * sizes.largest(cpu.lanes - axis.extent, 0)
+    overhead = cpu.loop_cost * terms + cpu.fold_cost * (axis.extent if axis.reduced else 0)
+    loop = cpu.idle_discount * (memory * axis.extent + overhead) + idling
     return loop * points([other for other in kernel.axes if other != axis])
 
 
-def _load_cost(address: Expr, axis: Axis, cpu: Cpu) -> float:
-    step = stride(address, axis)
-    if step is None or abs(step) > cpu.shuffled_stride:
+def _load_cost(access: Access, axis: Axis, cpu: Cpu) -> int:
+    step = stride(access.address, axis)
+    if step is None:
         return cpu.gathered_cost
+    if abs(step) > cpu.shuffled_stride:
+        far = sum(abs(step) * access.buffer.dtype.itemsize >= each for each in cpu.far_strides)
+        return cpu.gathered_cost + (cpu.far_cost * far if access.buffer.size > cpu.in_cache else 0)
     if abs(step) > 1:
         return cpu.shuffled_cost
     return cpu.contiguous_cost if step else 0

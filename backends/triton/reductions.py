@@ -16,6 +16,8 @@ def shape_down_columns(kernel: Kernel, usual: int, gpu: Gpu) -> Shape:
     length, width = points(kernel.reduced), kernel.parallel[-1].extent
     if width <= gpu.narrow_matrix and length > gpu.long_column:
         columns = power_of_two(width)
+        if kernel.is_ordered and points(kernel.parallel) >= columns * gpu.programs:
+            return Shape(columns, gpu.narrow_scan_points // columns, gpu.narrow_scan_points // WARP)
         per_thread = gpu.scan_of_many.per_thread if kernel.is_ordered else gpu.vector_points
         return Shape(columns, gpu.column_points // columns, per_thread)
     if not kernel.is_single_sweep and (shape := _held_columns(kernel, usual, gpu)):
@@ -56,7 +58,7 @@ def _streamed_columns(kernel: Kernel, gpu: Gpu) -> Shape:
         return Shape(columns, 1, gpu.vector_points)
     block = gpu.column_points // 2 if has_column_for_each_thread else gpu.column_points
     length = min(power_of_two(total), block // columns)
-    while length > 1 and -total % length > total // gpu.ragged_share:
+    while columns * length > gpu.threads and length > 1 and -total % length > total // gpu.ragged_share:
         length //= 2
     return Shape(columns, length, min(gpu.per_thread, max(gpu.vector_points, columns * length // gpu.threads)))
 
@@ -67,11 +69,13 @@ def shape_along_rows(kernel: Kernel, usual: int, gpu: Gpu) -> Shape:
     swept = [address for address in kernel.addresses if address.axes & REDUCED]
     if total >= gpu.threads * gpu.programs and not kernel.is_ordered and _bytes_of_row(kernel) <= gpu.own_row_bytes:
         return Shape(gpu.row_each_points, 1, gpu.row_each_points // gpu.threads)
-    if length > gpu.pair_length and total > gpu.fewest_pair_rows and not any(each.axes & parallel for each in swept):
+    is_over_pairs = not any(each.axes & bits(kernel.parallel[-1:]) for each in swept)
+    if length > gpu.pair_length and total > gpu.fewest_pair_rows and is_over_pairs:
         rows = min(gpu.pair_rows, most_rows)
         return Shape(rows, gpu.pair_points // rows, usual if len(kernel.reductions) == 1 else gpu.per_thread_crowded)
     if length > (gpu.streamed_row if kernel.is_single_sweep else gpu.held_row_threads * usual):
-        return _streamed_row(length, total, usual, gpu)
+        shares_picks = any(address.args and not (address.args[0].axes & parallel) for address in swept)
+        return _streamed_row(length, total, usual, gpu)._replace(rows=min(2, most_rows) if shares_picks else 1)
     if length > gpu.row_points:
         return Shape(1, length, 2 * usual)
     if length < gpu.tiny_row or most_rows == 1:

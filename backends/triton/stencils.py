@@ -178,8 +178,7 @@ class _Printer:
             for age in range(1, depth + 1):
                 line(f"{window.label}_{age} = tl.zeros([{lanes}], {triton_type(window.dtype)})")
         last = f"tl.minimum({owned}, {axis.extent} - {axis}_first)"
-        trips = f"tl.range({first}, {last}, loop_unroll_factor={self.frame.gpu.walk_unroll})"
-        with self.frame.writer.block(f"for row in {trips}"):
+        with self.frame.writer.block(f"for row in range({first}, {last})"):
             line("owned = lane_owned & (row >= 0)")
             self._print_trip(statements)
             for row in self.rows.axes.values():

@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import json
 import os
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from fusee import modes
-from fusee.ir import sizes
-from fusee.ir.kernel.kernel import points
 from fusee.ir.plan.explain import source_lines
 from fusee.ir.plan.interfaces import arguments_of
 from fusee.ir.plan.steps import Launch, Nest
-from fusee.ir.sizes.resolving import Resolve
 from fusee.programs.program import Program, Run
-from fusee.runtime import streams, timing
-from fusee.runtime.table import Mark, Work
+from fusee.runtime import timing
+from fusee.runtime.table import Work
 
 
 class StepTime(NamedTuple):
@@ -79,29 +74,18 @@ class Profile:
             self._runs[program] = program.timed(functools.partial(self._marks, program, name))
         return self._runs[program]
 
-    def _marks(self, program: Program, name: str, step: Work) -> tuple[Mark, Mark]:
-        activity, timeline, started = _activity(program, name, step), self._timeline, threading.local()
-
-        def start(_: Resolve) -> None:
-            started.queue = None if step.device == "cpu" else streams.current(step.device)
-            started.at = timeline.stamp(started.queue)
-
-        return Mark(start), Mark(
-            lambda at: timeline.add(at(activity), started.queue, started.at, timeline.stamp(started.queue))
-        )
+    def _marks(self, program: Program, name: str, step: Work) -> tuple[timing.Mark, timing.Mark]:
+        return self._timeline.marks(_activity(program, name, step), step.device)
 
 
 def _activity(program: Program, function: str, step: Work) -> timing.Activity:
-    """Each buffer counts once if it is read and once if it is written, up to the elements that the step can reach."""
     if isinstance(step, Launch):
-        kernel, name = step.kernel, program.code.names[step.binding.kernel]
-        accesses = [load.buffer for load in kernel.loads], [store.buffer for store in kernel.stores]
-        reached = [(b, n * points(kernel.axes)) for each in accesses for b, n in collections.Counter(each).items()]
+        name, nbytes = program.code.names[step.binding.kernel], step.kernel.traffic
     elif isinstance(step, Nest):
-        name, reached = program.code.names[step], [(buffer, buffer.size) for buffer in arguments_of(step).buffers]
+        name, nbytes = program.code.names[step], sum(buffer.nbytes for buffer in arguments_of(step).buffers)
     else:
-        name, reached = step.describe(), [(b, layout.size) for b, layout in (*step.inputs, *step.outputs)]
-    nbytes = sum(sizes.smallest(buffer.size, count) * buffer.dtype.itemsize for buffer, count in reached)
+        places = *step.inputs, *step.outputs
+        name, nbytes = step.describe(), sum(buffer.bytes_reached(layout.size) for buffer, layout in places)
     return timing.Activity(f"{function}: {name}", tuple(step.lines), nbytes)
 
 

@@ -6,8 +6,9 @@ import functools
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from fusee.backends import cache
 from fusee.backends.c import compiler as c_compiler
 from fusee.backends.c import generate as c
 from fusee.backends.c import nests as c_nests
@@ -16,6 +17,8 @@ from fusee.backends.triton import compiler as triton_compiler
 from fusee.backends.triton import generate as triton
 from fusee.backends.triton import interpreter
 from fusee.backends.triton import nests as triton_nests
+from fusee.backends.triton.blocks import Blocks
+from fusee.backends.triton.rivals import rivals_of
 from fusee.ir.errors import CompilerError
 from fusee.ir.kernel.kernel import Kernel
 from fusee.ir.plan.explain import loops_of, source_lines
@@ -28,6 +31,11 @@ from fusee.runtime.machines import CpuKernel, CpuNest, GpuKernel, Machine, Pytho
 FILE_CHARACTERS = 6000  # of C that is worth a compiler process of its own
 
 
+class Contest(NamedTuple):
+    blocks: list[Blocks]  # the estimates' choice, and then its rivals
+    entry: str  # of the disk cache, which holds the winner's number
+
+
 class Code:
     def __init__(self, plan: Plan, fast_math: bool) -> None:
         self.is_interpreted, self.tuning, self.fast_math = (
@@ -35,6 +43,8 @@ class Code:
             plan.options.tuning,
             fast_math,
         )
+        self.is_exact = not (plan.options.facts or self.tuning.gpu.has_few_blocks)  # it serves one set of sizes
+        self.undecided: dict[Kernel, Contest] = {}
         self.launches: dict[Kernel, list[Launch]] = {}
         for launch in plan.launches:
             self.launches.setdefault(launch.binding.kernel, []).append(launch)
@@ -116,10 +126,46 @@ class Code:
         card = devices.card(self._device(kernel))
         if isinstance(kernel, Nest):
             return triton_compiler.build_cubin(self.triton[kernel], card, self.fast_math)
-        self.triton[kernel], cubin = triton_compiler.build_to_fit(
-            kernel, self.triton[kernel], card, self.fast_math, self.tuning
-        )
+        self.triton[kernel], cubin = self._fitted(kernel, self._winner(kernel))
         return cubin
+
+    def _fitted(self, kernel: Kernel, blocks: Blocks | None) -> tuple[triton.TritonKernel, triton_compiler.Cubin]:
+        code = self.triton[kernel]
+        if blocks:
+            code = triton.generate(kernel, code.name, self.fast_math, self.tuning, blocks)
+        card = devices.card(self._device(kernel))
+        return triton_compiler.build_to_fit(kernel, code, card, self.fast_math, self.tuning)
+
+    def work_of(self, launch: Launch) -> float:
+        """On a GPU, in the bytes that memory would move meanwhile."""
+        kernel = launch.kernel
+        return max(kernel.traffic, kernel.size * kernel.point_cost * self.tuning.gpu.addition_bytes)
+
+    def _winner(self, kernel: Kernel) -> Blocks | None:
+        """Of an earlier contest, if a rival won. If none has been held, the kernel is left undecided."""
+        code, gpu = self.triton[kernel], self.tuning.gpu
+        if not self.is_exact or self.fast_math:  # fast maths may round otherwise in another block
+            return None
+        if max(map(self.work_of, self.launches[kernel])) < gpu.least_contested_work:
+            return None
+        if not (rivals := rivals_of(kernel, code.blocks, gpu)):
+            return None
+        entry = f"fusee-{cache.key_of(code.text, repr(rivals), repr(devices.card(self._device(kernel))))}.txt"
+        if found := cache.find(entry):
+            return [None, *rivals][int(found[1])]
+        self.undecided[kernel] = Contest([code.blocks, *rivals], entry)
+        return None
+
+    def rival(self, kernel: Kernel, number: int) -> GpuKernel:
+        return self._on_gpu(kernel, *self._fitted(kernel, self.undecided[kernel].blocks[number]))
+
+    def decide(self, kernel: Kernel, winner: int) -> None:
+        cache.fetch(self.undecided[kernel].entry, str(winner).encode)
+
+    def _on_gpu(self, kernel: Kernel | Nest, code: triton.TritonKernel, cubin: triton_compiler.Cubin) -> GpuKernel:
+        function = _gpu_function(self._device(kernel), cubin.code, code.name, cubin.shared_bytes)
+        programs = functools.partial(_programs, kernel, code)
+        return GpuKernel(function, cubin.threads, cubin.shared_bytes, programs, code.symbols)
 
     def _load(
         self, libraries: dict[tuple[Kernel | Nest, ...], Path], cubins: Sequence[Any]
@@ -140,13 +186,11 @@ class Code:
                     _, _, tiling, symbols = self.c[each]
                     machines[each] = CpuKernel(address, tiling.tasks, list(tiling.tiles.values()), symbols)
         for number, (kernel, code) in enumerate(self.triton.items()):
-            programs = functools.partial(_programs, kernel, code)
             if self.is_interpreted:
+                programs = functools.partial(_programs, kernel, code)
                 machines[kernel] = PythonKernel(functools.partial(interpreter.run, code), programs, code.symbols)
             else:
-                cubin = cubins[number]
-                function = _gpu_function(self._device(kernel), cubin.code, code.name, cubin.shared_bytes)
-                machines[kernel] = GpuKernel(function, cubin.threads, cubin.shared_bytes, programs, code.symbols)
+                machines[kernel] = self._on_gpu(kernel, code, cubins[number])
         return machines
 
 

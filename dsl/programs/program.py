@@ -16,6 +16,7 @@ from fusee.ir.targets import EAGER, for_card
 from fusee.programs import progress, running
 from fusee.programs.binding import Settings
 from fusee.programs.codegen import Code
+from fusee.programs.contests import Contested
 from fusee.programs.reference import Reference
 from fusee.programs.running import AnyExecutable, Run
 from fusee.programs.staging import Staged
@@ -101,6 +102,8 @@ class Program:
         assert self._load
         self._loaded = self._loaded or Loaded(self._load())
         parameters = len(self.staged.prologue.parameters)
+        if self.code.undecided and not stopwatch:
+            return Contested(self.code, plan, self._loaded, parameters, device)
         if device != "cpu":
             return GpuExecutable(plan, self._loaded, stopwatch, parameters, device)
         for buffer, group in zip(plan.arguments, self.staged.groups):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from fusee.ir import sizes
 from fusee.ir.dtypes import DType
 from fusee.ir.layout import NDArray
 
@@ -29,6 +30,9 @@ class Buffer:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    def bytes_reached(self, accesses: int) -> int:
+        return sizes.smallest(self.size, accesses) * self.dtype.itemsize
 
     @property
     def is_in_arena(self) -> bool:

@@ -104,12 +104,12 @@ class TileCosts:
 
     def _spans(self, number: int, room: int) -> Iterator[Span]:
         extent, halo = self.extents[number], self.halos[number]
-        if extent <= room and not sizes.is_open(self.kernel.axes[number].extent):
+        is_open = sizes.is_open(self.kernel.axes[number].extent)
+        if extent <= room and not is_open:
             yield Span(0, extent, 0)  # it wraps round in the tile
-            return
         wanted = sum(bool(each.length) for each in self.halos[:number])
         for length in {room >> halvings for halvings in range(room.bit_length() if wanted else 1)}:
-            if length > halo.length:
+            if halo.length < length < extent + halo.length or (length > halo.length and is_open):
                 yield halo._replace(owned=min(length - halo.length, extent))
 
     def _with_walk(self, tile: HaloTile) -> HaloTile:
@@ -127,9 +127,7 @@ class TileCosts:
         programs, per_thread = math.prod(tile.counts(self.extents)), tile.lanes // (WARP * tile.warps)
         trips = 1 if tile.walked is None else tile.spans[tile.walked].length
         repeats = programs * trips * tile.lanes / math.prod(self.extents)
-        # One warp shuffles each of a thread's points past each of another's. Several go through shared memory.
-        exchange = gpu.shuffle_bytes * per_thread if tile.warps == 1 else gpu.exchange_bytes
-        work = repeats * (self._arithmetic + exchanged * exchange + gpu.addition_bytes * kept)
+        work = repeats * (self._arithmetic + exchanged * gpu.exchange_bytes + gpu.addition_bytes * kept)
         memory = (self.stored + self.loaded * repeats**0.5) * (1 + gpu.narrowest_side / self._run(tile))
         crowding = max(1, kept * per_thread / gpu.most_kept_words)
         idling = max(1, gpu.programs / programs)

@@ -8,6 +8,7 @@ was before the kernel, so whoever builds one must not let an iteration read what
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -164,6 +165,12 @@ class Kernel:
     @property
     def size(self) -> int:
         return points(self.axes)
+
+    @property
+    def traffic(self) -> int:
+        """In bytes. Each buffer counts once if it is read and once if it is written."""
+        counts = [Counter(access.buffer for access in each) for each in (self.loads, self.stores)]
+        return sum(buffer.bytes_reached(count * self.size) for each in counts for buffer, count in each.items())
 
     @property
     def point_cost(self) -> int:

@@ -14,8 +14,8 @@ from fusee.ir.dtypes import I64
 from fusee.ir.index import Axis, Index, flatten
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.builder import Builder, Rewriter
-from fusee.ir.kernel.expr import Reduce, in_order
-from fusee.ir.kernel.kernel import Kernel, Split, Store, operands, points
+from fusee.ir.kernel.expr import REDUCED, Reduce, in_order
+from fusee.ir.kernel.kernel import Kernel, Split, Store, bits, operands, points
 from fusee.ir.plan.launches import normalised
 from fusee.ir.plan.steps import Launch, Plan, Step
 from fusee.ir.plan.versions import Read, Use, Version, Write
@@ -36,7 +36,7 @@ def split_long_reductions(plan: Plan) -> None:
 
 def starves(kernel: Kernel, target: Target) -> bool:
     """Whether the kernel is so short of parallel work that being able to split it beats fusing it further."""
-    pieces = _pieces(kernel, target.fewest_columns)
+    pieces = _pieces(kernel, target, target.fewest_columns)
     return (
         not kernel.limits
         and kernel.size // pieces > target.starved_by * target.piece
@@ -44,10 +44,17 @@ def starves(kernel: Kernel, target: Target) -> bool:
     )
 
 
-def _pieces(kernel: Kernel, columns: int) -> int:
+def _pieces(kernel: Kernel, target: Target, columns: int) -> int:
     """How many independent pieces of work the kernel has."""
     rows = points(kernel.parallel)
-    return -(-rows // columns) if kernel.reduces_columns else rows
+    return -(-rows // columns) if _has_rows_in_lanes(kernel, target) else rows
+
+
+def _has_rows_in_lanes(kernel: Kernel, target: Target) -> bool:
+    """Over all pairs, rows in neighbouring lanes share each load."""
+    swept = [address for address in kernel.addresses if address.axes & REDUCED]
+    is_over_pairs = bool(kernel.parallel) and not any(address.axes & bits(kernel.parallel) for address in swept)
+    return kernel.reduces_columns or (target.vectorises_one_axis and is_over_pairs and not kernel.multiplies)
 
 
 def _parts(step: Step, plan: Plan) -> list[Step]:
@@ -69,11 +76,14 @@ def _choose_cut(kernel: Kernel, target: Target) -> _Cut | None:
         return None
     if kernel.limits and not (target.splits_over_capacity and list(kernel.limits) == [kernel.reduced[0]]):
         return None
-    if points(kernel.reduced) * (target.columns if kernel.reduces_columns else 1) < target.fewest_parts * target.piece:
+    if (
+        points(kernel.reduced) * (target.columns if _has_rows_in_lanes(kernel, target) else 1)
+        < target.fewest_parts * target.piece
+    ):
         return None
     if kernel.size < target.fewest_parts * target.piece:
         return None
-    pieces = _pieces(kernel, target.columns)
+    pieces = _pieces(kernel, target, target.columns)
     wanted = sizes.smallest(-(-target.parallelism // pieces), kernel.size // pieces // target.piece)
     if wanted < target.fewest_parts:
         return None

@@ -42,12 +42,16 @@ class Cpu(Target):
     in_cache: int = 1 << 16  # elements that the second-level cache holds
 
     # The vector axis: c/tiling.py
-    contiguous_cost: float = 1  # of a load that moves by one along the axis
-    shuffled_cost: float = 4  # of one with a short stride, or from a local copy
-    gathered_cost: float = 12  # of any other
-    store_factor: float = 1.5  # a store also reads its line
-    loop_cost: float = 20  # of starting a vector loop
-    fold_cost: float = 280  # of folding the lanes after a sweep along a reduced axis
+    contiguous_cost: int = 1  # of a load that moves by one along the axis
+    shuffled_cost: int = 4  # of one with a short stride
+    copied_cost: int = 7  # of one from a local copy
+    gathered_cost: int = 16  # of any other
+    far_cost: int = 4  # more, outside the cache, for each of these strides that it reaches
+    far_strides: tuple[int, ...] = 320, 4096  # bytes: past the lines that arrive together, and past a page
+    store_factor: int = 2  # a store also reads its line
+    loop_cost: int = 20  # of starting a vector loop
+    fold_cost: int = 80  # of folding the lanes after a sweep along a reduced axis
+    idle_discount: int = 3  # idle lanes that cost as much as a busy one: the C compiler may take narrower vectors
 
     # Tasks: c/tiling.py
     task_points: int = 4096  # a tile has about this many: enough to hide its set-up, and many tiles to share out

@@ -111,6 +111,7 @@ class Gpu(Target):
     few_columns: Shape = Shape(16, 512, 8)  # long blocks make up for few programs, and stay in cache between sweeps
     scan_of_many: Shape = Shape(16, 32, 16)  # a scan is quickest within one warp
     scan_of_few: Shape = Shape(16, 128, 16)  # longer, since there are too few programs to hide each trip
+    narrow_scan_points: int = 512  # in the one warp that scans a narrow matrix
 
     # Reductions along rows: triton/reductions.py
     row_points: int = 1024  # in a block of short rows
@@ -146,15 +147,20 @@ class Gpu(Target):
     most_joined: int = 48  # launches: it keeps planning linear
     unrolled_sweeps: int = 8  # trips: enough for two kernels, which take turns with a spare array
     most_sweep_nodes: int = 200  # in a loop's body: a larger one fills a kernel by itself
-    halo_blocks: tuple[tuple[int, int], ...] = (64, 1), (256, 4), (512, 4), (1024, 8)  # lanes and warps
+    halo_blocks: tuple[tuple[int, int], ...] = (256, 4), (512, 4), (1024, 4), (1024, 8), (2048, 8)  # lanes, warps
     halo_warps: int = 1 << 13  # twice as many as a large GPU runs at once
     longest_walk: int = 128  # rows: the halo's share is small by then
     early_rows: int = 1  # that are loaded before they are needed, which hides memory's latency
-    walk_unroll: int = 2  # rows, which saves moving values through the windows
     most_kept_words: int = 96  # of a thread, between rows: more would leave its registers
     addition_bytes: float = 0.1  # for each word
-    shuffle_bytes: float = 0.4  # of a word within a warp
     exchange_bytes: float = 1  # of a word between warps
+
+    # Timing rival blocks: triton/rivals.py and programs/contests.py. Work is in the same bytes.
+    least_contested_work: float = 1 << 25  # of a launch: events can't time a shorter one well
+    work_between_rivals: float = 1 << 40  # a third of a second, which is a few times as long as compiling one
+    rival_tiles: int = 5  # for time-tiled stencils, in the order of their estimates
+    contest_rounds: int = 3  # calls in which each block is timed
+    least_rival_gain: float = 1.03  # the times are no surer than this
 
     # A kernel that reduces one short row costs little more than its launch, so few blocks serve: triton/tiling.py
     lone_rows: tuple[int, ...] = (32, 256, 1024)
