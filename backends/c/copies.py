@@ -63,13 +63,19 @@ def rows_to_copy(kernel: Kernel, vector: Axis, cpu: Cpu) -> list[Rows]:
         return []
     found = [rows for rows in found if across in (None, rows.length)][: cpu.most_copies]
     moving = {axis for rows in found for axis, _ in rows.start.terms}
-    return [rows for rows in found if moving.isdisjoint(rows.spanned)]
+    return [rows for rows in found if moving.isdisjoint(rows.spanned) and not _is_cut(rows, kernel)]
 
 
 def _suits_copies(kernel: Kernel, vector: Axis) -> bool:
-    if kernel.limits or kernel.split or vector.reduced:
+    if kernel.limits or vector.reduced:
         return False
     return not any(isinstance(expr, (Guard, Branch)) for expr in kernel.exprs)
+
+
+def _is_cut(rows: Rows, kernel: Kernel) -> bool:
+    """The last part of a split axis is ragged, so a copy along it would pass the end."""
+    cut = (kernel.split.part, kernel.split.axis) if kernel.split else ()
+    return any(index.stride(axis) for index in rows.indices for axis in cut)
 
 
 def _strided_by_row(kernel: Kernel, vector: Axis, cpu: Cpu) -> dict[tuple[Buffer, bool, Index], list[Index]]:

@@ -100,11 +100,12 @@ def _tiles_for_copies(kernel: Kernel, vector: Axis, copied: Sequence[Rows], cpu:
         lane_bytes = sum(rows.dtype.itemsize * rows.length for rows in copied if isinstance(rows.length, int))
         fitting = min(cpu.strip, cpu.copied_bytes // lane_bytes)
         tiles[vector] = _even_tile(vector, max(cpu.fewest_columns_a_task, fitting), cpu)
+    uses = points([axis for axis in kernel.reduced if not any(axis in rows.spanned for rows in copied)])
     for axis in kernel.parallel:
         if any(axis in rows.spanned for rows in copied):
             tiles[axis] = axis.extent
         elif not any(rows.start.stride(axis) for rows in copied):
-            tiles[axis] = sizes.smallest(axis.extent, cpu.copy_reuses)
+            tiles[axis] = sizes.smallest(axis.extent, -(-cpu.copy_reuses // sizes.hint(uses)))
     return tiles
 
 
