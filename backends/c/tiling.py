@@ -72,7 +72,8 @@ def _cost_along(kernel: Kernel, axis: Axis, cpu: Cpu) -> int:
             each *= cpu.store_factor
         memory += each * (terms if access.address.axes & REDUCED else 1)
     idling = (memory + kernel.point_cost * terms) * sizes.largest(cpu.lanes - axis.extent, 0)
-    overhead = cpu.loop_cost * terms + cpu.fold_cost * (axis.extent if axis.reduced else 0)
+    folding = cpu.fold_cost + cpu.later_fold_cost * (len(kernel.reductions) - 1)
+    overhead = cpu.loop_cost * terms + (folding * axis.extent if axis.reduced else 0)
     loop = cpu.idle_discount * (memory * axis.extent + overhead) + idling
     return loop * points([other for other in kernel.axes if other != axis])
 

@@ -46,15 +46,16 @@ def starves(kernel: Kernel, target: Target) -> bool:
 
 def _pieces(kernel: Kernel, target: Target, columns: int) -> int:
     """How many independent pieces of work the kernel has."""
-    rows = points(kernel.parallel)
-    return -(-rows // columns) if _has_rows_in_lanes(kernel, target) else rows
+    return -(-points(kernel.parallel) // _rows_together(kernel, target, columns))
 
 
-def _has_rows_in_lanes(kernel: Kernel, target: Target) -> bool:
-    """Over all pairs, rows in neighbouring lanes share each load."""
+def _rows_together(kernel: Kernel, target: Target, columns: int) -> int:
+    """In one piece. Over all pairs, rows in neighbouring lanes share each load."""
+    if kernel.reduces_columns:
+        return columns
     swept = [address for address in kernel.addresses if address.axes & REDUCED]
     is_over_pairs = bool(kernel.parallel) and not any(address.axes & bits(kernel.parallel) for address in swept)
-    return kernel.reduces_columns or (target.vectorises_one_axis and is_over_pairs and not kernel.multiplies)
+    return target.fewest_columns if target.vectorises_one_axis and is_over_pairs and not kernel.multiplies else 1
 
 
 def _parts(step: Step, plan: Plan) -> list[Step]:
@@ -76,10 +77,7 @@ def _choose_cut(kernel: Kernel, target: Target) -> _Cut | None:
         return None
     if kernel.limits and not (target.splits_over_capacity and list(kernel.limits) == [kernel.reduced[0]]):
         return None
-    if (
-        points(kernel.reduced) * (target.columns if _has_rows_in_lanes(kernel, target) else 1)
-        < target.fewest_parts * target.piece
-    ):
+    if points(kernel.reduced) * _rows_together(kernel, target, target.columns) < target.fewest_parts * target.piece:
         return None
     if kernel.size < target.fewest_parts * target.piece:
         return None

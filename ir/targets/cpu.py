@@ -51,6 +51,7 @@ class Cpu(Target):
     store_factor: int = 2  # a store also reads its line
     loop_cost: int = 20  # of starting a vector loop
     fold_cost: int = 80  # of folding the lanes after a sweep along a reduced axis
+    later_fold_cost: int = 280  # of each further total, which mostly waits for the last
     idle_discount: int = 3  # idle lanes that cost as much as a busy one: the C compiler may take narrower vectors
 
     # Tasks: c/tiling.py

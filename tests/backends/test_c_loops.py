@@ -8,6 +8,9 @@ from accuracy import any_floats, neighbours
 from oracle import check, sample
 
 import fusee
+from fusee import modes
+from fusee.ir.targets import Tuning
+from fusee.ir.targets.cpu import Cpu
 
 EXACT = {"atol": 1e-30}  # the samples' sums are exact, but the sign of a zero depends on their order
 
@@ -45,8 +48,9 @@ def test_loads_that_share_a_long_stride_hide_it_from_the_compiler(dtype):
         return x[:, 0] * x[:, 1], (x[::-1, 5] * x[::-1, 1000]).sum(), y + np.pad(np.diff(x[:, :41]).T, ((1, 0), (0, 0)))
 
     args = sample(131, 1024, dtype=dtype), sample(41, 131, dtype=dtype)
-    assert not re.search(r"(1024|2048) \* i\d", source(f, *args))  # gcc would take a minute
-    check(fusee.jit, f, *args, **EXACT)
+    with modes.changed(tuning=Tuning(Cpu(store_factor=100))):  # so the lanes lie along the results
+        assert not re.search(r"(1024|2048) \* i\d", source(f, *args))  # gcc would take a minute
+        check(fusee.jit, f, *args, **EXACT)
 
 
 @pytest.mark.parametrize("dtype", ["i1", "i2", "f4"])

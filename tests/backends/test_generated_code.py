@@ -28,7 +28,7 @@ def test_every_scalar_function_is_spelled_or_composed(table):
         for kind in function.kinds:
             known = name in COMPLEX if kind == "c" else (name, kind) in COMPOSITIONS or name in table
             assert known or name == "complex", f"{name} for kind {kind}"
-    assert c.SPELLINGS.keys() == triton.SPELLINGS.keys()
+    assert c.SPELLINGS.keys() == triton.SPELLINGS.keys() - {"gather"}  # only a GPU's lanes exchange values
 
 
 def maths(x):

@@ -174,6 +174,7 @@ def test_every_op_has_a_program(monkeypatch):
     exempt = {Op, ops.sources.Source, ops.windows.Windowed, ops.Parameter, ops.Barrier, derivatives.Pullback}
     exempt |= {
         ops.Entry,
+        ops.Fourier,
         ops.Length,
         ops.Pack,
         ops.Trip,
