@@ -6,7 +6,6 @@ On a GPU, each program first runs until it is hot enough to have tried its rival
 """
 
 import math
-import statistics
 import sys
 import time
 
@@ -78,13 +77,13 @@ def finished(array):
 
 def timed(compiled, grid):
     times = []
-    for _ in range(5):
+    for _ in range(7):
         u = finished(grid.copy())
         start = time.perf_counter()
         result = compiled(u)
         result = finished(u if result is None else result)
         times.append(time.perf_counter() - start)
-    return statistics.median(times[1:]), result
+    return min(times), result
 
 
 def compare(program, grid, device):

@@ -29,6 +29,7 @@ FUNCTIONS = Table("scipy.linalg")
 resolve = FUNCTIONS.resolve
 PADE_DEGREE, PADE_REACH = 13, 5.37  # the norm up to which that is exact in double precision (Higham, 2005)
 MOST_SQUARINGS = 1024
+_TAKES_STACKS = np.lib.NumpyVersion(scipy.__version__) >= "1.18.0"  # its own loops over them changed some results
 _TRANSPOSITIONS = {0: 0, 1: 1, 2: 2, "N": 0, "T": 1, "C": 2}
 
 
@@ -349,7 +350,7 @@ def qr(
         return tuple(np.linalg.qr(x, "reduced" if mode == "economic" else "complete"))
     upper = np.linalg.qr(x, "r")
     upper = np.pad(upper, [(0, whole - part) for whole, part in zip(x.shape, upper.shape)])
-    return (upper,) if x.ndim == 2 else upper  # as SciPy does
+    return (upper,) if x.ndim == 2 or _TAKES_STACKS else upper
 
 
 @FUNCTIONS.add
@@ -378,16 +379,21 @@ def lstsq(
     lapack_driver: Any = None,
 ) -> Any:
     require(lapack_driver in (None, "gelsd"), f"{lapack_driver=}")
-    a, b = _alike(check_finite, a, b)
+    a, b = _alike(check_finite, *(map(inexact, (a, b)) if _TAKES_STACKS else (a, b)))
     require(_matrices(a).ndim == 2 and b.ndim <= 2, "a stack of matrices")
     (rows, columns), eps = a.shape, float(np.finfo(a.dtype).eps)
     if b.shape[:1] != (rows,):
         raise ShapeError(f"a matrix of {rows} rows and a right-hand side of shape {b.shape} are incompatible")
+    if _TAKES_STACKS and cond is not None:
+        check(lift(cond) >= 0, "Expected rcond >= 0.", ValueError)
     cond = eps if cond is None else np.where((lift(cond) > 0) & (lift(cond) < 1), cond, eps / 2)  # LAPACK's rule
     solution, residues, rank, values = np.linalg.lstsq(a, b, cond)
-    if b.ndim == 1 and rows > columns:  # SciPy gives a scalar or an empty array, but ndim can't depend on the data
-        residues = np.where(rank == columns, residues.sum(), np.nan)[()]
-    return solution, residues if rows > columns else converted(residues, a.dtype), converted(rank, I64), values
+    if rows > columns and (b.ndim == 1 or _TAKES_STACKS):  # older SciPy's ndim depends on the rank, and ours can't
+        found = residues.reshape(-1, *b.shape[1:]).sum(0)
+        residues = np.where(rank == columns, found, np.nan)[()]
+    if rows <= columns or _TAKES_STACKS:
+        residues = converted(residues, a.dtype)
+    return solution, residues, converted(rank, I64), values
 
 
 @FUNCTIONS.add

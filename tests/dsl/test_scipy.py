@@ -126,7 +126,7 @@ CALLS = {
     "expm": lambda x: la.expm(x[:7] * 0.01) + la.expm(x[:7] * 2),
     "inv": lambda x: la.inv(x[:7]) * la.det(x[:7]) + la.norm(x) + la.block_diag(x[:3, :4], x[:4, :3]),
     "spectra": lambda x: la.eigvalsh(x.T @ x) + la.svd(x, compute_uv=False),
-    "eigh": lambda x: np.vstack([*la.eigh(x[:7]), *la.eigh(x[:7], lower=False, driver="evd")]),
+    "eigh": lambda x: np.vstack([*la.eigh(x[:7]), *la.eigh(x[:7], lower=False, driver="evx")]),
     "eigh_pencil": lambda x: np.vstack([*la.eigh(x[:5, :5], SPD + x[4:, 2:] / 9), la.eigvalsh(x[:5, :5], SPD)]),
     "eigh_subset": lambda x: np.vstack(la.eigh(x[:5, :5], SPD + x[4:, 2:] / 9, subset_by_index=(1, 2))),
     "qr": lambda x: np.vstack([*la.qr(x, mode="economic"), *la.qr(x, mode="r"), *la.qr(x[:7])]),
@@ -189,7 +189,7 @@ def eigenproblems(x):
         *la.eigh(a),
         *la.eigh(a, lower=False, subset_by_index=[3, 4]),
         *la.eigh(np.stack([a, a.T])),
-        *la.eigh(a, driver="evd"),
+        *map(np.abs, la.eigh(a, driver="evd")),  # a GPU's library chooses its own signs
         *la.eigh(a, b),
         *la.eigh(a, b, lower=False),
         la.eigh(a, eigvals_only=True),
@@ -237,7 +237,7 @@ def test_linalg_options(jit, function, dtype):
 
 def test_the_cut_offs_are_scipys(jit):
     def f(a, b):
-        ranks = [la.lstsq(a, b, cond)[2] for cond in (None, -1, 1e-5)]
+        ranks = [la.lstsq(a, b, cond)[2] for cond in (None, 0, 1e-5)]
         return *ranks, *(la.pinv(a, return_rank=True, **each)[1] for each in ({}, {"atol": 1e-30}, {"rtol": 0}))
 
     for dtype in np.float32, np.float64:
