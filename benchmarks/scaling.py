@@ -1,6 +1,6 @@
 """How CPU time scales with threads and with data, and how it suffers from neighbours.
 
-python benchmarks/scaling.py [threads | data | neighbours]
+python benchmarks/scaling.py [threads | bandwidth | data | neighbours]
 """
 
 import statistics
@@ -8,9 +8,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+from loops import SUITES
+from reference import leaves
 from workloads import WORKLOADS, Data
 
 import fusee
@@ -35,13 +38,31 @@ def seconds(work: Job, between: Callable[[], Any] = lambda: None) -> float:
     return statistics.median(times[2:])
 
 
+def nest(name: str, scale: int) -> Job:
+    function, _, args = SUITES["nests"][name](np.random.default_rng(0), scale)
+    return fusee.jit(function), args
+
+
 def threads() -> None:
-    for name, times in (("nbody_forces", 8), ("option_price", 8)):
-        work, count = job(name, times), support.thread_count()
+    cases = (job, "nbody_forces", 4), (job, "option_price", 8), (nest, "escape_time", 3), (nest, "csr_product", 4)
+    for make, name, size in cases:
+        work, count = make(name, size), support.thread_count()
         many = seconds(work)
         support.load().set_threads(1)
         print(f"{name}: {seconds(work) / many:.1f}x on {count} threads")
         support.load().set_threads(count)
+
+
+def bandwidth() -> None:
+    """Of the arguments and the results, against NumPy's copy on as many threads."""
+    count, source = support.thread_count(), np.ones(1 << 26)
+    parts = np.array_split(source.copy(), count), np.array_split(source, count)
+    with ThreadPoolExecutor(count) as pool:
+        limit = 2 * source.nbytes / seconds((lambda: list(pool.map(np.copyto, *parts)), ()))
+    for name in ("softmax", "layer_norm", "squared_distance", "column_moments"):
+        function, args = work = job(name, 32)
+        moved = sum(np.asarray(x).nbytes for x in (*args, *leaves(function(*args))))
+        print(f"{name}: {moved / seconds(work) / limit:.0%} of a copy's {limit / 1e9:.0f} GB/s")
 
 
 def data() -> None:
@@ -67,5 +88,6 @@ def neighbours() -> None:
 
 
 if __name__ == "__main__":
-    for check in sys.argv[1:] or ("threads", "data", "neighbours"):
-        {"threads": threads, "data": data, "neighbours": neighbours}[check]()
+    for check in (threads, bandwidth, data, neighbours):
+        if check.__name__ in (sys.argv[1:] or [check.__name__]):
+            check()

@@ -1,8 +1,6 @@
 """Chains of stencils on grids well past the caches, with time tiling and with a kernel for each step.
 
 python benchmarks/stencils.py [cpu|cuda] [side]
-
-On a GPU, each program first runs until it is hot enough to have tried its rival blocks.
 """
 
 import math
@@ -17,9 +15,7 @@ from fusee.ir.targets import Tuning
 from fusee.ir.targets.cpu import Cpu
 from fusee.ir.targets.gpu import Gpu
 
-STEP_BY_STEP = Tuning(Cpu(least_wave_bytes=math.inf), Gpu(least_tiled_bytes=math.inf, least_contested_work=math.inf))
-SOON_HOT = Tuning(gpu=Gpu(work_between_rivals=1))
-WARMING_CALLS = {"cpu": 0, "cuda": 150}
+STEP_BY_STEP = Tuning(Cpu(least_wave_bytes=math.inf), Gpu(least_tiled_bytes=math.inf))
 STEPS = 16
 
 
@@ -75,40 +71,27 @@ def finished(array):
     return array.block_until_ready() if isinstance(array, fusee.Array) else array
 
 
-def timed(compiled, grid):
-    times = []
-    for _ in range(7):
-        u = finished(grid.copy())
-        start = time.perf_counter()
-        result = compiled(u)
-        result = finished(u if result is None else result)
-        times.append(time.perf_counter() - start)
+def timed(function, grid, tuning):
+    """The best of seven calls."""
+    times, compiled = [], fusee.jit(function)
+    with modes.changed(tuning=tuning):
+        for _ in range(7):
+            u = finished(grid.copy())
+            start = time.perf_counter()
+            result = compiled(u)
+            result = finished(u if result is None else result)
+            times.append(time.perf_counter() - start)
     return min(times), result
-
-
-def compare(program, grid, device):
-    """The seconds with a kernel a step, time-tiled, and once hot."""
-    times = []
-    for tuning, warming in (STEP_BY_STEP, 0), (Tuning(), 0), (SOON_HOT, WARMING_CALLS[device]):
-        compiled, spare = fusee.jit(program), grid.copy()
-        with modes.changed(tuning=tuning):
-            for _ in range(warming):
-                compiled(spare)
-            seconds, result = timed(compiled, grid)
-        if tuning is STEP_BY_STEP:
-            want = result
-        assert (result == want).all()
-        times.append(seconds)
-    return times
 
 
 def main(device="cpu", side="6000"):
     grid = np.random.default_rng(0).random((int(side), int(side)))
     grid = grid if device == "cpu" else fusee.device_put(grid, device)
-    print("| Program | A kernel a step, ms | Speed-up, time-tiled | Once hot |\n|---|--:|--:|--:|")
+    print("| Program | Time-tiled, ms | A kernel a step, ms | Speed-up |\n|---|--:|--:|--:|")
     for program in PROGRAMS:
-        plain, tiled, hot = compare(program, grid, device)
-        print(f"| {program.__name__} | {plain * 1e3:.1f} | {plain / tiled:.2f}x | {plain / hot:.2f}x |")
+        (tiled, got), (plain, want) = (timed(program, grid, tuning) for tuning in (Tuning(), STEP_BY_STEP))
+        assert (got == want).all()
+        print(f"| {program.__name__} | {tiled * 1e3:.1f} | {plain * 1e3:.1f} | {plain / tiled:.2f}x |")
 
 
 if __name__ == "__main__":

@@ -19,6 +19,12 @@ from fusee.runtime.streams import Queue
 OnGpu = tuple[Storage, Layout, DType]
 
 
+def is_foreign(value: Any) -> bool:
+    """Whether it is an array that isn't NumPy's. A class, such as `np.float32`, has the methods but is none."""
+    has_protocol = hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
+    return has_protocol and not isinstance(value, (np.ndarray, np.generic, type))
+
+
 def adopt(array: Any) -> NDArray | OnGpu:
     if package(type(array).__module__) == "cupy":
         device = f"cuda:{array.device.id}"

@@ -20,10 +20,15 @@ def shape_down_columns(kernel: Kernel, usual: int, gpu: Gpu) -> Shape:
             return Shape(columns, gpu.narrow_scan_points // columns, gpu.narrow_scan_points // WARP)
         per_thread = gpu.scan_of_many.per_thread if kernel.is_ordered else gpu.vector_points
         return Shape(columns, gpu.column_points // columns, per_thread)
+    if width <= gpu.narrow_matrix and kernel.is_ordered:  # only whole columns make long runs of memory
+        whole = power_of_two(length)
+        return Shape(max(power_of_two(width), gpu.row_points // whole), whole, gpu.per_thread)
     if not kernel.is_single_sweep and (shape := _held_columns(kernel, usual, gpu)):
         return shape
     has_many_columns = points(kernel.parallel) > WARP * gpu.programs
     if kernel.is_ordered and length > gpu.short_column:
+        if points(kernel.parallel) > gpu.own_scan_columns:
+            return Shape(WARP, 2 * usual, 2 * usual)
         return gpu.scan_of_many if has_many_columns else gpu.scan_of_few
     if length > gpu.long_column and not (has_many_columns and kernel.is_single_sweep):
         return gpu.few_columns
@@ -45,6 +50,8 @@ def _held_columns(kernel: Kernel, usual: int, gpu: Gpu) -> Shape | None:
     if length <= gpu.held_column:
         fewest = 2 * WARP if length <= gpu.short_held_column else WARP
         columns = min(_columns_in_block(kernel, gpu), max(fewest, gpu.column_points // length))
+        if columns * length < gpu.row_points and kernel.size >= gpu.row_points * gpu.programs:
+            columns = min(gpu.most_columns, gpu.row_points // length)  # smaller programs can't start fast enough
         per_thread = max(gpu.vector_points, columns * length // gpu.held_threads)
         return Shape(columns, length, min(gpu.most_per_thread, per_thread))
     longest = gpu.thin_threads * min(usual, gpu.per_thread)
@@ -84,6 +91,8 @@ def shape_along_rows(kernel: Kernel, usual: int, gpu: Gpu) -> Shape:
     if length <= gpu.pair_length and not any(each.axes & parallel == parallel for each in swept):
         per_thread = gpu.most_per_thread // 2 if kernel.point_cost > gpu.heavy_cost else gpu.most_per_thread
         return Shape(min(gpu.pair_points // length, most_rows), length, per_thread)
+    if sum(bool(each.address.axes & parallel and each.address in swept) for each in kernel.accesses) > gpu.many_loads:
+        return Shape(min(max(1, gpu.threads * usual // 2 // length), most_rows), length, usual // 2)
     return Shape(min(max(1, gpu.threads * usual // length), most_rows), length, 2 * usual)
 
 

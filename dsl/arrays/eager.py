@@ -22,6 +22,7 @@ from fusee.ir.source import user_line
 from fusee.programs.binding import Settings
 from fusee.programs.dispatcher import Dispatcher
 from fusee.runtime import pools
+from fusee.runtime.foreign import is_foreign
 from fusee.tracing import dispatch
 from fusee.tracing.context import active_trace
 from fusee.tracing.operands import lift
@@ -158,6 +159,5 @@ def wrapped(result: Any, device: str, owners: Sequence[tuple[Array, NDArray]] = 
 def as_array(value: Any) -> Array:
     """Anything that NumPy would make an array of, or any foreign array, without a copy if it has memory."""
     if type(value) is not Array and not isinstance(value, (np.ndarray, np.generic)):
-        is_foreign = hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
-        value = adopt(Array, value) if is_foreign else np.asarray(value)
+        value = adopt(Array, value) if is_foreign(value) else np.asarray(value)
     return value if type(value) is Array else from_numpy(np.asanyarray(value))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fusee.functions import shapes
+from fusee.functions import shapes, versions
 from fusee.functions.checks import check
 from fusee.functions.grids import as_indices, wrapped_index
 from fusee.functions.slopes import with_slope_of
@@ -115,7 +115,7 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
 def choose(a: Any, choices: Any, out: Any = None, mode: str = "raise") -> Any:
     if not len(choices):
         raise ValueError("0-length sequence.")
-    options = promoted(*choices, wrap=True)
+    options = promoted(*choices, wrap=versions.CHOOSE_AND_CONCATENATE_WRAP)
     index = wrapped_index(as_indices(a), len(options), mode)
     if mode == "raise":
         check((index >= 0) & (index < len(options)), "invalid entry in choice array", ValueError)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from fusee.functions import versions
 from fusee.ir import dtypes, ops
 from fusee.ir.errors import ShapeError, UnsupportedError
 from fusee.ir.layout import MOST_AXES, Layout, Shape, contiguous
@@ -261,7 +262,7 @@ def concatenate(
     arrays: Any, /, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
 ) -> Any:
     if axis is None and dtype is None and any(map(is_weak, arrays)):  # only here may a part be a Python scalar
-        arrays = promoted(*arrays, wrap=True)
+        arrays = promoted(*arrays, wrap=versions.CHOOSE_AND_CONCATENATE_WRAP)
     parts = [lift(x) if axis is not None else ravel(x) for x in arrays]
     if not parts:
         raise ValueError("need at least one array to concatenate")

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fusee.functions import callbacks, float_errors, indexing, reductions
+from fusee.functions import callbacks, float_errors, indexing, reductions, versions
 from fusee.functions.checks import check
 from fusee.functions.slopes import with_slope_of
 from fusee.ir import dtypes
@@ -165,7 +165,10 @@ def _reciprocal(x: Tracer) -> Tracer:
         large, small = where(is_wide, x.real, x.imag), where(is_wide, x.imag, x.real)
         ratio = small / large
         size = large + small * ratio
-        return elementwise("complex", where(is_wide, 1, ratio) / size, -where(is_wide, ratio, 1) / size)
+        real = where(is_wide, 1, ratio) / size
+        if versions.RECIPROCAL_OF_ZERO_IS_INFINITE:
+            real = where(x == 0, np.inf, real)
+        return elementwise("complex", real, -where(is_wide, ratio, 1) / size)
     return np.divide(1, x) if dtypes.is_inexact(x.dtype) else converted(1.0 / converted(x, F64), x.dtype)
 
 
@@ -243,17 +246,13 @@ def unfused(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mappin
         return callbacks.call_ufunc(ufunc, method, inputs, options)
 
 
-# Before 2.5, NumPy wraps a Python int that doesn't fit here. Since then it raises, as its ufuncs do.
-_WHERE_WRAPS = np.lib.NumpyVersion(np.__version__) < "2.5.0.dev0"
-
-
 @implements(np.where)
 def where(condition: Any, *choices: Any) -> Any:
     if not choices:
         return np.nonzero(lift(condition))
     if len(choices) != 2:
         raise ValueError("either both or neither of x and y should be given")
-    result = elementwise("where", converted(lift(condition), BOOL), *promoted(*choices, wrap=_WHERE_WRAPS))
+    result = elementwise("where", converted(lift(condition), BOOL), *promoted(*choices, wrap=versions.WHERE_WRAPS))
     return as_scalar(result, False)
 
 

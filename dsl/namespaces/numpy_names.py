@@ -10,6 +10,7 @@ import numpy as np
 from fusee.arrays import Array, eager
 from fusee.arrays.placement import device_put
 from fusee.functions import ufuncs
+from fusee.runtime.foreign import is_foreign
 from fusee.tracing import dispatch
 from fusee.tracing.context import active_trace
 from fusee.values import trees
@@ -22,8 +23,7 @@ _TAKE_DEVICE |= {np.zeros_like, np.ones_like, np.full_like, np.fft.fftfreq, np.f
 
 
 def _is_foreign(x: Any) -> bool:
-    is_ours = type(x) is Array or isinstance(x, (np.ndarray, type))
-    return not is_ours and (hasattr(x, "__dlpack__") or hasattr(x, "__cuda_array_interface__"))
+    return type(x) is not Array and is_foreign(x)
 
 
 def function(real: Any, name: str | None = None) -> Callable[..., Any]:

@@ -15,7 +15,7 @@ from typing import Any, ParamSpec, TypeAlias
 import numpy as np
 
 from fusee import modes
-from fusee.arrays import Array, eager
+from fusee.arrays import eager
 from fusee.calling.jitted import jit
 from fusee.functions.creation import iota
 from fusee.functions.shapes import axis_of, shape_of
@@ -24,6 +24,7 @@ from fusee.ir.dtypes import F32, F64, I32, I64, U32, U64, DType
 from fusee.ir.errors import ShapeError
 from fusee.ir.layout import Shape
 from fusee.namespaces.threefry import Words, encrypt
+from fusee.runtime.foreign import is_foreign
 from fusee.tracing.context import active_trace
 from fusee.tracing.operands import broadcast_shape, converted, lift
 from fusee.tracing.scalars import answer, is_number, replayed
@@ -61,7 +62,7 @@ def _anywhere(function: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         if active_trace():
             return function(*args, **kwargs)
-        places = {eager.as_array(x).device for x in (*args, *kwargs.values()) if _is_device_array(x)}
+        places = {eager.as_array(x).device for x in (*args, *kwargs.values()) if is_foreign(x)}
         if places - {"cpu"}:
             with modes.changed(jit_disabled=False):
                 return compiled(*args, **kwargs)
@@ -72,14 +73,9 @@ def _anywhere(function: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
     return call
 
 
-def _is_device_array(value: Any) -> bool:
-    is_foreign = hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
-    return type(value) is Array or (is_foreign and not isinstance(value, (np.ndarray, np.generic)))
-
-
 def _array(value: Any, dtype: DType | None = None) -> Any:
     if not active_trace():
-        return np.asarray(eager.as_array(value) if _is_device_array(value) else value, dtype)
+        return np.asarray(eager.as_array(value) if is_foreign(value) else value, dtype)
     return lift(value) if dtype is None else converted(value, dtype)
 
 

@@ -13,6 +13,7 @@ from fusee.ir.dtypes import C128, F64, I64, DType
 from fusee.ir.layout import MOST_AXES
 from fusee.namespaces.numpy_names import NAMES
 from fusee.runtime import devices
+from fusee.runtime.foreign import is_foreign
 from fusee.tracing.context import active_trace
 from fusee.tracing.scalars import Scalar, example
 from fusee.tracing.tracer import Tracer, is_weak
@@ -42,8 +43,7 @@ def asarray(
 
 def _as_it_is(obj: Any, dtype: Any, copy: bool | None) -> tuple[Array, bool]:
     """An array of `obj` where it is, and whether that took new memory."""
-    is_foreign = hasattr(obj, "__dlpack__") or hasattr(obj, "__cuda_array_interface__")
-    if is_foreign and not isinstance(obj, np.ndarray):
+    if is_foreign(obj):
         return eager.as_array(obj), False
     source = np.asanyarray(obj, dtype, copy=None if copy else copy)
     x = eager.as_array(source)

@@ -65,7 +65,8 @@ def expand(graph: Graph, options: Options) -> Graph:
             case ops.Concatenate(axis) if len(inputs) > target.widest_concatenate:
                 return _concatenate_by_parts(new, node, inputs, axis)
             case ops.Cumulative(combine, axis) if _is_long_scan(node, axis, target):
-                return _scan_in_blocks(new, inputs[0], combine, axis, target.scan_block)
+                block = target.scan_block // _columns_scanned_together(node, axis, target)
+                return _scan_in_blocks(new, inputs[0], combine, axis, block)
             case ops.Update() if len(inputs) == 2 and _is_download(inputs[1]) and uses[node.inputs[1]] == 1:
                 # Right before its update, a download can go straight into place.
                 return new.reuse(node, [inputs[0], new.add(inputs[1].op, *inputs[1].inputs)])
@@ -138,8 +139,14 @@ def _is_download(x: Node) -> bool:
 
 
 def _is_long_scan(node: Node, axis: int, target: Target) -> bool:
-    shortest = max(target.fewest_scan_blocks * target.scan_block, node.size // target.enough_scan_rows)
-    return target.scans_in_blocks and node.shape[axis] > shortest
+    if not target.scans_in_blocks:
+        return False
+    work = node.shape[axis] * _columns_scanned_together(node, axis, target)
+    return work > sizes.largest(target.fewest_scan_blocks * target.scan_block, node.size // target.enough_scan_rows)
+
+
+def _columns_scanned_together(node: Node, axis: int, target: Target) -> int:
+    return target.scan_columns if math.prod(node.shape[axis + 1 :]) >= target.scan_columns else 1
 
 
 def _axes_across_short_runs(x: Node, axes: tuple[int, ...], target: Target) -> tuple[int, ...]:

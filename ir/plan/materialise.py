@@ -24,12 +24,11 @@ class Materialised:
         self.graph, self.target, self.users = graph, target, users_of(graph.nodes)
         self.stored: dict[Node, str] = {}
         self._selects: set[Node] = set()  # updates that are done as choices
-        self._short: set[Node] = set()  # reductions that may be unrolled
-        self.looped: set[Node] = set()  # and those that may be inner loops
+        self.looped: set[Node] = set()  # reductions that may be inner loops
         self._in_tiles: set[Node] = set()  # nested products, and what is computed from them before it is reduced
         self._store_what_must_be()
         Recomputing(
-            graph, target, self.users, self.stored, self._selects, self._short, self.looped, self._in_tiles
+            graph, target, self.users, self.stored, self._selects, self.looped, self._in_tiles
         ).store_what_pays()
         self._store_before_overwrites()
 
@@ -82,7 +81,7 @@ class Materialised:
         elif length <= target.tiny_axis or (
             length <= target.short_sum and target.pairs_growth * widest_source <= terms
         ):
-            self._short.add(node)
+            return  # it may be unrolled
         elif self._may_nest and _is_over_pairs(node, widest_source, target):
             self.looped.add(node)
         else:

@@ -34,12 +34,11 @@ class Recomputing:
         users: Mapping[Node, Sequence[Node]],
         stored: dict[Node, str],
         selects: Set[Node],
-        short_reductions: Set[Node],
         looped_reductions: Set[Node],
         in_tiles: Set[Node],
     ) -> None:
         self.graph, self.target, self.users = graph, target, users
-        self.stored, self.selects, self.short_reductions = stored, selects, short_reductions
+        self.stored, self.selects = stored, selects
         self.looped_reductions, self.in_tiles = looped_reductions, in_tiles
         self.costs: dict[Node, _Cost] = {}
         self.evaluations: dict[Node, Evaluations] = {node: {} for node in graph.nodes}
@@ -115,7 +114,7 @@ class Recomputing:
         return None
 
     def _is_long_reduction(self, node: Node) -> bool:
-        return isinstance(node.op, ops.Reduce) and node not in self.short_reductions
+        return isinstance(node.op, ops.Reduce) and node.inputs[0].size > self.target.tiny_axis * node.size
 
     def _feeds_long_serial_scatter(self, node: Node) -> bool:
         is_long = self.target.stores_in_order and node.size >= self.target.long_scatter

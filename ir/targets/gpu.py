@@ -111,6 +111,7 @@ class Gpu(Target):
     few_columns: Shape = Shape(16, 512, 8)  # long blocks make up for few programs, and stay in cache between sweeps
     scan_of_many: Shape = Shape(16, 32, 16)  # a scan is quickest within one warp
     scan_of_few: Shape = Shape(16, 128, 16)  # longer, since there are too few programs to hide each trip
+    own_scan_columns: int = 1 << 15  # with more, each thread scans its own: their loads still fill the memory bus
     narrow_scan_points: int = 512  # in the one warp that scans a narrow matrix
 
     # Reductions along rows: triton/reductions.py

@@ -25,6 +25,7 @@ class Target:
     # Rewriting ops: plan/expand.py
     widest_concatenate: int = 8  # parts: choosing between more inside a kernel costs more than a copy of each
     scan_block: int = 4096  # elements: one GPU program scans this many in a few trips
+    scan_columns: int = 16  # that it takes side by side, so a block of them is as much shorter
     fewest_scan_blocks: int = 8  # fewer don't repay the two extra kernels
     enough_scan_rows: int = 256  # this many rows keep the machine busy with no blocks
     short_run: int  # bytes: memory is slow to give scattered runs of no more

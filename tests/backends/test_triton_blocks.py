@@ -111,3 +111,18 @@ def test_every_block_of_a_reduction(length, rows, axis):
     x = np.random.default_rng(0).integers(-9, 9, shape, np.int8).astype(np.float32)
     for function in (f, in_passes, lambda x: x.cumsum(axis)):
         check(functools.partial(fusee.jit, backend="triton"), function, x, **EXACT)
+
+
+def test_a_long_scan_down_few_columns_is_done_in_blocks(jit):
+    kernels = lower(lambda x: x.cumsum(1), np.empty((4, 30_000, 100), "f4"))._program.code.triton
+    assert all(kernel.reduced[0].extent < 1000 for kernel in kernels if kernel.reduced)
+    check(jit, lambda x: x.cumsum(1), sample(1, 2100, 17, dtype="f8"), **EXACT)
+
+
+@pytest.mark.parametrize("centres", [5, 12, 16, 17])
+def test_distances_to_a_few_centres_are_not_stored(jit, centres):
+    def nearest(points, centres):
+        return ((points[:, None] - centres) ** 2).sum(-1).min(1)
+
+    assert lower(nearest, np.empty((100_000, 2)), np.empty((centres, 2))).stats.temp_bytes == 0
+    check(jit, nearest, sample(300, 2), sample(centres, 2, seed=1), **EXACT)

@@ -198,12 +198,13 @@ def eigenproblems(x):
 
 
 def factors(x):
-    signed = np.abs if x.itemsize < 8 else np.positive  # NumPy works in double precision, where the signs may differ
+    """Singular vectors' signs, and the basis that completes them, are the library's choice."""
+    (u, s, vh), (tall, values, wide) = la.svd(x), la.svd(x.T, False, True, False, False)
     return (
         *(part for mode in ("full", "economic", "r") for a in (x, x.T) for part in la.qr(a, mode=mode)),
         la.qr(np.stack([x, x[::-1]]), mode="r"),
-        *map(signed, la.svd(x)),
-        *map(signed, la.svd(x.T, False, True, False, False)),
+        *(abs(u[:, :7]), s, abs(vh), u[:, :7] @ vh, u @ u.conj().T),
+        *(abs(tall), values, abs(wide), tall @ wide),
         la.svd(x, compute_uv=False, lapack_driver="gesvd"),
     )
 
