@@ -49,6 +49,7 @@ class _Function(StepPrinter):
         """`trip` is the first that it runs of a parallel loop, which is enough to order its failure among others."""
         super().__init__(shared, whole)
         self.interface, self.trip = interface, trip
+        self._is_in_simd_loop = False
 
     def _parameters(self, errors: Sequence[str] = ()) -> list[str]:
         declared, buffers = [], self.interface.buffers
@@ -158,24 +159,36 @@ class _Function(StepPrinter):
     def _trips(self, loop: Repeat, first: str, end: str) -> None:
         trip = scalar_name(loop.counter)
         test = self.value(loop.condition) if loop.condition else f"{trip} < {end}"
-        if trips.runs_in_lanes(loop, self.cpu):
-            self.line("#pragma omp simd")
-            with self.block(f"for (int64_t {trip} = {first}; {test}; {trip}++)"), self.in_lanes():
+        header = f"for (int64_t {trip} = {first}; {test}; {trip}++)"
+        if self._is_in_simd_loop:
+            self.line(f"#pragma GCC unroll {loop.trips}")
+            with self.block(header):
                 self.body(loop.body)
-            if work_of([loop]) > self.cpu.work_between_polls:
-                self.line(f"fuel -= fz_max({end}, 0);")
+        elif trips.runs_in_lanes(loop, self.cpu):
+            self._in_simd_loop(loop, header, end)
         elif route := lockstep.route_of(loop, self.cpu):
             strip = f"strip{loop.counter.loop}"
             with self.block(f"for (int64_t {strip} = {first}; {strip} < {end}; {strip} += {self.cpu.lockstep_lanes})"):
                 with self.in_lanes():
                     lockstep.Strip(self, loop, route, strip, end).print()
                 self._end_trip(loop, self.cpu.lockstep_lanes)
+        elif trips.runs_in_lanes_unrolled(loop, self.cpu):
+            self._in_simd_loop(loop, header, end)
         else:
-            with self.block(f"for (int64_t {trip} = {first}; {test}; {trip}++)"):
+            with self.block(header):
                 self.body(loop.body)
                 if not trips.is_straight(loop, self.cpu):
                     self.line(workarounds.NO_LANES)
                 self._end_trip(loop, 1)
+
+    def _in_simd_loop(self, loop: Repeat, header: str, end: str) -> None:
+        self.line("#pragma omp simd")
+        with self.block(header), self.in_lanes():
+            self._is_in_simd_loop = True
+            self.body(loop.body)
+            self._is_in_simd_loop = False
+        if work_of([loop]) > self.cpu.work_between_polls:
+            self.line(f"fuel -= fz_max({end}, 0);")
 
     def _end_trip(self, loop: Repeat, lanes: int) -> None:
         self.stop_if_failed(loop.body)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusee.backends.c.spelling import stays_scalar, strip_function
+from fusee.ir import sizes
 from fusee.ir.dtypes import I64
 from fusee.ir.kernel.expr import Apply, Branch, Const, Dynamic, Expr, IndexValue, Load, Parameter, in_order
 from fusee.ir.kernel.legalise import legalise
@@ -19,10 +20,19 @@ def runs_in_lanes(loop: Repeat, cpu: Cpu) -> bool:
     return not loop.dependence and is_straight(loop, cpu)
 
 
+def runs_in_lanes_unrolled(loop: Repeat, cpu: Cpu) -> bool:
+    """Whether it does once the loops inside it are unrolled, as those over a small window can be."""
+    if loop.dependence or loop.most_trips < cpu.lanes or work_of(loop.body.steps) > cpu.most_unrolled_work:
+        return False
+    return is_arithmetic(loop.body, cpu, 1, unrolls=True) and _has_short_strides(loop, cpu)
+
+
 def is_straight(loop: Repeat, cpu: Cpu) -> bool:
     """Whether a trip is scalar arithmetic, in which each access moves by a short stride."""
-    if not is_arithmetic(loop.body, cpu, 1):
-        return False
+    return is_arithmetic(loop.body, cpu, 1) and _has_short_strides(loop, cpu)
+
+
+def _has_short_strides(loop: Repeat, cpu: Cpu) -> bool:
     strides = Strides(loop)
     strides.note_steps(loop.body.steps)
     for access in (x for step in walk(loop.body.steps) if isinstance(step, Launch) for x in step.kernel.accesses):
@@ -32,16 +42,25 @@ def is_straight(loop: Repeat, cpu: Cpu) -> bool:
     return True
 
 
-def is_arithmetic(body: Body, cpu: Cpu, largest_kernel: int) -> bool:
+def is_arithmetic(body: Body, cpu: Cpu, largest_kernel: int, unrolls: bool = False) -> bool:
     """Whether vector instructions can do it all, taking both arms of each branch."""
     for step in walk(body.steps):
         if isinstance(step, Choose):
             light, heavy = sorted(work_of(arm.steps) for arm in step.bodies)
             if heavy - light > cpu.most_speculated:
                 return False
+        elif isinstance(step, Repeat) and unrolls:
+            if not _can_unroll(step):
+                return False
         elif not isinstance(step, Launch) or step.kernel.size > largest_kernel or not _has_instructions(step):
             return False
     return all(buffer.size <= cpu.largest_cached for buffer in body.locals)
+
+
+def _can_unroll(loop: Repeat) -> bool:
+    is_fixed = loop.trips is not None and not (loop.count or loop.condition or sizes.is_open(loop.trips))
+    has_only_scalars = all(sizes.always_equal(buffer.size, 1) for buffer in loop.body.locals)
+    return is_fixed and has_only_scalars and not (loop.rotations or loop.is_parallel)
 
 
 def _has_instructions(launch: Launch) -> bool:

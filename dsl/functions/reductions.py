@@ -20,7 +20,7 @@ from fusee.tracing import context
 from fusee.tracing.dispatch import implements, into
 from fusee.tracing.operands import converted, copied, lift
 from fusee.tracing.scalars import for_user
-from fusee.tracing.tracer import Tracer, from_node, node_of, order_of
+from fusee.tracing.tracer import Tracer, from_node, gather, node_of, order_of
 
 # The ufuncs that can reduce in any order. The IR has the first four, and the others are trees of elementwise steps.
 COMBINERS = (*REDUCTIONS, *"logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor".split())
@@ -28,6 +28,7 @@ COMBINERS += ("fmax", "fmin", "logaddexp", "logaddexp2", "hypot")
 _OF_BOOLEANS = {"logical_and": "minimum", "bitwise_and": "minimum", "logical_or": "maximum", "bitwise_or": "maximum"}
 
 LONG_AXIS = 1 << 17  # elements: a second pass over so many would go to memory again
+SHORTEST_ROW = 128  # elements that repay folding the lanes
 BLOCK = 1024  # elements: it goes to registers, or to the first-level cache
 
 
@@ -227,6 +228,14 @@ def _first_extreme_by_blocks(extreme: np.ufunc, x: Any, axis: int) -> Any:
     return start + _first_extreme(extreme, block, x.ndim - 1)
 
 
+def _first_extreme_by_rows(extreme: np.ufunc, x: Any) -> Any:
+    """Of the whole array. Blocks that cut across its rows would make a broadcast operand's index costly."""
+    rows = x.reshape(-1, x.shape[-1])
+    best = _first_extreme(extreme, ufunc_reduce(extreme, rows, 1), 0)
+    row = from_node(gather(rows, [node_of(lift(best))]))
+    return best * for_user(x.shape[-1]) + _first_extreme(extreme, row, 0)
+
+
 def _position_of(extreme: np.ufunc, name: str) -> Callable[..., Any]:
     def find(a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False) -> Any:
         whole = lift(a)
@@ -235,7 +244,10 @@ def _position_of(extreme: np.ufunc, name: str) -> Callable[..., Any]:
         if x.shape[along] == 0:
             raise ValueError(f"attempt to get {name} of an empty sequence")
         is_long = sizes.hint(x.shape[along]) >= LONG_AXIS and x.shape[along] > 2 * BLOCK and x.dtype.kind != "c"
-        first = (_first_extreme_by_blocks if is_long else _first_extreme)(extreme, x, along)
+        if is_long and x.ndim < whole.ndim and SHORTEST_ROW <= sizes.hint(whole.shape[-1]) < LONG_AXIS:
+            first = _first_extreme_by_rows(extreme, whole)
+        else:
+            first = (_first_extreme_by_blocks if is_long else _first_extreme)(extreme, x, along)
         return into(out, keeping(first, whole.shape, axes_of(axis, whole.ndim), keepdims))
 
     return find

@@ -105,6 +105,7 @@ class Cpu(Target):
     work_between_polls: int = 1 << 22  # additions: some milliseconds at worst, and long enough to hide reading a clock
     largest_cached: int = 16  # elements of a buffer from outside that a nest copies into registers
     most_stack_bytes: int = 1 << 12  # of one of a parallel trip's own buffers: a larger one is on the heap
+    most_unrolled_work: int = 1000  # additions in a trip whose inner loops are unrolled: more are slow to compile
     most_speculated: int = 200  # additions by which one arm may outweigh the other, if every lane must take both
 
     # Time tiling: plan/waves.py

@@ -92,3 +92,15 @@ def test_one_index_for_many_rows(jit):
 
 def test_all_pairs_with_many_rows(jit):
     check(jit, lambda a, b: ((a[:, None] - b) ** 2).sum(-1).min(1), sample(66_000, 2), sample(6, 2))
+
+
+@pytest.mark.parametrize("peak", [9, np.nan])
+def test_an_argmax_over_many_rows_finds_the_first(jit, peak):
+    def f(x, bias):
+        return (x + bias).argmax(), (-x).T.argmin(keepdims=True), x[::-1].argmax()
+
+    x = np.zeros((130, 2, 510), "f4")
+    x[[77, 77, 100], [1, 1, 0], [300, 301, 2]] = peak
+    check(jit, f, x, np.arange(510, dtype="f4") % 2)
+    source = fusee.jit(lambda x, bias: (x + bias).argmax()).lower(x, x[0, 0].copy()).source
+    assert "% 510" not in source
