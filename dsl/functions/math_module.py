@@ -12,9 +12,10 @@ import numpy as np
 
 from fusee.functions.checks import check
 from fusee.ir.dtypes import F64, I64
+from fusee.ir.signs import is_never_negative
 from fusee.tracing.dispatch import implements
 from fusee.tracing.operands import converted, elementwise
-from fusee.tracing.tracer import Tracer, weak
+from fusee.tracing.tracer import Tracer, node_of, weak
 
 Test = Callable[..., Any]
 
@@ -48,7 +49,8 @@ _TOTAL = (
 
 def _applied(name: str, *args: Any) -> Tracer:
     operands = [converted(x, F64)[...] for x in args]
-    if is_outside := _OUT_OF_DOMAIN.get(name):
+    is_inside = name == "sqrt" and is_never_negative(node_of(operands[0]))  # a check would keep a loop out of lanes
+    if not is_inside and (is_outside := _OUT_OF_DOMAIN.get(name)):
         check(~is_outside(*operands), "math domain error", ValueError)
     result = getattr(np, name, functools.partial(elementwise, name))(*operands)
     if name in _OVERFLOWING:

@@ -30,6 +30,24 @@ def test_math_of_two_numbers_raises(function, jit):
     check_each(jit, lambda x: function(x[0], x[1]), lambda: [(np.array([x, y]),) for x in values for y in values])
 
 
+@pytest.mark.parametrize(
+    ("formula", "is_checked"),
+    [
+        (lambda x: x[0] ** 2 + x[1] * x[1] + 1e-3, False),
+        (lambda x: np.sum(x * x) * abs(x[0]), False),
+        (lambda x: x[0] * x[1], True),
+        (lambda x: x[0] ** 2 + -1.0, True),
+        (lambda x: x.astype(np.int8)[1] ** 2, True),
+    ],
+)
+def test_the_root_of_a_sum_of_squares_needs_no_check(jit, formula, is_checked):
+    def f(x):
+        return math.sqrt(formula(x))
+
+    assert ("domain error" in jit(f).lower(np.ones(2)).ir) == is_checked
+    check_each(jit, f, lambda: [(np.array(pair),) for pair in [(3.0, 4.0), (-0.5, 12.0)]])
+
+
 def test_python_operators_raise(jit):
     pairs = [(2.0, 3.0), (0.0, -1.0), (1e200, 2.0), (-2.0, 3.0), (0.0, -math.inf), (math.inf, 2.0)]
     check_each(jit, lambda x: float(x[0]) ** float(x[1]), lambda: [(np.array(pair),) for pair in pairs])
