@@ -1,26 +1,35 @@
-"""Draws a run's speed-ups over the fastest peer: python benchmarks/chart.py RUN.json CHART.svg"""
+"""Draws the charts of docs/performance.md from its tables: python benchmarks/chart.py"""
 
-import json
-import sys
+import re
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+import numpy as np
 
-if __name__ == "__main__":
-    run = json.loads(Path(sys.argv[1]).read_text())
-    speedups = run["summary"]["speedup_over"]["fastest peer"]["workloads"]
-    for name in "tiny_call", "plain_copy":  # they measure the machine, and are left out of the means too
-        speedups.pop(name, None)
-    plt.rcParams["svg.fonttype"] = "none"
-    figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")
-    colours = ["tab:blue" if value >= 1 else "tab:red" for value in speedups.values()]
-    bars = axes.barh(list(speedups), [value - 1 for value in speedups.values()], left=1, color=colours)
-    axes.bar_label(bars, [f"{value:.2f}x" for value in speedups.values()], padding=3)
-    axes.set(
-        xscale="log", xlabel="Speed-up over the fastest peer", title=run["machine"]["gpu"] or run["machine"]["cpu"]
-    )
-    axes.set_xlim(min(1, *speedups.values()) / 1.6, max(speedups.values()) * 1.6)
+PAGE = Path(__file__).parents[1] / "docs/performance.md"
+CHART_AND_TABLE = re.compile(r"!\[(.*)\]\((.*)\)\n\n((?:\|.*\n)+)")
+
+
+def draw(title, table, path):
+    """A bar for each speed-up in the columns that are headed "over" something."""
+    header, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in table.splitlines())
+    columns = [number for number, name in enumerate(header) if " over " in name]
+    figure, axes = plt.subplots(figsize=(7, 1 + 0.22 * len(rows) * len(columns)), layout="constrained")
+    height = 0.8 / len(columns)
+    for place, column in enumerate(columns):
+        values = np.array([float(row[column].removesuffix("x")) for row in rows])
+        bars = axes.barh(np.arange(len(rows)) + place * height, values - 1, height, left=1, label=header[column])
+        axes.bar_label(bars, [row[column] for row in rows], padding=3, fontsize=8)
+    axes.set_yticks(np.arange(len(rows)) + 0.4 - height / 2, [row[0] for row in rows])
+    axes.set(xscale="log", title=title, xlim=(0.5, axes.get_xlim()[1] * 1.5))
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.xaxis.set_minor_formatter("")
     axes.invert_yaxis()
-    figure.savefig(sys.argv[2], metadata={"Date": None})
+    figure.legend(loc="outside lower center", ncols=len(columns))
+    figure.savefig(path, metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "fusee"})
+    for title, name, table in CHART_AND_TABLE.findall(PAGE.read_text()):
+        draw(title, table, PAGE.parent / name)

@@ -1,4 +1,4 @@
-"""Measures the copy, bandwidth and assertion figures in docs/performance.md. The copies need a GPU.
+"""Measures the copy, bandwidth and assertion figures in docs/measurements.md. The copies need a GPU.
 
 python benchmarks/guarantees.py [cpu | cuda]
 """

@@ -25,12 +25,12 @@ CALLS = {
 }
 
 
-def microseconds(function, argument):
-    compiled = fusee.jit(function)
-    compiled(argument)
-    return min(timeit.repeat(lambda: compiled(argument), number=5000, repeat=40)) / 5000 * 1e6
+def microseconds(compiled, argument):
+    return timeit.timeit(lambda: compiled(argument), number=5000) / 5000 * 1e6
 
 
 if __name__ == "__main__":
-    for name, call in CALLS.items():
-        print(f"{name:<20}{microseconds(*call):6.2f} us")
+    calls = [(fusee.jit(function), argument) for function, argument in CALLS.values()]
+    turns = [[microseconds(*call) for call in calls] for _ in range(40)]  # a slow spell falls on all alike
+    for name, times in zip(CALLS, zip(*turns)):
+        print(f"{name:<20}{min(times):6.2f} us")
