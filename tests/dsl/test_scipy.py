@@ -11,7 +11,7 @@ import scipy.fft
 import scipy.linalg as la
 import scipy.sparse
 import scipy.sparse.linalg
-from oracle import assert_same, assert_slopes, check, sample
+from oracle import assert_same, assert_slopes, check, check_calls, sample
 from scipy import ndimage, signal, special, stats
 from scipy.spatial.distance import cdist
 
@@ -234,6 +234,24 @@ def test_linalg_options(jit, function, dtype):
     )
     tolerance = 1e-11 if x.itemsize >= 8 else 2e-5
     check(jit, function, x, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("backend", ["numpy", "c", "triton-interpreter"])
+@pytest.mark.parametrize("x", [IMAGE, IMAGE + 1j * IMAGE[::-1, ::-1]], ids=["real", "complex"])
+def test_on_the_host_vectors_have_scipys_signs(jit, x):
+    def f(x):
+        eigenpairs = *la.eigh(x[:5, :5], driver="evd"), *la.eigh(x[:7], lower=False, driver="evd")
+        return *eigenpairs, *la.svd(x), *la.svd(x.T, False, True, False, False)
+
+    check(jit, f, x, rtol=1e-11, atol=1e-12)
+
+
+def test_a_negative_cut_off_goes_as_in_the_installed_scipy(jit):
+    def rank(a, b):
+        return la.lstsq(a, b, -1)[2]
+
+    eps = np.finfo(float).eps
+    check_calls(lambda: (rank, [(np.diag([1, 1e-3, 7 * eps, 1.5 * eps, 0.7 * eps, 0.3 * eps]), np.ones(6))]), jit)
 
 
 def test_the_cut_offs_are_scipys(jit):
