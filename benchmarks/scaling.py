@@ -88,6 +88,6 @@ def neighbours() -> None:
 
 
 if __name__ == "__main__":
-    for check in (threads, bandwidth, data, neighbours):
-        if check.__name__ in (sys.argv[1:] or [check.__name__]):
-            check()
+    checks = {check.__name__: check for check in (threads, bandwidth, data, neighbours)}
+    for name in sys.argv[1:] or checks:
+        checks[name]()
