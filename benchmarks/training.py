@@ -4,17 +4,17 @@ python benchmarks/training.py [cpu | cuda]
 """
 
 import os
-import pickle
 import statistics
-import subprocess
 import sys
-import time
+import timeit
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from turns import in_turns
 
 Program = tuple[str, Callable[..., Any], list[Any]]
+PROGRAMS = 6
 
 
 def programs(xp: Any, library: Any, scan: Any, linalg: Any, big: bool) -> Iterator[Program]:
@@ -110,9 +110,10 @@ def models(xp: Any, library: Any, scan: Any, linalg: Any, big: bool) -> Iterator
     yield "spectral solver's gradient", library.grad(burgers), [[wave, np.full(1, 0.05)], 0.5 * wave]
 
 
-def measure(contestant: str, device: str) -> Iterator[tuple[str, float, list[np.ndarray]]]:
+def prepare(contestant: str, device: str, number: int) -> Callable[[], tuple[str, float, list[np.ndarray]]]:
     if contestant == "jax":
         os.environ |= {"JAX_PLATFORMS": device, "JAX_DEFAULT_MATMUL_PRECISION": "highest", "JAX_ENABLE_X64": "1"}
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
         import jax
         import jax.scipy.linalg
 
@@ -128,23 +129,28 @@ def measure(contestant: str, device: str) -> Iterator[tuple[str, float, list[np.
         def place(x: Any) -> Any:
             return fusee.device_put(x, device) if device == "cuda" else x
 
-    for name, function, args in programs(*names, big=device == "cuda"):
-        compiled, args, times = jit(function), place(args), []
-        for _ in range(25):
-            start = time.perf_counter()
-            results = [getattr(x, "block_until_ready", lambda x=x: x)() for x in compiled(*args)]
-            times.append(time.perf_counter() - start)
-        yield name, statistics.median(times[3:]), [np.asarray(x) for x in results]
+    name, function, args = list(programs(*names, big=device == "cuda"))[number]
+    compiled, args = jit(function), place(args)
+
+    def call() -> list[Any]:
+        return [getattr(x, "block_until_ready", lambda x=x: x)() for x in compiled(*args)]
+
+    def measure() -> tuple[str, float, list[np.ndarray]]:
+        times: list[float] = []
+        while len(times) < 5 or (len(times) < 25 and sum(times) < 1):
+            times.append(timeit.timeit(call, number=1))
+        return name, statistics.median(times[2:]), results
+
+    results = [np.asarray(x) for x in call()]
+    return measure
 
 
 if __name__ == "__main__":
     device = sys.argv[1] if sys.argv[1:] else "cpu"
-    if sys.argv[2:]:
-        sys.stdout.buffer.write(pickle.dumps(list(measure(sys.argv[2], device))))
-        sys.exit()
-    runs = [pickle.loads(subprocess.check_output([sys.executable, __file__, device, who])) for who in ("fusee", "jax")]
+    runs = in_turns(prepare, [(who, device, number) for number in range(PROGRAMS) for who in ("fusee", "jax")])
     print("| Program | fusee, ms | jax.jit, ms | Time over JAX's |\n" + "| --- " * 4 + "|")
-    for (name, ours, results), (_, theirs, expected) in zip(*runs):
+    for number in range(PROGRAMS):
+        (name, ours, results), (_, theirs, expected) = runs["fusee", device, number], runs["jax", device, number]
         for got, want in zip(results, expected, strict=True):
             np.testing.assert_allclose(got, want, atol=1e-3 * np.abs(want).max())
         print(f"| {name} | {ours * 1e3:.2f} | {theirs * 1e3:.2f} | {ours / theirs:.2f} |")

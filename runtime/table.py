@@ -265,9 +265,9 @@ class Table:
                 self._call(machine.address, self._links_address(machine, step), *operands)
             case GpuKernel():
                 operands += [(Slot.ZERO, 0)] * 2  # Triton's scratch pointers
-                launch = devices.driver().address("cuLaunchKernel")
+                launch = devices.driver().address("cuLaunchKernelEx")
                 shape = machine.programs(arguments.extents), machine.threads, machine.shared_bytes
-                queue = (Slot.STREAM, 0), (Slot.RECORDER, 0)
+                queue = int(devices.card(step.device).starts_early), (Slot.STREAM, 0), (Slot.RECORDER, 0)
                 self._call("fz_launch", launch, machine.function.handle, *shape, *queue, len(operands), *operands)
             case PythonKernel():
                 self._in_python(step)

@@ -38,6 +38,7 @@ class Blocks(NamedTuple):
     terms: int = 0  # of a matrix product's sums, in each trip
     stages: int = 1  # trips whose loads are under way at once
     halo_tile: HaloTile | None = None  # for time-tiled stencils
+    last_rows_first: bool = False  # the order of the programs, since those rows take the longest
 
     def programs(self, extents: Sequence[int]) -> int:
         if self.halo_tile:

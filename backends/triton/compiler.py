@@ -15,7 +15,7 @@ from typing import NamedTuple
 from fusee.backends import cache
 from fusee.backends.triton.assembler import Assembler, assembler_for, triton_folder
 from fusee.backends.triton.generate import TritonKernel, generate
-from fusee.backends.triton.ptx import Job, to_ptx
+from fusee.backends.triton.ptx import WAIT, Job, to_ptx, waiting
 from fusee.backends.triton.workarounds import TWO_ADDS
 from fusee.ir.kernel.kernel import Kernel
 from fusee.ir.targets import Tuning
@@ -59,13 +59,13 @@ def build_cubin(kernel: TritonKernel, card: Card, fast_math: bool) -> Cubin:
         "sanitize_overflow": False,
     }
     assembler = assembler_for(card)
-    settings = kernel.signature, kernel.divisors, options, card.capability, assembler.version, TWO_ADDS
+    settings = kernel.signature, kernel.divisors, options, card, assembler.version, TWO_ADDS, WAIT
     key = cache.key_of(kernel.text, repr(settings), triton_version())
     with _lock:
         cubin = _recent.pop(key, None)
     if cubin is None:
         job = Job(kernel, card.capability, assembler.version, options)
-        stored = cache.fetch(f"fusee-{key}.cubin", lambda: _compile(job, assembler, fast_math))[1]
+        stored = cache.fetch(f"fusee-{key}.cubin", lambda: _compile(job, card, assembler, fast_math))[1]
         header, _, code = stored.partition(b"\n")
         cubin = Cubin(code, *json.loads(header))
     with _lock:
@@ -75,6 +75,7 @@ def build_cubin(kernel: TritonKernel, card: Card, fast_math: bool) -> Cubin:
     return cubin
 
 
-def _compile(job: Job, assembler: Assembler, fast_math: bool) -> bytes:
+def _compile(job: Job, card: Card, assembler: Assembler, fast_math: bool) -> bytes:
     ptx = to_ptx(job)
-    return json.dumps([ptx.threads, ptx.shared_bytes]).encode() + b"\n" + assembler.assemble(ptx.text, fast_math)
+    text = waiting(ptx.text) if card.starts_early else ptx.text
+    return json.dumps([ptx.threads, ptx.shared_bytes]).encode() + b"\n" + assembler.assemble(text, fast_math)

@@ -137,7 +137,7 @@ class Frame:
         counts = [self.count([axis]) for axis in outer] + [self._trips(side) for side in sides if not side.is_reduced]
         if any(isinstance(self.kernel.limits.get(axis), Buffer) for axis in self.kernel.parallel):
             self._return_if(f"program >= {' * '.join(_factors(counts))}")  # the launch is for the capacity
-        digits = iter(digits_of("program", counts))
+        digits = iter(_last_first(counts, len(outer)) if self.blocks.last_rows_first else digits_of("program", counts))
         for axis in outer:
             self.line(f"{axis} = {next(digits)}")
         for number, side in enumerate(sides):
@@ -205,6 +205,12 @@ def _factors(counts: Sequence[Count]) -> list[str]:
     formulas = [count for count in counts if isinstance(count, str)]
     product = math.prod(count for count in counts if isinstance(count, int))
     return formulas if sizes.always_equal(product, 1) else [*formulas, str(product)]
+
+
+def _last_first(counts: Sequence[Count], position: int) -> list[str]:
+    """The program's digits, such that the one at `position` changes the slowest, and counts down."""
+    slowest, *others = digits_of("program", [counts[position], *counts[:position], *counts[position + 1 :]])
+    return [*others[:position], f"({counts[position]} - 1 - {slowest})", *others[position:]]
 
 
 def digits_of(number: str, bases: Sequence[Count]) -> list[str]:

@@ -14,9 +14,11 @@ from fusee.backends.triton.accesses import interleaved_buffers, row_divisors
 from fusee.backends.triton.blocks import Blocks
 from fusee.backends.triton.buckets import choose_bucket
 from fusee.backends.triton.frame import Frame
+from fusee.backends.triton.helpers import with_helpers
 from fusee.backends.triton.product_tiles import choose_tile
 from fusee.backends.triton.products import with_twins
-from fusee.backends.triton.spelling import signature_type, with_helpers
+from fusee.backends.triton.score_masks import with_index_guards
+from fusee.backends.triton.spelling import signature_type
 from fusee.backends.triton.statements import StatementPrinter
 from fusee.backends.triton.tiling import choose_blocks
 from fusee.ir.kernel.halos import best_tile
@@ -42,7 +44,7 @@ class TritonKernel(NamedTuple):
 
 
 def generate(kernel: Kernel, name: str, fast_math: bool, tuning: Tuning, blocks: Blocks | None = None) -> TritonKernel:
-    kernel, gpu = with_twins(legalise(with_peaks(kernel))), tuning.gpu
+    kernel, gpu = with_twins(with_index_guards(legalise(with_peaks(kernel)))), tuning.gpu
     blocks = blocks or tuning.revise(_choose(kernel, gpu))
     interleaved = interleaved_buffers(kernel, gpu) if len(blocks.sides) == 1 and not kernel.shifts else {}
     frame = Frame(kernel, name, blocks, gpu)

@@ -11,9 +11,10 @@ import numpy as np
 from fusee.backends.triton.frame import FIRST, SECOND, Count, Frame
 from fusee.backends.triton.product_tiles import fitted
 from fusee.backends.triton.products import Method, Multiplier, coarsely, method_of, scale_of
+from fusee.backends.triton.score_masks import bound, separates
 from fusee.backends.triton.spelling import combined, literal
 from fusee.ir import dtypes, sizes
-from fusee.ir.dtypes import F32
+from fusee.ir.dtypes import F16, F32
 from fusee.ir.kernel.expr import Dot, Expr, Inner, Peak
 from fusee.ir.kernel.statements import InnerLoop, Statement, needed_for, operands_of
 
@@ -105,9 +106,9 @@ class InnerLoops:
         return fitted(gpu.widest_nested_side, loop.axis.extent, gpu) if is_nested else self.frame.blocks.terms
 
     @contextlib.contextmanager
-    def _trips(self, loop: InnerLoop, begin: Count, end: Count, stages: int = 0) -> Iterator[None]:
+    def _trips(self, loop: InnerLoop, begin: Count, end: Count, stages: int = 0, block: int = 0) -> Iterator[None]:
         """Triton overlaps the loads of a product unasked, and others only with `stages`."""
-        frame, block, start = self.frame, self._block(loop), "0"
+        frame, block, start = self.frame, block or self._block(loop), "0"
         is_one_trip = sizes.always_at_most(loop.axis.extent, block) or (
             loop.inners[0].is_nested and not self.is_redoing
         )
@@ -141,13 +142,16 @@ class InnerLoops:
             frame.line(f"{end} = {end} * 0 + {extent}")
 
     def _reach_of(self, loop: InnerLoop, kept: Expr, print_trip: PrintTrip) -> str:
-        frame = self.frame
-        shape = [frame.sides[FIRST].block, self._block(loop)]
+        """How many terms there are, up to the last that any row may keep."""
+        frame, is_bounded = self.frame, separates(kept, self.frame)
+        block = fitted(frame.gpu.scouted_terms, loop.axis.extent, frame.gpu) if is_bounded else self._block(loop)
+        shape = [1 if is_bounded else frame.sides[FIRST].block, block]
         reach = frame.fresh("reach", literal(frame.index_type.type(0), str(shape)))
-        with self._trips(loop, 0, loop.axis.extent, frame.gpu.scouting_stages):
+        with self._trips(loop, 0, loop.axis.extent, 1 if is_bounded else frame.gpu.scouting_stages, block):
             print_trip(needed_for([kept], loop.body))
-            live = [frame.masks[side] for side in (FIRST, self._open[-1].across) if side in frame.masks]
-            counts = " & ".join([frame.text(kept), *live])
+            sides = [self._open[-1].across] if is_bounded else [FIRST, self._open[-1].across]
+            live = [frame.masks[side] for side in sides if side in frame.masks]
+            counts = " & ".join([bound(kept, True, frame) if is_bounded else frame.text(kept), *live])
             frame.line(f"{reach} = tl.where({counts}, {frame.inner_axes[loop.axis]} + 1, {reach})")
         return f"tl.max({reach})"
 
@@ -156,12 +160,14 @@ class InnerLoops:
         frame, operands = self.frame, [inner.args[1] for inner in loop.inners if isinstance(inner, Dot)]
         if not operands:
             return "0.0"
-        zeros = frame.fresh("zeros", literal(F32.type(0), str([self._block(loop), frame.sides[SECOND].block])))
+        dtype = F16 if all(operand.dtype == F16 for operand in operands) else F32  # two halves take one instruction
+        zeros = frame.fresh("zeros", literal(dtype.type(0), str([self._block(loop), frame.sides[SECOND].block])))
         with self._trips(loop, begin, loop.axis.extent, frame.gpu.scouting_stages):
             print_trip(needed_for(operands, loop.body))
             for operand in operands:
-                frame.line(f"{zeros} += {coarsely(operand, frame)} * 0.0")
-        return frame.fresh("v", f"tl.sum({zeros})")
+                values = frame.text(operand) if dtype == F16 else coarsely(operand, frame)
+                frame.line(f"{zeros} = tl.fma({values}, {frame.constant(dtype.type(0))}, {zeros})")
+        return frame.fresh("v", f"tl.sum({zeros}.to(tl.float32))")
 
     def _large_values_from(self, begin: str, loop: InnerLoop, limit: str, print_trip: PrintTrip) -> str:
         """Positive if the nested product has an operand there that isn't within the limit, and otherwise zero."""

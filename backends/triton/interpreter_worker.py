@@ -18,6 +18,7 @@ sys.modules["torch"] = None  # type: ignore[assignment]
 import triton.language as tl  # noqa: E402
 from triton.runtime import interpreter  # noqa: E402
 
+from fusee.backends.triton.helpers import IN_ASSEMBLY  # noqa: E402
 from fusee.backends.triton.ptx import define  # noqa: E402
 from fusee.backends.triton.spelling import LIBDEVICE  # noqa: E402
 from fusee.ir.scalar import FUNCTIONS  # noqa: E402
@@ -30,7 +31,7 @@ def _tensor(data: Any, dtype: Any, shape: Any = ()) -> Any:
 
 
 def _stand_in(name: str) -> Any:
-    """The interpreter has no libdevice."""
+    """The interpreter has no libdevice, and no assembler."""
 
     def apply(*operands: Any) -> Any:
         data = FUNCTIONS[name].reference(*(operand.handle.data for operand in operands))
@@ -100,6 +101,7 @@ def _range(*bounds: Any, **_: Any) -> range:
 def _function(name: str, text: str) -> Any:
     namespace = define(text.replace("tl.range(", "range("))
     namespace["libdevice"] = SimpleNamespace(**{function: _stand_in(op) for op, function in LIBDEVICE.items()})
+    namespace |= {helper: _stand_in(op) for op, helper in IN_ASSEMBLY.items()}
     namespace["range"] = _range
     return namespace[name]
 

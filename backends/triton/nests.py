@@ -12,8 +12,9 @@ from collections.abc import Iterator
 from fusee.backends.text import Writer, buffer_names
 from fusee.backends.triton.blocks import Blocks, Side
 from fusee.backends.triton.generate import TritonKernel
+from fusee.backends.triton.helpers import with_helpers
 from fusee.backends.triton.lanes import NO_SITE, LanePrinter, scalar_name
-from fusee.backends.triton.spelling import signature_type, with_helpers
+from fusee.backends.triton.spelling import signature_type
 from fusee.ir import sizes
 from fusee.ir.kernel.buffer import Buffer
 from fusee.ir.kernel.kernel import needs_memory

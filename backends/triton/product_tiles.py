@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from fusee.backends.triton.blocks import Blocks, Side
 from fusee.backends.triton.products import Method, method_of
+from fusee.backends.triton.score_masks import has_masked_scores
+from fusee.ir import sizes
 from fusee.ir.kernel.expr import Dot, Joined
 from fusee.ir.kernel.kernel import Kernel, points
 from fusee.ir.kernel.tiles import has_nested, sides_of
@@ -31,7 +33,9 @@ def choose_tile(kernel: Kernel, gpu: Gpu) -> Blocks:
         else:
             break
     warps = max(gpu.threads // WARP, height // gpu.warp_rows)
-    return Blocks((Side(rows, height), Side(columns, width)), warps, outer, terms=terms, stages=tile.stages)
+    blocks = Blocks((Side(rows, height), Side(columns, width)), warps, outer, terms=terms, stages=tile.stages)
+    has_few_tiles = sizes.hint(points(outer) * points(rows)) <= gpu.most_reordered_tiles * sizes.hint(height)
+    return blocks._replace(last_rows_first=has_few_tiles and has_masked_scores(kernel))
 
 
 def fitted(block: int, extent: int, gpu: Gpu) -> int:

@@ -18,6 +18,7 @@ from fusee.backends.triton.generate import HEADER, TritonKernel
 from fusee.ir.errors import CompilerError
 from fusee.ir.targets.gpu import WARP
 
+WAIT = "griddepcontrol.wait;" + os.environ.get("FZ_TRIGGER", "")
 _modules = itertools.count()
 
 
@@ -41,6 +42,12 @@ def define(text: str) -> dict[str, Any]:
     namespace: dict[str, Any] = {"__name__": "fusee_kernels", "__file__": name}
     exec(compile(source, name, "exec"), namespace)
     return namespace
+
+
+def waiting(ptx: str) -> str:
+    """A kernel that may start early. Each thread first waits until the kernel before has ended."""
+    body = ptx.index("{", ptx.index(".entry")) + 1
+    return f"{ptx[:body]}\n{WAIT}{ptx[body:]}"
 
 
 def child_process(module: str, interprets: bool) -> subprocess.Popen[bytes]:

@@ -53,23 +53,6 @@ _FLOAT32 = {"divide": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
 _FAST_FLOAT32 = {"sqrt": "tl.sqrt({0})"}
 
 
-# With the nearer remainder, it takes under 0.8 steps a bit.
-_EUCLID = """@triton.jit
-def euclid(a, b, width: tl.constexpr):
-    a, b = a | b & 0, b | a & 0
-    for _ in range(width * 4 // 5 + 3):
-        rest = a % tl.where(b == 0, b + 1, b)
-        a, b = tl.where(b == 0, a, b), tl.where(rest < b - rest, rest, b - rest)
-    return a
-
-"""
-
-
-def with_helpers(text: str) -> str:
-    """A kernel, after the functions of ours that it calls."""
-    return _EUCLID + text if "euclid(" in text else text
-
-
 def triton_type(dtype: DType) -> str:
     return "tl.int1" if dtype == BOOL else f"tl.{dtype.name}"
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, assert_never
 
 from fusee.backends.triton.frame import FIRST, SECOND, Frame
+from fusee.backends.triton.helpers import PACK, PACKED
 from fusee.backends.triton.inner_loops import InnerLoops
 from fusee.backends.triton.products import joined
 from fusee.backends.triton.spelling import spell
@@ -40,6 +42,7 @@ from fusee.ir.kernel.kernel import Check, Effect, Store, bits
 from fusee.ir.kernel.peaks import is_weight
 from fusee.ir.kernel.statements import If, InnerLoop, Statement, Sweep, results_of
 from fusee.ir.sizes import power_of_two
+from fusee.ir.targets.gpu import WARP
 
 _ATOMICS = {"add": "atomic_add", "maximum": "atomic_max", "minimum": "atomic_min"}
 
@@ -103,7 +106,9 @@ class StatementPrinter:
             case Peak():
                 return self.inner_loops.peak(expr)
             case Apply() if expr.dtype == F32 and is_weight(expr):  # its error is as small as that of the score
-                return f"tl.exp({self.text(expr.args[0])})"
+                return f"rough_exp({self.text(expr.args[0])})"
+            case Apply() if expr.dtype == F32 and expr.function in PACKED and self._fills_packs(expr):
+                return f"{PACKED[expr.function]}({', '.join(map(self.text, expr.args))})"
             case Joined():
                 return joined([frame.text(arg) for arg in expr.args])
             case Affine():
@@ -127,6 +132,11 @@ class StatementPrinter:
                 raise AssertionError(f"{expr} is not a statement of a shared and scheduled kernel")
             case _:
                 assert_never(expr)
+
+    def _fills_packs(self, expr: Expr) -> bool:
+        frame = self.frame
+        lanes = math.prod(frame.sides[side].block for side in frame.sides_along(expr.axes))
+        return not self.fast_math and lanes >= PACK * WARP * frame.blocks.warps
 
     def _load(self, load: Load, mask: _Mask | None) -> str:
         pointer = self.frame.pointers[load.buffer]

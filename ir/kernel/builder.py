@@ -57,6 +57,9 @@ class Builder:
                 return if_true
             if isinstance(first, Const):
                 return if_true if first.value else if_false
+        if function == "where" and expr.dtype == BOOL:
+            if [arg.value for arg in expr.args[1:] if isinstance(arg, Const)] == [True, False]:
+                return first
         if function == "bitwise_and" and expr.dtype == BOOL:
             for constant, other in (expr.args, expr.args[::-1]):
                 if isinstance(constant, Const):

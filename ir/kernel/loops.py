@@ -10,7 +10,7 @@ from fusee.ir import dtypes, sizes
 from fusee.ir.dtypes import I64
 from fusee.ir.index import ZERO, Axis, Div, Index, Mod
 from fusee.ir.kernel.builder import Builder, Rewriter
-from fusee.ir.kernel.expr import Expr, Guard, Reduce, index_of
+from fusee.ir.kernel.expr import Apply, Expr, Guard, Reduce, index_of
 from fusee.ir.kernel.kernel import Kernel, points
 from fusee.ir.targets.target import Target
 
@@ -159,4 +159,9 @@ def term_at(builder: Builder, combine: str, term: Expr, step: int, extent: int) 
 def combined(builder: Builder, combine: str, values: Sequence[Expr]) -> Expr:
     total = functools.reduce(functools.partial(builder.call, combine), values)
     # NumPy's sums start from +0.0, so they never give -0.0.
-    return builder.call("add", total, 0) if combine == "add" and total.dtype.kind in "fc" else total
+    may_be_minus_zero = combine == "add" and total.dtype.kind in "fc" and not any(map(_is_real_square, values))
+    return builder.call("add", total, 0) if may_be_minus_zero else total
+
+
+def _is_real_square(x: Expr) -> bool:
+    return isinstance(x, Apply) and x.function == "multiply" and x.args[0] is x.args[1] and x.dtype.kind == "f"

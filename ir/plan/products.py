@@ -6,6 +6,7 @@ fusion or from tensor cores (`ops.Dot`), and the library keeps the others (`ops.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -114,7 +115,7 @@ def choose_kernels(graph: Graph, options: Options) -> Graph:
         if node in chosen:
             whole = {position for position, x in enumerate(node.inputs) if x in nested.values}
             a, b = operands.of(inputs, target, left_whole=whole)
-            return _in_parts(new, node, a, b, 1 if whole else _parts_of_sum(node, target))
+            return _in_parts(new, node, a, b, 1 if whole else _parts_of_sum(node, target), target)
         if isinstance(node.op, ops.Reduce) and node in nested.consumers:
             total = _total_first(new, node.op, widener.wide(inputs[0]), nested.consumers[node])
             return widener.rounded(total, node)
@@ -196,7 +197,7 @@ def _parts_of_sum(product: Node, target: Target) -> int:
     return parts
 
 
-def _in_parts(graph: Graph, product: Node, a: Node, b: Node, parts: int) -> Node:
+def _in_parts(graph: Graph, product: Node, a: Node, b: Node, parts: int, target: Target) -> Node:
     if parts == 1:
         return graph.add(ops.Dot(product.dtype), a, b)
     *batch, rows, columns = product.shape
@@ -205,7 +206,11 @@ def _in_parts(graph: Graph, product: Node, a: Node, b: Node, parts: int) -> Node
     b = build.reshape(graph, b, (*batch, parts, length, columns))
     a = build.transpose(graph, a, [rank + 1, *range(rank), rank, rank + 2])
     b = build.transpose(graph, b, [rank, *range(rank), rank + 1, rank + 2])
-    return graph.add(ops.Reduce("add", (0,)), graph.add(ops.Dot(product.dtype), a, b))
+    sums = graph.add(ops.Dot(product.dtype), a, b)
+    if parts > target.short_sum:
+        return graph.add(ops.Reduce("add", (0,)), sums)
+    terms = [build.reshape(graph, build.narrow(graph, sums, 0, part, 1), product.shape) for part in range(parts)]
+    return functools.reduce(functools.partial(build.apply, graph, "add"), terms)  # which fuses with whatever follows
 
 
 def _total_first(graph: Graph, op: ops.Reduce, x: Node, axis: int) -> Node:

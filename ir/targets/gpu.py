@@ -17,6 +17,12 @@ class Card:
     capability: int
     shared_bytes: int  # for one program
     cuda_major: int  # of the driver
+    cuda_minor: int = 0
+
+    @property
+    def starts_early(self) -> bool:
+        """Whether a kernel can be started while the one before it ends, in a stream and in a graph."""
+        return self.capability >= 90 and (self.cuda_major, self.cuda_minor) >= (12, 3)
 
     @property
     def has_quick_bfloat16(self) -> bool:
@@ -24,7 +30,7 @@ class Card:
         return self.capability in (80, 90, 100, 103)
 
 
-ABSENT_CARD = Card(capability=90, shared_bytes=227 << 10, cuda_major=12)  # an H100: compiled for when there is no GPU
+ABSENT_CARD = Card(90, 227 << 10, cuda_major=12, cuda_minor=8)  # an H100: compiled for when there is no GPU
 
 
 class Shape(NamedTuple):
@@ -138,6 +144,8 @@ class Gpu(Target):
     nested_tile: Tile = Tile(128, 128, 64, 3)  # around another product, whose block is rows by terms
     nested_half_tile: Tile = Tile(64, 128, 64, 3)  # several programs fit, so their softmaxes overlap their products
     scouting_stages: int = 4  # of the loops that find which blocks a mask rules out: they do little but load
+    scouted_terms: int = 2048  # in each trip of such a loop, if it needn't look at each row: few trips, so few waits
+    most_reordered_tiles: int = 2048  # under a mask, the longest start first. More would evict each other's operands.
     most_held_sums: int = 128 * 192  # in the tiles of nested products: more would leave the registers
     fewest_tiles: int = 128  # about one for each multiprocessor
 

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import pytest
-from oracle import check, sample
+from oracle import assert_same, check, sample
 
 import fusee
 
@@ -126,3 +126,34 @@ def test_distances_to_a_few_centres_are_not_stored(jit, centres):
 
     assert lower(nearest, np.empty((100_000, 2)), np.empty((centres, 2))).stats.temp_bytes == 0
     check(jit, nearest, sample(300, 2), sample(centres, 2, seed=1), **EXACT)
+
+
+def of_every_exponent(dtype, seed):
+    """Each row has one sign and exponent, so that a thread's elements are all usual or all extreme."""
+    bits, kept = np.dtype(f"u{np.dtype(dtype).itemsize}"), np.finfo(dtype).nmant
+    fractions = np.random.default_rng(seed).integers(0, 1 << kept, (512, 2048))
+    fractions[:, :4] = 0, 1, (1 << kept) - 1, (1 << kept) - 2
+    return ((np.arange(512)[:, None] << kept) + fractions).astype(bits).view(dtype)
+
+
+def roots_and_quotients(x, y):
+    return np.sqrt(x), x / y, x / 3, x / -1e-20, x / y[:, :1], 7 / x
+
+
+def test_a_threads_roots_and_quotients_share_a_branch():
+    source = lower(roots_and_quotients, *np.ones((2, 512, 2048), np.float32)).source
+    assert "= packed_sqrt(" in source and "= packed_divide(" in source
+    assert "packed" not in lower(roots_and_quotients, *np.ones((2, 3, 5), np.float32)).source
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_roots_and_quotients_that_share_a_branch_are_exact(dtype, is_mixed):
+    rng, compiled = np.random.default_rng(0), fusee.jit(roots_and_quotients, backend="triton")
+    for seed in range(0, 16, 2):
+        x, y = of_every_exponent(dtype, seed), rng.permutation(of_every_exponent(dtype, seed + 1))
+        x = rng.permuted(x) if is_mixed else x
+        with np.errstate(all="ignore"):
+            for got, want in zip(compiled(x, y), roots_and_quotients(x, y)):
+                assert_same(got, want, rtol=0)

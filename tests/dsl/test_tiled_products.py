@@ -251,6 +251,46 @@ def test_scores_that_overcome_a_mask_count(compiled, name):
         assert_accurate(lambda _: function, f, *args)
 
 
+POSITIONS = {
+    "band": lambda i, j, at: (i - j >= 0) & (i - j < 50),
+    "shifted": lambda i, j, at: ~(j > i + 130),
+    "falling": lambda i, j, at: j < 200 - i,
+    "either": lambda i, j, at: (j <= i) | (j + i >= 460),
+    "given": lambda i, j, at: (at[: len(i), None] >= at) & (at % 7 != 1),
+    "unsigned": lambda i, j, at: at.astype(np.uint16) < at[: len(i), None].astype(np.uint16) + 1,
+}
+
+
+def under(kept):
+    def f(q, k, v, at):
+        return softmax(np.where(kept(np.arange(len(q))[:, None], np.arange(len(k)), at), q @ k.T, -np.inf)) @ v
+
+    return f
+
+
+@pytest.mark.parametrize("name", POSITIONS)
+def test_a_mask_of_positions_is_searched_without_looking_at_each_row(compiled, name):
+    args = *normal((140, 12), (400, 12), (400, 20)), np.arange(400)
+    assert_accurate(compiled, under(POSITIONS[name]), *args)
+    source = fusee.jit(under(POSITIONS[name]), backend="triton").lower(*args).source
+    assert re.search(r"reach\d+ = tl.full\(\[1, ", source)
+
+
+def test_any_other_mask_is_searched_row_by_row(compiled):
+    f = under(lambda i, j, at: abs(at[: len(i), None] - at) < 70)
+    assert_accurate(compiled, f, *normal((140, 12), (400, 12), (400, 20)), np.arange(400))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_scores_are_scaled_with_no_division(dtype):
+    def divides(scale):
+        compiled = fusee.jit(lambda q, k: np.exp(scale(q @ k.T)) @ k, backend="triton")
+        return re.search("div_rn|divide", compiled.lower(*normal((512, 24), (512, 24), dtype=dtype)).source)
+
+    assert not divides(lambda s: s / 24**0.5)
+    assert divides(lambda s: np.floor(s / 3))
+
+
 @pytest.mark.parametrize("name", ATTENTIONS)
 def test_attention_stores_no_scores(lower, name):
     *heads, bias = normal(*[(4, 1024, 32)] * 3, (1024, 1024))
