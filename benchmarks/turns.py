@@ -8,15 +8,18 @@ def in_turns(prepare, jobs):
     """`prepare(*job)` compiles, and returns the function that measures. The result has each job's measurement."""
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:
-        all_prepared, turn = manager.Barrier(len(jobs)), manager.Lock()
-        runs = {job: pool.submit(_run, prepare, job, all_prepared, turn) for job in jobs}
+        everyone, turn = manager.Barrier(len(jobs)), manager.Lock()
+        runs = {job: pool.submit(_run, prepare, job, everyone, turn) for job in jobs}
         return {job: run.result() for job, run in runs.items()}
 
 
-def _run(prepare, job, all_prepared, turn):
+def _run(prepare, job, everyone, turn):
     try:
-        measure = prepare(*job)
+        try:
+            measure = prepare(*job)
+        finally:
+            everyone.wait()
+        with turn:
+            return measure()
     finally:
-        all_prepared.wait()
-    with turn:
-        return measure()
+        everyone.wait()  # freeing its memory would disturb the next

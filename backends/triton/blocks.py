@@ -37,6 +37,7 @@ class Blocks(NamedTuple):
     vectors: bool = True  # whether a thread should take neighbouring points
     terms: int = 0  # of a matrix product's sums, in each trip
     stages: int = 1  # trips whose loads are under way at once
+    registers: int | None = None  # for each thread, at most
     halo_tile: HaloTile | None = None  # for time-tiled stencils
     last_rows_first: bool = False  # the order of the programs, since those rows take the longest
 

@@ -54,6 +54,7 @@ def build_cubin(kernel: TritonKernel, card: Card, fast_math: bool) -> Cubin:
     options = {
         "num_warps": kernel.blocks.warps,
         "num_stages": kernel.blocks.stages,
+        "maxnreg": kernel.blocks.registers,
         "enable_fp_fusion": fast_math,
         "enable_reflect_ftz": False,
         "sanitize_overflow": False,

@@ -21,9 +21,13 @@ def choose_tile(kernel: Kernel, gpu: Gpu) -> Blocks:
     terms = max(fitted(tile.terms, inner.axis.extent, gpu) for inner in kernel.inners if not inner.is_nested)
     if not any(isinstance(inner, Dot) and not inner.is_nested for inner in kernel.inners):
         width = 1
+    warp_rows = tile.warp_rows
     if has_nested(kernel):
         nested = sum(inner.is_nested for inner in kernel.inners)
-        while terms > gpu.narrowest_tile and height * (width + 2 * nested * terms) > gpu.most_held_sums:
+        most_sums = gpu.most_held_sums
+        if warp_rows > gpu.narrowest_tile and height * (width + 2 * nested * terms) > most_sums:
+            warp_rows, most_sums = warp_rows // 2, 2 * most_sums
+        while terms > gpu.narrowest_tile and height * (width + 2 * nested * terms) > most_sums:
             terms //= 2
     while points(outer) * points(rows) * max(width, points(columns)) < gpu.fewest_tiles * height * width:
         if width > max(height, gpu.smallest_tile) and not has_nested(kernel):
@@ -32,10 +36,10 @@ def choose_tile(kernel: Kernel, gpu: Gpu) -> Blocks:
             height //= 2
         else:
             break
-    warps = max(gpu.threads // WARP, height // gpu.warp_rows)
+    warps = max(gpu.threads // WARP, height // warp_rows)
     blocks = Blocks((Side(rows, height), Side(columns, width)), warps, outer, terms=terms, stages=tile.stages)
     has_few_tiles = sizes.hint(points(outer) * points(rows)) <= gpu.most_reordered_tiles * sizes.hint(height)
-    return blocks._replace(last_rows_first=has_few_tiles and has_masked_scores(kernel))
+    return blocks._replace(registers=tile.registers, last_rows_first=has_few_tiles and has_masked_scores(kernel))
 
 
 def fitted(block: int, extent: int, gpu: Gpu) -> int:

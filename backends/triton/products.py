@@ -136,9 +136,11 @@ class Multiplier:
         )
 
     def _split(self, whole: str) -> list[str]:
+        """Integers round it, since a conversion that must be undone is slow."""
         fresh = self.frame.fresh
         rest, parts = fresh("v", f"{whole} * {ops.Join.SCALE}"), list[str]()
-        while len(parts) < 3:
-            rest = fresh("v", f"{rest} - {parts[-1]}.to(tl.float32)") if parts else rest
-            parts.append(fresh("v", f"{rest}.to(tl.bfloat16)"))
-        return parts
+        while len(parts) < 2:
+            bits = f"({rest}.to(tl.uint32, bitcast=True) + 0x8000) & 0xFFFF0000"
+            parts.append(fresh("v", f"({bits}).to(tl.float32, bitcast=True)"))
+            rest = fresh("v", f"{rest} - {parts[-1]}")
+        return [fresh("v", f"{part}.to(tl.bfloat16)") for part in (*parts, rest)]

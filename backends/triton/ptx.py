@@ -18,7 +18,7 @@ from fusee.backends.triton.generate import HEADER, TritonKernel
 from fusee.ir.errors import CompilerError
 from fusee.ir.targets.gpu import WARP
 
-WAIT = "griddepcontrol.wait;" + os.environ.get("FZ_TRIGGER", "")
+WAIT = "griddepcontrol.wait;"
 _modules = itertools.count()
 
 

@@ -8,7 +8,7 @@ from fusee.backends.triton.reductions import shape_along_rows, shape_down_column
 from fusee.ir import sizes
 from fusee.ir.dtypes import F32, F64
 from fusee.ir.index import Axis
-from fusee.ir.kernel.expr import IndexValue
+from fusee.ir.kernel.expr import REDUCED, IndexValue
 from fusee.ir.kernel.kernel import Kernel, distance, is_contiguous, points
 from fusee.ir.sizes import power_of_two
 from fusee.ir.targets.gpu import WARP, Gpu
@@ -42,7 +42,9 @@ def _with_outer_axes(kernel: Kernel, blocks: Blocks, gpu: Gpu) -> Blocks:
 
 
 def _widest_bytes(kernel: Kernel) -> int:
-    return max((expr.dtype.itemsize for expr in kernel.exprs if not isinstance(expr, IndexValue)), default=F64.itemsize)
+    """What is worked out once for each row of a reduction takes few registers."""
+    exprs = [expr for expr in kernel.exprs if expr.axes & REDUCED or not kernel.reduced]
+    return max((expr.dtype.itemsize for expr in exprs if not isinstance(expr, IndexValue)), default=F64.itemsize)
 
 
 def _per_thread(kernel: Kernel, gpu: Gpu) -> int:

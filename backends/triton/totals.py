@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from fusee.backends.triton import workarounds
-from fusee.backends.triton.frame import FIRST, SECOND, Frame
+from fusee.backends.triton.frame import FIRST, SECOND, Count, Frame
 from fusee.backends.triton.spelling import combined, literal
 from fusee.ir import dtypes
 from fusee.ir.kernel.expr import Inner, Reduce, Scan
@@ -17,10 +17,12 @@ from fusee.ir.kernel.statements import InnerLoop, Sweep
 
 
 class _Running(NamedTuple):
-    """A total for each lane and, for a compensated sum, its rounding error."""
+    """A total for each lane. A long sum is compensated: `total` is added to the others after each group of trips."""
 
     total: str
-    lost: str | None
+    start: str
+    of_groups: str | None
+    lost: str | None  # its rounding error
 
 
 class Totals:
@@ -41,7 +43,8 @@ class Totals:
         for scan in (statement for statement in sweep.body if isinstance(statement, Scan)):
             shape = frame.shape(frame.sides_along(scan.args[0].axes) - {SECOND})
             self._carries[scan] = frame.fresh("carry", literal(_identity(scan), shape))
-        with frame.writer.block(f"for start in {self._trips()}"):
+        side = frame.blocks.sides[SECOND]
+        with self._loop("start", frame.count(side.axes), side.block, frame.walks_singly(side), running.values()):
             frame.open_side(SECOND, "start + ")
             yield
             for reduction, running_total in running.items():
@@ -57,7 +60,7 @@ class Totals:
             sides = frame.sides_along(inner.axes | mask_axes | (split.part.bit if (split := frame.kernel.split) else 0))
             running[inner] = self._running(inner, frame.shape(sides), extent)
         step = frame.unused("step")
-        with frame.writer.block(f"for {step} in tl.range(0, {extent}, loop_unroll_factor={frame.gpu.single_unroll})"):
+        with self._loop(step, extent, 1, True, running.values()):
             frame.inner_axes[loop.axis] = frame.fresh("k", f"{step} + {frame.constant(frame.index_type.type(0))}")
             yield
             for inner, running_total in running.items():
@@ -65,34 +68,43 @@ class Totals:
         for inner, running_total in running.items():
             frame.names[inner] = self._settled(running_total)
 
+    @contextlib.contextmanager
+    def _loop(self, name: str, end: Count, step: int, unrolls: bool, totals: Iterable[_Running]) -> Iterator[None]:
+        frame, long_sums = self.frame, [each for each in totals if each.lost]
+        options = f", loop_unroll_factor={frame.gpu.single_unroll}" * unrolls
+        if not long_sums:
+            with frame.writer.block(f"for {name} in tl.range(0, {end}, {step}{options})"):
+                yield
+            return
+        group, length = frame.unused("group"), step * frame.gpu.summed_group
+        with frame.writer.block(f"for {group} in tl.range(0, {end}, {length})"):
+            last = f"tl.minimum({group} + {length}, {end})"
+            with frame.writer.block(f"for {name} in tl.range({group}, {last}, {step}{options})"):
+                yield
+            for total, start, of_groups, lost in long_sums:
+                frame.line(f"{lost} += ({of_groups} - ({of_groups} + {total})) + {total}")
+                frame.line(f"{of_groups} += {total}")
+                frame.line(f"{total} = {start}")
+
     def _running(self, total: Reduce | Inner, shape: str, trips: int) -> _Running:
-        frame, start = self.frame, literal(dtypes.identity(total.combine, total.dtype), shape)
-        is_compensated = total.combine == "add" and total.dtype.kind == "f" and trips > frame.gpu.plain_sum
-        return _Running(frame.fresh("total", start), frame.fresh("lost", start) if is_compensated else None)
+        fresh, start = self.frame.fresh, literal(dtypes.identity(total.combine, total.dtype), shape)
+        if total.combine == "add" and total.dtype.kind == "f" and trips > self.frame.gpu.plain_sum:
+            return _Running(fresh("total", start), start, fresh("groups", start), fresh("lost", start))
+        return _Running(fresh("total", start), start, None, None)
 
     def _add(self, reduction: Reduce | Inner, running: _Running, term: str) -> None:
-        total, lost = running
-        if lost:
-            self.frame.line(f"{lost} += ({total} - ({total} + {term})) + {term}")
-        self.frame.line(f"{total} = {combined(reduction.combine, reduction.dtype, total, term)}")
+        self.frame.line(f"{running.total} = {combined(reduction.combine, reduction.dtype, running.total, term)}")
 
     def _settled(self, running: _Running) -> str:
-        total, lost = running
+        total, _, of_groups, lost = running
         if lost:  # once the total is infinite its error is NaN
-            self.frame.line(f"{total} += tl.where({lost} - {lost} == 0, {lost}, 0.0)")
+            self.frame.line(f"{total} = {of_groups} + tl.where({lost} - {lost} == 0, {lost}, 0.0)")
         return total
 
     def _start(self, reduction: Reduce) -> _Running:
         frame, split = self.frame, self.frame.kernel.split
         sides = frame.sides_along(reduction.axes | (split.part.bit if split else 0))
         return self._running(reduction, frame.shape(sides | {SECOND}), frame.blocks.sides[SECOND].trips)
-
-    def _trips(self) -> str:
-        frame, side = self.frame, self.frame.blocks.sides[SECOND]
-        bounds = f"0, {frame.count(side.axes)}, {side.block}"
-        if frame.walks_singly(side):
-            return f"tl.range({bounds}, loop_unroll_factor={frame.gpu.single_unroll})"
-        return f"range({bounds})"
 
     def scan(self, scan: Scan) -> str:
         frame = self.frame

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from fusee.ir import build, ops, sizes
+from fusee.ir import build, dtypes, ops, sizes
 from fusee.ir.graph import Graph, Node
 from fusee.ir.layout import Layout, Shape, contiguous
 from fusee.ir.plan.options import Options
@@ -104,6 +104,10 @@ def _side_by_side(graph: Graph, parts: Sequence[Node], axis: int) -> Node | None
     shape = parts[0].shape
     if len(parts) < FEWEST_SHIFTS or not all(sizes.always_same(part.shape, shape) for part in parts):
         return None
+    sources = list(map(_before_cast, parts))
+    if all(sources):
+        joined = _side_by_side(graph, [build.reshape(graph, source, shape) for source in sources if source], axis)
+        return joined and build.cast(graph, joined, parts[0].dtype)
     stacked = _stacked(graph, parts, len(shape) - axis)
     return stacked and build.reshape(graph, stacked, (*shape[:axis], len(parts) * shape[axis], *shape[axis + 1 :]))
 
@@ -119,10 +123,24 @@ def _terms(total: Node, uses: Mapping[Node, int]) -> list[Node]:
     return terms[::-1]
 
 
+def _unreshaped(node: Node) -> Node:
+    is_reshaped = isinstance(node.op, ops.View) and node.op.layout.is_whole(node.inputs[0].shape)
+    return node.inputs[0] if is_reshaped else node
+
+
+def _before_cast(part: Node) -> Node | None:
+    cast = _unreshaped(part)
+    return cast.inputs[0] if cast.op == ops.Cast(part.dtype) else None
+
+
 def _product_under(term: Node, uses: Mapping[Node, int]) -> Node | None:
-    if isinstance(term.op, ops.View) and term.op.layout.is_whole(term.inputs[0].shape) and uses[term] == 1:
-        term = term.inputs[0]
-    return term if isinstance(term.op, ops.Matmul) and uses[term] == 1 else None
+    """A product of halves is rounded, and may be reshaped before that and after."""
+    while uses[term] == 1 and not isinstance(term.op, ops.Matmul):
+        is_rounded = dtypes.is_half(term.dtype) and term.op == ops.Cast(term.dtype)
+        if not is_rounded and _unreshaped(term) is term:
+            return None
+        (term,) = term.inputs
+    return term if uses[term] == 1 else None
 
 
 def _as_one_product(
@@ -131,7 +149,7 @@ def _as_one_product(
     """The terms before and after the products are added as they were."""
     found = [_product_under(term, uses) for term in terms]
     products = [made[product] for product in found if product]
-    if len(products) < FEWEST_SHIFTS:
+    if len(products) < FEWEST_SHIFTS or len({product.dtype for product in products}) > 1:
         return None
     first = next(number for number, product in enumerate(found) if product)
     before, after = terms[:first], terms[first + len(products) :]
@@ -141,6 +159,7 @@ def _as_one_product(
     if not (a := _side_by_side(graph, lefts, len(lefts[0].shape) - 1)):
         return None
     total = build.reshape(graph, _times_stack(graph, a, rights), terms[first].shape)
+    total = build.cast(graph, total, terms[first].dtype)
     for other in (term for term in (*before, *after) if uniform_value(term) != 0):
         total = build.apply(graph, "add", total, made[other])
     return total

@@ -48,6 +48,8 @@ class Tile(NamedTuple):
     columns: int
     terms: int  # in each trip
     stages: int  # trips whose loads are under way at once
+    warp_rows: int = 16  # that each warp takes
+    registers: int | None = None  # for each thread, at most
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -135,14 +137,13 @@ class Gpu(Target):
 
     # Matrix products: triton/product_tiles.py
     narrowest_tile: int = 16  # tensor cores take no shorter side
-    warp_rows: int = 16  # of a tile, that each warp takes
-    half_tile: Tile = Tile(128, 128, 64, 3)  # two programs fit, so one finishes while the other multiplies
+    half_tile: Tile = Tile(128, 128, 64, 3, registers=128)  # two fit, so one finishes while the other multiplies
     presplit_tile: Tile = Tile(64, 128, 32, 3)  # likewise, with three parts of each operand
     splitting_tile: Tile = Tile(128, 128, 32, 3)  # a larger tile has more uses for each element that it splits
     plain_tile: Tile = Tile(64, 64, 16, 3)  # without tensor cores
     streaming_tile: Tile = Tile(16, 64, 64, 3)  # for few rows
     nested_tile: Tile = Tile(128, 128, 64, 3)  # around another product, whose block is rows by terms
-    nested_half_tile: Tile = Tile(64, 128, 64, 3)  # several programs fit, so their softmaxes overlap their products
+    nested_half_tile: Tile = Tile(128, 128, 64, 3, warp_rows=32)  # two programs fit, so softmaxes overlap products
     scouting_stages: int = 4  # of the loops that find which blocks a mask rules out: they do little but load
     scouted_terms: int = 2048  # in each trip of such a loop, if it needn't look at each row: few trips, so few waits
     most_reordered_tiles: int = 2048  # under a mask, the longest start first. More would evict each other's operands.
@@ -192,6 +193,7 @@ class Gpu(Target):
 
     # Sums and launches: triton/totals.py and runtime/table.py
     plain_sum: int = 32  # trips that one lane may add up with no compensation, and stay as accurate as NumPy
+    summed_group: int = 16  # trips of a longer sum that are added up so, as in NumPy, between its compensated steps
     single_unroll: int = 4  # of a loop that takes one point a trip, so that loads overlap
     fewest_replayed: int = 8  # launches: fewer don't repay a CUDA graph
     most_replayed: int = 100_000  # a larger graph takes too long to build, and too much memory

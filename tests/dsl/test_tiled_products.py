@@ -285,7 +285,7 @@ def test_any_other_mask_is_searched_row_by_row(compiled):
 def test_scores_are_scaled_with_no_division(dtype):
     def divides(scale):
         compiled = fusee.jit(lambda q, k: np.exp(scale(q @ k.T)) @ k, backend="triton")
-        return re.search("div_rn|divide", compiled.lower(*normal((512, 24), (512, 24), dtype=dtype)).source)
+        return re.search("div_rn|_divide", compiled.lower(*normal((512, 24), (512, 24), dtype=dtype)).source)
 
     assert not divides(lambda s: s / 24**0.5)
     assert divides(lambda s: np.floor(s / 3))
