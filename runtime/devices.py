@@ -114,7 +114,7 @@ def card(device: str) -> Card:
         return ABSENT_CARD
     gpu = require(device).cuda.Device(number(device))
     shared_bytes = cuda().deviceGetAttribute(_SHARED_BYTES_ATTRIBUTE, gpu.id)
-    return Card(int(gpu.compute_capability), shared_bytes, *divmod(cuda().driverGetVersion() // 10, 100))
+    return Card(int(gpu.compute_capability), shared_bytes, cuda().driverGetVersion() // 1000)
 
 
 class GpuFunction:

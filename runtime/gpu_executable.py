@@ -63,7 +63,7 @@ class GpuExecutable(Executable):
     def __init__(self, plan: Plan, loaded: Loaded, stopwatch: Stopwatch | None, parameters: int, device: str) -> None:
         with devices.using(device):
             super().__init__(plan, Table(plan, loaded, stopwatch, parameters, None))
-        self.device, self.index, self.steps = device, devices.number(device), GpuSteps(plan, self.table, device)
+        self.device, self.index, self.steps = device, devices.number(device), GpuSteps(plan, self.table)
         self._code, self._head = self.table.code, self.table.layout.head
         written, computed = self.steps.written, self.steps.computed
         # Each argument's number, and whether it is on the GPU, is written, and is more than just transferred.

@@ -35,12 +35,12 @@ class CallState:
 
 
 class GpuSteps:
-    def __init__(self, plan: Plan, table: Table, device: str) -> None:
+    def __init__(self, plan: Plan, table: Table) -> None:
         steps, self.table = plan.all_steps, table
         self.written = {buffer for step in steps for buffer in step.writes}
         self.computed = {buffer for step in steps if not isinstance(step, Transfer) for buffer in step.buffers}
         replays = [step for step in table.python_steps if isinstance(step, Replay)]
-        self.replayers = {step: graphs.Replayer(table.code, step.start, devices.card(device)) for step in replays}
+        self.replayers = {step: graphs.Replayer(table.code, step.start) for step in replays}
         self._queues_work = any(buffer.device != "cpu" for buffer in self.computed) or bool(plan.sites)
         self._last_steps = plan.body.steps[-1:]
         self._awaited = _awaited_transfers(plan.body.steps, set(), set())

@@ -15,7 +15,6 @@ import weakref
 from typing import Any
 
 from fusee.ir.errors import DeviceError
-from fusee.ir.targets.gpu import Card
 from fusee.runtime import devices, support
 from fusee.runtime.slots import PAUSED, Slot, failure_of
 from fusee.runtime.support import ffi
@@ -35,12 +34,11 @@ def _driver(name: str, parameters: str) -> Any:
 
 
 class _Graph:
-    def __init__(self, code: Any, slots: list[int], card: Card) -> None:
+    def __init__(self, code: Any, slots: list[int]) -> None:
         graph, runnable = ffi.new("intptr_t *"), ffi.new("intptr_t *")
         devices.check(_driver("cuGraphCreate", "intptr_t *, unsigned")(graph, 0))
         try:
-            add_edges = devices.driver().address("cuGraphAddDependencies_v2") if card.starts_early else 0
-            recorder = ffi.new("intptr_t[]", [devices.driver().address("cuGraphAddKernelNode"), add_edges, graph[0], 0])
+            recorder = ffi.new("intptr_t[]", [devices.driver().address("cuGraphAddKernelNode"), graph[0], 0])
             slots = list(slots)
             slots[Slot.RECORDER] = int(ffi.cast("intptr_t", recorder))
             _launch_all(code, slots)
@@ -58,8 +56,8 @@ class _Graph:
 class Replayer:
     """Queues the kernels in `code` from `start` to the next STOP."""
 
-    def __init__(self, code: Any, start: int, card: Card) -> None:
-        self._code, self._start, self._card, self._lock = code, start, card, threading.Lock()
+    def __init__(self, code: Any, start: int) -> None:
+        self._code, self._start, self._lock = code, start, threading.Lock()
         self._graphs: dict[tuple[int, ...], _Graph | None] = {}  # None for a call that has been seen only once
         self.builds = self.replays = 0
 
@@ -83,5 +81,5 @@ class Replayer:
         """None if CUDA can't. Nothing has run, so the plain launches still can."""
         self.builds += 1
         with contextlib.suppress(DeviceError, MemoryError):
-            return _Graph(self._code, slots, self._card)
+            return _Graph(self._code, slots)
         return None

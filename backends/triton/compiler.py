@@ -60,7 +60,7 @@ def build_cubin(kernel: TritonKernel, card: Card, fast_math: bool) -> Cubin:
         "sanitize_overflow": False,
     }
     assembler = assembler_for(card)
-    settings = kernel.signature, kernel.divisors, options, card, assembler.version, TWO_ADDS, WAIT
+    settings = kernel.signature, kernel.divisors, options, card.capability, assembler.version, TWO_ADDS, WAIT
     key = cache.key_of(kernel.text, repr(settings), triton_version())
     with _lock:
         cubin = _recent.pop(key, None)

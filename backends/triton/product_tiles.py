@@ -6,7 +6,7 @@ from fusee.backends.triton.blocks import Blocks, Side
 from fusee.backends.triton.products import Method, method_of
 from fusee.backends.triton.score_masks import has_masked_scores
 from fusee.ir import sizes
-from fusee.ir.kernel.expr import Dot, Joined
+from fusee.ir.kernel.expr import INNER, Dot, Joined
 from fusee.ir.kernel.kernel import Kernel, points
 from fusee.ir.kernel.tiles import has_nested, sides_of
 from fusee.ir.targets.gpu import WARP, Gpu, Tile
@@ -60,6 +60,7 @@ def _usual_tile(kernel: Kernel, gpu: Gpu) -> Tile:
     if Method.PLAIN in methods:
         return gpu.plain_tile
     if Method.IN_PARTS not in methods:
-        return gpu.half_tile
+        has_light_loop = sum(expr.cost for expr in kernel.exprs if expr.axes & INNER) < gpu.costly
+        return gpu.half_tile if has_light_loop else gpu.half_tile._replace(registers=None)
     must_split = dots[0].args[1].dtype == dots[0].dtype and not isinstance(dots[0].args[1], Joined)
     return gpu.splitting_tile if must_split and points(columns) > gpu.smallest_tile else gpu.presplit_tile

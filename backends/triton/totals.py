@@ -17,12 +17,10 @@ from fusee.ir.kernel.statements import InnerLoop, Sweep
 
 
 class _Running(NamedTuple):
-    """A total for each lane. A long sum is compensated: `total` is added to the others after each group of trips."""
+    """A total for each lane. After each group of trips, a long sum moves to `settled` all that doesn't round away."""
 
     total: str
-    start: str
-    of_groups: str | None
-    lost: str | None  # its rounding error
+    settled: str | None
 
 
 class Totals:
@@ -50,7 +48,7 @@ class Totals:
             for reduction, running_total in running.items():
                 self._add(reduction, running_total, frame.fresh("v", self._term(reduction)))
         for reduction, running_total in running.items():
-            frame.names[reduction] = frame.fresh("v", self._across(reduction, self._settled(running_total)))
+            frame.names[reduction] = frame.fresh("v", self._across(reduction, running_total.total))
 
     @contextlib.contextmanager
     def inner_loop(self, loop: InnerLoop, mask_axes: int) -> Iterator[None]:
@@ -66,11 +64,11 @@ class Totals:
             for inner, running_total in running.items():
                 self._add(inner, running_total, frame.operand(inner.args[0]))
         for inner, running_total in running.items():
-            frame.names[inner] = self._settled(running_total)
+            frame.names[inner] = running_total.total
 
     @contextlib.contextmanager
     def _loop(self, name: str, end: Count, step: int, unrolls: bool, totals: Iterable[_Running]) -> Iterator[None]:
-        frame, long_sums = self.frame, [each for each in totals if each.lost]
+        frame, long_sums = self.frame, [each for each in totals if each.settled]
         options = f", loop_unroll_factor={frame.gpu.single_unroll}" * unrolls
         if not long_sums:
             with frame.writer.block(f"for {name} in tl.range(0, {end}, {step}{options})"):
@@ -81,25 +79,20 @@ class Totals:
             last = f"tl.minimum({group} + {length}, {end})"
             with frame.writer.block(f"for {name} in tl.range({group}, {last}, {step}{options})"):
                 yield
-            for total, start, of_groups, lost in long_sums:
-                frame.line(f"{lost} += ({of_groups} - ({of_groups} + {total})) + {total}")
-                frame.line(f"{of_groups} += {total}")
-                frame.line(f"{total} = {start}")
+            for total, settled in long_sums:
+                lost = frame.fresh("lost", f"({settled} - ({settled} + {total})) + {total}")
+                frame.line(f"{settled} += {total}")
+                frame.line(f"{total} = tl.where({lost} - {lost} == 0, {lost}, 0.0)")  # an infinity's error is NaN
+        for total, settled in long_sums:
+            frame.line(f"{total} += {settled}")
 
     def _running(self, total: Reduce | Inner, shape: str, trips: int) -> _Running:
         fresh, start = self.frame.fresh, literal(dtypes.identity(total.combine, total.dtype), shape)
-        if total.combine == "add" and total.dtype.kind == "f" and trips > self.frame.gpu.plain_sum:
-            return _Running(fresh("total", start), start, fresh("groups", start), fresh("lost", start))
-        return _Running(fresh("total", start), start, None, None)
+        is_long = total.combine == "add" and total.dtype.kind == "f" and trips > self.frame.gpu.plain_sum
+        return _Running(fresh("total", start), fresh("settled", start) if is_long else None)
 
     def _add(self, reduction: Reduce | Inner, running: _Running, term: str) -> None:
         self.frame.line(f"{running.total} = {combined(reduction.combine, reduction.dtype, running.total, term)}")
-
-    def _settled(self, running: _Running) -> str:
-        total, _, of_groups, lost = running
-        if lost:  # once the total is infinite its error is NaN
-            self.frame.line(f"{total} = {of_groups} + tl.where({lost} - {lost} == 0, {lost}, 0.0)")
-        return total
 
     def _start(self, reduction: Reduce) -> _Running:
         frame, split = self.frame, self.frame.kernel.split

@@ -17,12 +17,11 @@ class Card:
     capability: int
     shared_bytes: int  # for one program
     cuda_major: int  # of the driver
-    cuda_minor: int = 0
 
     @property
     def starts_early(self) -> bool:
-        """Whether a kernel can be started while the one before it ends, in a stream and in a graph."""
-        return self.capability >= 90 and (self.cuda_major, self.cuda_minor) >= (12, 3)
+        """Whether a kernel can be set up while the one before it in a stream ends, which saves a microsecond or two."""
+        return self.capability >= 90
 
     @property
     def has_quick_bfloat16(self) -> bool:
@@ -30,7 +29,7 @@ class Card:
         return self.capability in (80, 90, 100, 103)
 
 
-ABSENT_CARD = Card(90, 227 << 10, cuda_major=12, cuda_minor=8)  # an H100: compiled for when there is no GPU
+ABSENT_CARD = Card(capability=90, shared_bytes=227 << 10, cuda_major=12)  # an H100: compiled for when there is no GPU
 
 
 class Shape(NamedTuple):

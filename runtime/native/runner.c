@@ -150,23 +150,13 @@ typedef struct { /* CUlaunchConfig */
     unsigned attribute_count;
 } launch_config;
 
-/* Each lets a kernel start while the one before it ends, which hides most of a launch's cost. The kernel must wait. */
-static const launch_attribute EARLY_IN_STREAM = {6, 0, {1}}; /* programmatic stream serialisation */
-static const unsigned char EARLY_IN_GRAPH[8] = {1, 0, 1};    /* CUgraphEdgeData: the programmatic port and type */
+/* Programmatic stream serialisation: a kernel is set up while the one before it ends. The kernel must wait. */
+static const launch_attribute STARTS_EARLY = {6, 0, {1}};
 
 typedef struct { /* builds a graph in which each kernel follows the last */
     int (*add_node)(void **, void *, void *const *, size_t, const kernel_node *);
-    int (*add_edges)(void *, void *const *, void *const *, const void *, size_t); /* if kernels start early */
     void *graph, *last;
 } recorder;
-
-static int record(recorder *r, const kernel_node *k) {
-    void *before = r->last;
-    if (!before) return r->add_node(&r->last, r->graph, 0, 0, k);
-    if (!r->add_edges) return r->add_node(&r->last, r->graph, &before, 1, k);
-    int status = r->add_node(&r->last, r->graph, 0, 0, k);
-    return status ? status : r->add_edges(r->graph, &before, &r->last, EARLY_IN_GRAPH, 1);
-}
 
 /* arguments: cuLaunchKernelEx, the function, programs, threads, shared bytes, whether it starts early, stream, a recorder
  * or zero, a count, and then that many values. With a recorder, the kernel is added to its graph and doesn't run. */
@@ -175,8 +165,12 @@ int fz_launch(const int64_t *arguments) {
     const int64_t *parameters[arguments[8]];
     for (int64_t n = 0; n < arguments[8]; n++) parameters[n] = arguments + 9 + n;
     kernel_node k = {(void *)arguments[1], {arguments[2], 1, 1}, {arguments[3], 1, 1}, arguments[4], parameters};
-    if (arguments[7]) return record((recorder *)arguments[7], &k);
+    recorder *recording = (recorder *)arguments[7];
+    if (recording) {
+        void *before = recording->last;
+        return recording->add_node(&recording->last, recording->graph, before ? &before : 0, before != 0, &k);
+    }
     launch_config config = {
-        {k.grid[0], 1, 1}, {k.block[0], 1, 1}, k.shared_bytes, (void *)arguments[6], &EARLY_IN_STREAM, arguments[5]};
+        {k.grid[0], 1, 1}, {k.block[0], 1, 1}, k.shared_bytes, (void *)arguments[6], &STARTS_EARLY, arguments[5]};
     return ((launch *)arguments[0])(&config, k.function, parameters, 0);
 }

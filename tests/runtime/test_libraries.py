@@ -1,5 +1,6 @@
 """cuFFT, cuBLAS, cuSOLVER and CUDA graphs, on several streams and threads and at the edges of their range."""
 
+import functools
 import threading
 
 import numpy as np
@@ -175,19 +176,13 @@ def test_building_a_graph_neither_suffers_from_other_threads_nor_harms_them(cupy
 
 
 @gpu
-@pytest.mark.parametrize("rounds", [1, 6], ids=["in a stream", "in a graph"])
-def test_a_kernel_that_starts_early_waits_for_the_one_before(rounds):
+def test_a_kernel_that_starts_early_waits_for_the_one_before():
     def f(x):
-        for _ in range(rounds):
-            x = (x[::-1] + x.sum() % 7).T.copy()
-        return x
+        return (x[::-1] + x.sum() % 7).T.copy()
 
     compiled, want = fusee.jit(f), np.arange(3000 * 3000).reshape(3000, 3000)
-    got = up(want)
-    for _ in range(8):
-        got, want = compiled(got), f(want)
-    assert_same(got, want)
-    assert bool(replays(compiled)) == (rounds > 1)
+    got = functools.reduce(lambda x, _: compiled(x), range(12), up(want))
+    assert_same(got, functools.reduce(lambda x, _: f(x), range(12), want))
 
 
 @gpu
