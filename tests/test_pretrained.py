@@ -23,7 +23,12 @@ def random_weights(shapes):
     return {name: rng.standard_normal(shape, np.float32) / 4 for name, shape in shapes.items()}
 
 
-def test_gpt2_agrees_with_numpy_and_serves_many_positions_with_each_program():
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request):
+    return lambda tree: tree if request.param == "cpu" else fusee.device_put(tree, request.param)
+
+
+def test_gpt2_agrees_with_numpy_and_serves_many_positions_with_each_program(place):
     gpt2, shapes = example("gpt2"), {"wte.weight": (50, 16), "wpe.weight": (80, 16)}
     layers = {"ln_f": (16,), "h.0.ln_1": (16,), "h.0.ln_2": (16,), "h.0.attn.c_attn": (16, 48)}
     layers |= {"h.0.attn.c_proj": (16, 16), "h.0.mlp.c_fc": (16, 64), "h.0.mlp.c_proj": (64, 16)}
@@ -31,18 +36,18 @@ def test_gpt2_agrees_with_numpy_and_serves_many_positions_with_each_program():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
     weights = random_weights(shapes)
 
-    def generated():
-        cache = gpt2["empty_cache"](weights, layers=1, heads=2)
-        return list(gpt2["generate"](weights, cache, [3, 1, 4, 1, 5], 70)), cache
+    def generated(place):
+        cache = place(gpt2["empty_cache"](weights, layers=1, heads=2))
+        return list(gpt2["generate"](place(weights), cache, [3, 1, 4, 1, 5], 70)), fusee.tree.map(np.asarray, cache)
 
-    tokens, cache = generated()
+    tokens, cache = generated(place)
     with fusee.disable_jit():
-        plain_tokens, plain_cache = generated()
+        plain_tokens, plain_cache = generated(lambda tree: tree)
     assert tokens == plain_tokens and gpt2["next_logits"].cache_info().misses < 70 / 5
     np.testing.assert_allclose(cache, plain_cache, atol=1e-5)
 
 
-def test_resnet18_agrees_with_numpy():
+def test_resnet18_agrees_with_numpy(place):
     shapes = {"fc.weight": (10, 8), "fc.bias": (10,)}
 
     def add(convolution, norm, side, inputs=8):
@@ -56,7 +61,8 @@ def test_resnet18_agrees_with_numpy():
     add("layer2.0.downsample.0", "layer2.0.downsample.1", 1)
     weights = {name: np.abs(x) + 1 if "_var" in name else x for name, x in random_weights(shapes).items()}
     logits, (pictures,) = example("resnet18")["logits"], random_weights({"": (2, 48, 48, 3)}).values()
-    np.testing.assert_allclose(logits(weights, pictures), logits.__wrapped__(weights, pictures), atol=1e-5)
+    got = np.asarray(logits(*place((weights, pictures))))
+    np.testing.assert_allclose(got, logits.__wrapped__(weights, pictures), atol=1e-5)
 
 
 @pytest.mark.skipif("FUSEE_TEST_PRETRAINED" not in os.environ, reason="needs the weights, transformers and timm")

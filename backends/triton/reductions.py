@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fusee.ir.kernel.expr import REDUCED
-from fusee.ir.kernel.kernel import Kernel, bits, points
+from fusee.ir.kernel.kernel import Kernel, bits, distance, points
 from fusee.ir.kernel.legalise import storage_type
 from fusee.ir.sizes import power_of_two
 from fusee.ir.targets.gpu import MOST_WARPS, WARP, Gpu, Shape
@@ -25,14 +25,21 @@ def shape_down_columns(kernel: Kernel, usual: int, gpu: Gpu) -> Shape:
         return Shape(max(power_of_two(width), gpu.row_points // whole), whole, gpu.per_thread)
     if not kernel.is_single_sweep and (shape := _held_columns(kernel, usual, gpu)):
         return shape
-    has_many_columns = points(kernel.parallel) > WARP * gpu.programs
     if kernel.is_ordered and length > gpu.short_column:
-        if points(kernel.parallel) > gpu.own_scan_columns:
-            return Shape(WARP, 2 * usual, 2 * usual)
-        return gpu.scan_of_many if has_many_columns else gpu.scan_of_few
+        return _scanned_columns(points(kernel.parallel), usual, gpu)
+    has_many_columns = points(kernel.parallel) > WARP * gpu.programs
     if length > gpu.long_column and not (has_many_columns and kernel.is_single_sweep):
         return gpu.few_columns
-    return _streamed_columns(kernel, gpu)
+    return _streamed_columns(kernel, usual, gpu)
+
+
+def _scanned_columns(total: int, usual: int, gpu: Gpu) -> Shape:
+    each = usual // 2  # columns for a thread
+    if total > each * gpu.own_scan_columns:
+        return Shape(each * WARP, 2 * usual // each, 2 * usual)
+    if total > gpu.own_scan_columns:
+        return Shape(WARP, 2 * usual, 2 * usual)
+    return gpu.scan_of_many if total > gpu.scan_of_many.rows * gpu.programs else gpu.scan_of_few
 
 
 def _columns_in_block(kernel: Kernel, gpu: Gpu) -> int:
@@ -58,7 +65,7 @@ def _held_columns(kernel: Kernel, usual: int, gpu: Gpu) -> Shape | None:
     return Shape(gpu.thin_block, length, gpu.thin_block * longest // MOST_THREADS) if length <= longest else None
 
 
-def _streamed_columns(kernel: Kernel, gpu: Gpu) -> Shape:
+def _streamed_columns(kernel: Kernel, usual: int, gpu: Gpu) -> Shape:
     total, columns = points(kernel.reduced), _columns_in_block(kernel, gpu)
     has_column_for_each_thread = columns >= gpu.threads
     if has_column_for_each_thread and total <= gpu.short_column and not kernel.is_ordered:
@@ -67,22 +74,24 @@ def _streamed_columns(kernel: Kernel, gpu: Gpu) -> Shape:
     length = min(power_of_two(total), block // columns)
     while columns * length > gpu.threads and length > 1 and -total % length > total // gpu.ragged_share:
         length //= 2
-    return Shape(columns, length, min(gpu.per_thread, max(gpu.vector_points, columns * length // gpu.threads)))
+    most = 2 * min(usual, gpu.per_thread)  # with more warps, their exchange at the end would outlast the trips
+    return Shape(columns, length, min(most, max(gpu.vector_points, columns * length // gpu.threads)))
 
 
 def shape_along_rows(kernel: Kernel, usual: int, gpu: Gpu) -> Shape:
     total, parallel = points(kernel.parallel), bits(kernel.parallel)
     length, most_rows = power_of_two(points(kernel.reduced)), power_of_two(total // gpu.programs)
     swept = [address for address in kernel.addresses if address.axes & REDUCED]
-    if total >= gpu.threads * gpu.programs and not kernel.is_ordered and _bytes_of_row(kernel) <= gpu.own_row_bytes:
-        return Shape(gpu.row_each_points, 1, gpu.row_each_points // gpu.threads)
     is_over_pairs = not any(each.axes & bits(kernel.parallel[-1:]) for each in swept)
+    if total >= gpu.threads * gpu.programs and not kernel.is_ordered and _bytes_of_row(kernel) <= gpu.own_row_bytes:
+        if is_over_pairs and total < gpu.resident_threads and length >= gpu.tiny_row:
+            return gpu.shared_short_rows
+        return Shape(gpu.row_each_points, 1, gpu.row_each_points // gpu.threads)
     if length > gpu.pair_length and total > gpu.fewest_pair_rows and is_over_pairs:
-        rows = min(gpu.pair_rows, most_rows)
-        return Shape(rows, gpu.pair_points // rows, usual if len(kernel.reductions) == 1 else gpu.per_thread_crowded)
+        return _over_pairs(total, points(kernel.reduced), gpu)
     if length > (gpu.streamed_row if kernel.is_single_sweep else gpu.held_row_threads * usual):
         shares_picks = any(address.args and not (address.args[0].axes & parallel) for address in swept)
-        return _streamed_row(length, total, usual, gpu)._replace(rows=min(2, most_rows) if shares_picks else 1)
+        return _streamed_row(kernel, len(swept), usual, gpu)._replace(rows=min(2, most_rows) if shares_picks else 1)
     if length > gpu.row_points:
         return Shape(1, length, 2 * usual)
     if length < gpu.tiny_row or most_rows == 1:
@@ -93,7 +102,17 @@ def shape_along_rows(kernel: Kernel, usual: int, gpu: Gpu) -> Shape:
         return Shape(min(gpu.pair_points // length, most_rows), length, per_thread)
     if sum(bool(each.address.axes & parallel and each.address in swept) for each in kernel.accesses) > gpu.many_loads:
         return Shape(min(max(1, gpu.threads * usual // 2 // length), most_rows), length, usual // 2)
-    return Shape(min(max(1, gpu.threads * usual // length), most_rows), length, 2 * usual)
+    warps = 1 if length <= 2 * gpu.tiny_row and not kernel.is_single_sweep else 2
+    return Shape(min(max(1, warps * WARP * 2 * usual // length), most_rows), length, 2 * usual)
+
+
+def _over_pairs(rows: int, length: int, gpu: Gpu) -> Shape:
+    """A thread takes one term in a trip, for each of a few rows. Enough threads lie along a row to fill the GPU."""
+    shared = gpu.pair_rows if rows >= gpu.pair_rows * gpu.fewest_pair_rows else gpu.pair_rows // 2
+    filling = power_of_two(gpu.resident_threads * shared // rows)
+    if length < gpu.streamed_row and filling <= gpu.threads:  # a shorter trip leaves fewer lanes idle
+        return Shape(2 * shared, gpu.threads // 2, shared)
+    return Shape(shared, max(gpu.threads, min(filling, MOST_THREADS // 2)), shared)
 
 
 def _bytes_of_row(kernel: Kernel) -> int:
@@ -104,10 +123,23 @@ def _bytes_of_row(kernel: Kernel) -> int:
     return sum(count * storage_type(access.buffer.dtype).itemsize for count, access in zip(counts, own))
 
 
-def _streamed_row(length: int, rows: int, usual: int, gpu: Gpu) -> Shape:
+def _streamed_row(kernel: Kernel, accesses: int, usual: int, gpu: Gpu) -> Shape:
     """A GPU has too few registers for masks to overlap many masked loads in a thread, so it takes more threads."""
+    rows, length = points(kernel.parallel), power_of_two(points(kernel.reduced))
     per_thread = max(gpu.per_thread_crowded, usual // 2)
+    if accesses >= gpu.many_streams and not kernel.is_ordered:
+        per_thread //= 2
     threads = MOST_THREADS
     if rows >= gpu.programs:
         threads = min(MOST_THREADS, max(gpu.threads, length // (gpu.streamed_trips * per_thread)))
+    if kernel.is_ordered:  # its warps wait for each other in each trip, so it has no more than it needs
+        threads = min(threads, max(gpu.threads, power_of_two(gpu.resident_threads // rows)))
     return Shape(1, per_thread * threads, per_thread)
+
+
+def has_interleaved_rows(kernel: Kernel) -> bool:
+    """Whether neighbouring rows lie closer together than the terms of one, though neither is contiguous."""
+    swept = [address for address in kernel.addresses if address.axes & REDUCED]
+    if not (kernel.parallel and swept):
+        return False
+    return all(0 < distance(each, kernel.parallel[-1]) < distance(each, kernel.reduced[-1]) for each in swept)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fusee.backends.triton.accesses import are_vectors
 from fusee.backends.triton.blocks import Blocks, Side, transposing_axes, with_points_per_thread
-from fusee.backends.triton.reductions import shape_along_rows, shape_down_columns
+from fusee.backends.triton.reductions import has_interleaved_rows, shape_along_rows, shape_down_columns
 from fusee.ir import sizes
 from fusee.ir.dtypes import F32, F64
 from fusee.ir.index import Axis
@@ -57,7 +57,7 @@ def _per_thread(kernel: Kernel, gpu: Gpu) -> int:
 def _reducing(kernel: Kernel, gpu: Gpu) -> Blocks:
     if not kernel.parallel and (length := next((n for n in gpu.lone_rows if points(kernel.reduced) <= n), 0)):
         return with_points_per_thread(_per_thread(kernel, gpu), Side((), 1), Side(kernel.reduced, length))
-    choose = shape_down_columns if kernel.reduces_columns else shape_along_rows
+    choose = shape_down_columns if kernel.reduces_columns or has_interleaved_rows(kernel) else shape_along_rows
     rows, length, per_thread = choose(kernel, _per_thread(kernel, gpu), gpu)
     first = Side(kernel.parallel, min(rows, power_of_two(points(kernel.parallel))))
     second = Side(kernel.reduced, min(length, power_of_two(points(kernel.reduced))))
@@ -77,7 +77,7 @@ def _transposing(kernel: Kernel, across: Axis, gpu: Gpu) -> Blocks:
     rows, columns = transposing_axes(kernel.axes, across)
     usual = _per_thread(kernel, gpu)
     widest = gpu.transposed_width if usual > gpu.per_thread_crowded else gpu.transposed_width // 2
-    width, per_thread = min(widest, power_of_two(points(columns))), 2 * usual
+    width, per_thread = min(widest, power_of_two(points(columns))), 2 * min(usual, gpu.per_thread)
     height = min(gpu.transposed_threads * per_thread // width, power_of_two(points(rows)))
     return with_points_per_thread(per_thread, Side(rows, height), Side(columns, width))
 

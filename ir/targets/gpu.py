@@ -82,6 +82,7 @@ class Gpu(Target):
 
     # The hardware
     programs: int = 512  # enough to fill a large GPU
+    resident_threads: int = 1 << 18  # that it runs at once
     threads: int = 128  # in the usual program: four warps, one for each scheduler
     vector_bytes: int = 16  # of a thread's widest load
     vector_points: int = 4  # the most that are asked of such a load
@@ -125,13 +126,15 @@ class Gpu(Target):
     row_points: int = 1024  # in a block of short rows
     row_each_points: int = 256  # in a block whose threads each walk their own rows, with no exchange
     own_row_bytes: int = 48  # the most that such a row may move: more would scatter a warp's loads
-    pair_points: int = 4096  # in a block over all pairs, where rows share their loads
-    pair_rows: int = 8  # that share them: more crowd the registers
+    shared_short_rows: Shape = Shape(64, 4, 2)  # likewise over all pairs, where such blocks would be too few
+    pair_points: int = 4096  # in a block over all pairs, where short rows share their loads
+    pair_rows: int = 4  # that share them in a longer row: more crowd the registers
     fewest_pair_rows: int = 64  # with fewer, sharing would leave too few programs
     pair_length: int = 256  # a longer row takes several trips, and a shorter one stays in registers
     streamed_row: int = 2048  # with one sweep, a longer row is quicker in several trips
     held_row_threads: int = 4096  # times the points for each thread: the longest row that stays in registers
     streamed_trips: int = 8  # that a long row should take, so that loads overlap
+    many_streams: int = 4  # accesses in a trip: they overlap each other, so a thread takes fewer points
     tiny_row: int = 64  # a shorter row fits in a warp whatever the block
 
     # Matrix products: triton/product_tiles.py

@@ -7,6 +7,9 @@ import pytest
 from oracle import assert_same, check, sample
 
 import fusee
+from fusee import modes
+from fusee.ir.targets import Tuning
+from fusee.ir.targets.gpu import Gpu
 
 EXACT = {"atol": 1e-30}  # the samples' sums are exact, but the sign of a zero depends on their order
 
@@ -157,3 +160,24 @@ def test_roots_and_quotients_that_share_a_branch_are_exact(dtype, is_mixed):
         with np.errstate(all="ignore"):
             for got, want in zip(compiled(x, y), roots_and_quotients(x, y)):
                 assert_same(got, want, rtol=0)
+
+
+def test_a_long_sum_keeps_its_small_terms_and_its_infinities(jit):
+    def f(a, b):
+        return np.abs(a[:, None] - b).sum(1)
+
+    a, b = np.zeros(70, np.float32), np.full(40_000, 2**-13, np.float32)
+    b[:512], a[1], a[2] = 2**15, np.inf, np.nan
+    with modes.changed(tuning=Tuning(gpu=Gpu(parallelism=1))):  # so that it isn't split
+        got = jit(f)(a, b)
+    assert_same(got, f(a.astype(float), b.astype(float)).astype(np.float32), rtol=1e-7)
+
+
+@pytest.mark.parametrize("shape", [(1500, 3, 3), (40, 5, 4)], ids=str)
+def test_rows_that_are_interleaved_share_a_block(jit, shape):
+    def f(x):
+        return x.sum((0, 2))
+
+    check(jit, f, sample(*shape), **EXACT)
+    kernel = next(iter(lower(f, np.empty((500_000, *shape[1:]), "f4"))._program.code.triton.values()))
+    assert kernel.blocks.sides[0].block >= shape[1]

@@ -98,6 +98,18 @@ def test_an_epilogue_joins_though_its_other_operands_are_computed_later(lower):
     assert stats.kernels == 2 and stats.temp_bytes <= 512 * 4
 
 
+@pytest.mark.parametrize("between", [lambda h: h[:, 8:], lambda h: h * np.tanh(h)], ids=["a slice", "an activation"])
+def test_halves_between_two_products_are_stored_as_halves(lower, between):
+    def f(x, up, down):
+        hidden = between(x @ up)
+        return hidden @ down[: hidden.shape[1]]
+
+    lowered = lower(f, *normal((8192, 256), (256, 512), (512, 256), dtype=np.float16))
+    assert (lowered.stats.kernels, lowered.stats.temp_bytes) == (2, 8192 * 512 * 2)
+    *_, last_kernel = lowered.source.split(" kernel1: ")
+    assert not re.search(r"(libdevice\.|fz_)tanh", last_kernel)
+
+
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.int8])
 def test_narrow_weights_are_not_widened_in_memory(lower, dtype):
     x, w, scale = normal((8, 200), (200, 3000), (3000,))
@@ -401,6 +413,16 @@ def test_convolution_stores_no_patches(lower, name):
     with modes.changed(tuning=Tuning()):
         stats = lower(CONVOLUTIONS[name], x, w).stats
     assert stats.library_calls == 0 and stats.temp_bytes < 2 * x.nbytes
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("name", ["shifts", "patches", "windows"])
+def test_a_convolution_of_halves_is_one_product(compiled, name, dtype):
+    if name == "windows" and dtype != np.float16:
+        pytest.skip("NumPy's einsum doesn't take bfloat16")
+    args = normal((2, 19, 19, 32), (3, 3, 32, 24), dtype=dtype)
+    assert_accurate(compiled, CONVOLUTIONS[name], *args)
+    assert compiled(CONVOLUTIONS[name]).lower(*args).explain().count("with matrix products") == 1
 
 
 def convolution_gradients(name):
