@@ -34,9 +34,8 @@ def shape_down_columns(kernel: Kernel, usual: int, gpu: Gpu) -> Shape:
 
 
 def _scanned_columns(total: int, usual: int, gpu: Gpu) -> Shape:
-    each = usual // 2  # columns for a thread
-    if total > each * gpu.own_scan_columns:
-        return Shape(each * WARP, 2 * usual // each, 2 * usual)
+    if total > gpu.vector_points * gpu.own_scan_columns and usual >= gpu.per_thread:
+        return gpu.scan_of_most
     if total > gpu.own_scan_columns:
         return Shape(WARP, 2 * usual, 2 * usual)
     return gpu.scan_of_many if total > gpu.scan_of_many.rows * gpu.programs else gpu.scan_of_few
@@ -84,11 +83,11 @@ def shape_along_rows(kernel: Kernel, usual: int, gpu: Gpu) -> Shape:
     swept = [address for address in kernel.addresses if address.axes & REDUCED]
     is_over_pairs = not any(each.axes & bits(kernel.parallel[-1:]) for each in swept)
     if total >= gpu.threads * gpu.programs and not kernel.is_ordered and _bytes_of_row(kernel) <= gpu.own_row_bytes:
-        if is_over_pairs and total < gpu.resident_threads and length >= gpu.tiny_row:
+        if is_over_pairs and total < gpu.resident_threads // 2 and length >= gpu.tiny_row:
             return gpu.shared_short_rows
         return Shape(gpu.row_each_points, 1, gpu.row_each_points // gpu.threads)
     if length > gpu.pair_length and total > gpu.fewest_pair_rows and is_over_pairs:
-        return _over_pairs(total, points(kernel.reduced), gpu)
+        return _over_pairs(kernel, gpu)
     if length > (gpu.streamed_row if kernel.is_single_sweep else gpu.held_row_threads * usual):
         shares_picks = any(address.args and not (address.args[0].axes & parallel) for address in swept)
         return _streamed_row(kernel, len(swept), usual, gpu)._replace(rows=min(2, most_rows) if shares_picks else 1)
@@ -102,12 +101,13 @@ def shape_along_rows(kernel: Kernel, usual: int, gpu: Gpu) -> Shape:
         return Shape(min(gpu.pair_points // length, most_rows), length, per_thread)
     if sum(bool(each.address.axes & parallel and each.address in swept) for each in kernel.accesses) > gpu.many_loads:
         return Shape(min(max(1, gpu.threads * usual // 2 // length), most_rows), length, usual // 2)
-    warps = 1 if length <= 2 * gpu.tiny_row and not kernel.is_single_sweep else 2
+    warps = 1 if length <= gpu.tiny_row and not kernel.is_single_sweep else 2
     return Shape(min(max(1, warps * WARP * 2 * usual // length), most_rows), length, 2 * usual)
 
 
-def _over_pairs(rows: int, length: int, gpu: Gpu) -> Shape:
-    """A thread takes one term in a trip, for each of a few rows. Enough threads lie along a row to fill the GPU."""
+def _over_pairs(kernel: Kernel, gpu: Gpu) -> Shape:
+    """A thread takes a term in each trip, for each of a few rows. Enough threads lie along a row to fill the GPU."""
+    rows, length = points(kernel.parallel), points(kernel.reduced)
     shared = gpu.pair_rows if rows >= gpu.pair_rows * gpu.fewest_pair_rows else gpu.pair_rows // 2
     filling = power_of_two(gpu.resident_threads * shared // rows)
     if length < gpu.streamed_row and filling <= gpu.threads:  # a shorter trip leaves fewer lanes idle
@@ -137,9 +137,9 @@ def _streamed_row(kernel: Kernel, accesses: int, usual: int, gpu: Gpu) -> Shape:
     return Shape(1, per_thread * threads, per_thread)
 
 
-def has_interleaved_rows(kernel: Kernel) -> bool:
-    """Whether neighbouring rows lie closer together than the terms of one, though neither is contiguous."""
+def has_interleaved_rows(kernel: Kernel, gpu: Gpu) -> bool:
+    """Whether a few rows lie closer together than the terms of one, though neither is contiguous."""
     swept = [address for address in kernel.addresses if address.axes & REDUCED]
-    if not (kernel.parallel and swept):
+    if not (kernel.parallel and swept) or kernel.parallel[-1].extent > gpu.narrow_matrix:
         return False
     return all(0 < distance(each, kernel.parallel[-1]) < distance(each, kernel.reduced[-1]) for each in swept)

@@ -57,7 +57,7 @@ def _per_thread(kernel: Kernel, gpu: Gpu) -> int:
 def _reducing(kernel: Kernel, gpu: Gpu) -> Blocks:
     if not kernel.parallel and (length := next((n for n in gpu.lone_rows if points(kernel.reduced) <= n), 0)):
         return with_points_per_thread(_per_thread(kernel, gpu), Side((), 1), Side(kernel.reduced, length))
-    choose = shape_down_columns if kernel.reduces_columns or has_interleaved_rows(kernel) else shape_along_rows
+    choose = shape_down_columns if kernel.reduces_columns or has_interleaved_rows(kernel, gpu) else shape_along_rows
     rows, length, per_thread = choose(kernel, _per_thread(kernel, gpu), gpu)
     first = Side(kernel.parallel, min(rows, power_of_two(points(kernel.parallel))))
     second = Side(kernel.reduced, min(length, power_of_two(points(kernel.reduced))))

@@ -202,8 +202,10 @@ class GeneralSizes:
     def forced(self) -> list[str]:
         exact = [(place, each.line) for place, each in self.relations.items() if type(each.value) is int]
         for zero, line in self.facts.equations:
-            behind = [self.places[n] for n in self.facts.symbols_behind([zero]) if n in self.places]
-            exact += [(behind[0], line)] if len(behind) == 1 else []
+            symbols = self.facts.symbols_behind([zero])
+            behind = [self.places[n] for n in symbols if n in self.places]
+            is_range = any(self.facts.symbols[n].function is sizes.power_of_two for n in symbols)
+            exact += [(behind[0], line)] if len(behind) == 1 and not is_range else []
         return [
             f"Each value of {title} has its own program, because of {f'the line at {line}' if line else 'a kernel'}."
             for (title, _), line in dict(reversed(exact)).items()

@@ -120,6 +120,7 @@ class Gpu(Target):
     scan_of_many: Shape = Shape(16, 32, 16)  # a scan is quickest within one warp
     scan_of_few: Shape = Shape(16, 128, 16)  # longer, since there are too few programs to hide each trip
     own_scan_columns: int = 1 << 15  # with more, each thread scans its own: their loads still fill the memory bus
+    scan_of_most: Shape = Shape(128, 4, 16)  # with four times as many, it scans a vector of them
     narrow_scan_points: int = 512  # in the one warp that scans a narrow matrix
 
     # Reductions along rows: triton/reductions.py

@@ -166,11 +166,11 @@ def test_a_long_sum_keeps_its_small_terms_and_its_infinities(jit):
     def f(a, b):
         return np.abs(a[:, None] - b).sum(1)
 
-    a, b = np.zeros(70, np.float32), np.full(40_000, 2**-13, np.float32)
+    a, b = np.zeros(70, np.float32), np.full(160_000, 2**-11, np.float32)
     b[:512], a[1], a[2] = 2**15, np.inf, np.nan
     with modes.changed(tuning=Tuning(gpu=Gpu(parallelism=1))):  # so that it isn't split
         got = jit(f)(a, b)
-    assert_same(got, f(a.astype(float), b.astype(float)).astype(np.float32), rtol=1e-7)
+    assert_same(got, f(a.astype(float), b.astype(float)).astype(np.float32), rtol=4 * 2**-24)
 
 
 @pytest.mark.parametrize("shape", [(1500, 3, 3), (40, 5, 4)], ids=str)

@@ -156,3 +156,10 @@ def test_the_line_that_forces_a_size_is_named():
             compiled(sample(n))
     assert len(caught) == 1 and "x.shape[0]" in str(caught[0].message) and line in str(caught[0].message)
     assert line in compiled.lower(sample(20)).explain().partition("Each value of x.shape[0]")[2]
+
+
+def test_a_block_that_serves_a_range_of_sizes_is_not_blamed_on_each_value():
+    f = fusee.jit(lambda x: x.sum(1), backend="triton")
+    f.lower(np.ones((8, 50)))
+    lowered = f.lower(np.ones((8, 40)))
+    assert "size0" in lowered.source and "its own program" not in lowered.explain()
