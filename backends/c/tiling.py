@@ -72,10 +72,19 @@ def _cost_along(kernel: Kernel, axis: Axis, cpu: Cpu) -> int:
             each *= cpu.store_factor
         memory += each * (terms if access.address.axes & REDUCED else 1)
     idling = (memory + kernel.point_cost * terms) * sizes.largest(cpu.lanes - axis.extent, 0)
-    folding = cpu.fold_cost + cpu.later_fold_cost * (len(kernel.reductions) - 1)
-    overhead = cpu.loop_cost * terms + (folding * axis.extent if axis.reduced else 0)
+    overhead = cpu.loop_cost * terms + (_fold_cost(kernel, axis, cpu) * axis.extent if axis.reduced else 0)
     loop = cpu.idle_discount * (memory * axis.extent + overhead) + idling
     return loop * points([other for other in kernel.axes if other != axis])
+
+
+def _fold_cost(kernel: Kernel, axis: Axis, cpu: Cpu) -> int:
+    totals = kernel.reductions
+    cost = cpu.fold_cost + cpu.later_fold_cost * (len(totals) - 1)
+    if any(total.combine in ("maximum", "minimum") and total.dtype.kind == "f" for total in totals):
+        cost += cpu.extreme_fold_cost
+    if axis.extent < cpu.lanes and axis.extent != cpu.fewest_total_lanes:
+        cost += cpu.stall_cost * len(totals)
+    return cost
 
 
 def _load_cost(access: Access, axis: Axis, cpu: Cpu) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fusee.ir.kernel.expr import REDUCED
-from fusee.ir.kernel.kernel import Kernel, bits, distance, points
+from fusee.ir.kernel.kernel import Kernel, bits, points
 from fusee.ir.kernel.legalise import storage_type
 from fusee.ir.sizes import power_of_two
 from fusee.ir.targets.gpu import MOST_WARPS, WARP, Gpu, Shape
@@ -135,11 +135,3 @@ def _streamed_row(kernel: Kernel, accesses: int, usual: int, gpu: Gpu) -> Shape:
     if kernel.is_ordered:  # its warps wait for each other in each trip, so it has no more than it needs
         threads = min(threads, max(gpu.threads, power_of_two(gpu.resident_threads // rows)))
     return Shape(1, per_thread * threads, per_thread)
-
-
-def has_interleaved_rows(kernel: Kernel, gpu: Gpu) -> bool:
-    """Whether a few rows lie closer together than the terms of one, though neither is contiguous."""
-    swept = [address for address in kernel.addresses if address.axes & REDUCED]
-    if not (kernel.parallel and swept) or kernel.parallel[-1].extent > gpu.narrow_matrix:
-        return False
-    return all(0 < distance(each, kernel.parallel[-1]) < distance(each, kernel.reduced[-1]) for each in swept)

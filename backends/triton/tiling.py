@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fusee.backends.triton.accesses import are_vectors
 from fusee.backends.triton.blocks import Blocks, Side, transposing_axes, with_points_per_thread
-from fusee.backends.triton.reductions import has_interleaved_rows, shape_along_rows, shape_down_columns
+from fusee.backends.triton.reductions import shape_along_rows, shape_down_columns
 from fusee.ir import sizes
 from fusee.ir.dtypes import F32, F64
 from fusee.ir.index import Axis
@@ -57,7 +57,8 @@ def _per_thread(kernel: Kernel, gpu: Gpu) -> int:
 def _reducing(kernel: Kernel, gpu: Gpu) -> Blocks:
     if not kernel.parallel and (length := next((n for n in gpu.lone_rows if points(kernel.reduced) <= n), 0)):
         return with_points_per_thread(_per_thread(kernel, gpu), Side((), 1), Side(kernel.reduced, length))
-    choose = shape_down_columns if kernel.reduces_columns or has_interleaved_rows(kernel, gpu) else shape_along_rows
+    is_by_columns = kernel.reduces_columns or kernel.interleaves_rows(gpu.narrow_matrix)
+    choose = shape_down_columns if is_by_columns else shape_along_rows
     rows, length, per_thread = choose(kernel, _per_thread(kernel, gpu), gpu)
     first = Side(kernel.parallel, min(rows, power_of_two(points(kernel.parallel))))
     second = Side(kernel.reduced, min(length, power_of_two(points(kernel.reduced))))

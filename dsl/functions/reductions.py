@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -29,6 +30,7 @@ _OF_BOOLEANS = {"logical_and": "minimum", "bitwise_and": "minimum", "logical_or"
 
 LONG_AXIS = 1 << 17  # elements: a second pass over so many would go to memory again
 SHORTEST_ROW = 128  # elements that repay folding the lanes
+MOST_SEARCHED = 64  # operations before an extreme, in looking for sliced or broadcast operands
 BLOCK = 1024  # elements: it goes to registers, or to the first-level cache
 
 
@@ -228,12 +230,31 @@ def _first_extreme_by_blocks(extreme: np.ufunc, x: Any, axis: int) -> Any:
     return start + _first_extreme(extreme, block, x.ndim - 1)
 
 
+def _first_extreme_along(extreme: np.ufunc, x: Any, axis: int) -> Any:
+    return (_first_extreme_by_blocks if _is_long(x, axis) else _first_extreme)(extreme, x, axis)
+
+
+def _is_long(x: Any, axis: int) -> bool:
+    return bool(sizes.hint(x.shape[axis]) >= LONG_AXIS and x.shape[axis] > 2 * BLOCK and x.dtype.kind != "c")
+
+
 def _first_extreme_by_rows(extreme: np.ufunc, x: Any) -> Any:
-    """Of the whole array. Blocks that cut across its rows would make a broadcast operand's index costly."""
+    """Of the whole array."""
     rows = x.reshape(-1, x.shape[-1])
-    best = _first_extreme(extreme, ufunc_reduce(extreme, rows, 1), 0)
+    best = _first_extreme_along(extreme, ufunc_reduce(extreme, rows, 1), 0)
     row = from_node(gather(rows, [node_of(lift(best))]))
     return best * for_user(x.shape[-1]) + _first_extreme(extreme, row, 0)
+
+
+def _has_rows_to_keep(x: Any) -> bool:
+    """Blocks that cut across the rows would make the index of a sliced or broadcast operand costly."""
+    if x.ndim < 2 or (length := sizes.hint(x.shape[-1])) >= LONG_AXIS:
+        return False
+    sources = [node_of(x)]
+    for node in itertools.islice(sources, MOST_SEARCHED):
+        sources += node.inputs if node.op.is_pointwise else ()
+    windows = [node.op.layout for node in sources if isinstance(node.op, ops.View)]
+    return length >= SHORTEST_ROW or any(any(each.strides) and not each.is_contiguous for each in windows)
 
 
 def _position_of(extreme: np.ufunc, name: str) -> Callable[..., Any]:
@@ -243,11 +264,10 @@ def _position_of(extreme: np.ufunc, name: str) -> Callable[..., Any]:
         along = normalize_axis_index(operator.index(axis or 0), x.ndim)
         if x.shape[along] == 0:
             raise ValueError(f"attempt to get {name} of an empty sequence")
-        is_long = sizes.hint(x.shape[along]) >= LONG_AXIS and x.shape[along] > 2 * BLOCK and x.dtype.kind != "c"
-        if is_long and x.ndim < whole.ndim and SHORTEST_ROW <= sizes.hint(whole.shape[-1]) < LONG_AXIS:
+        if axis is None and _is_long(x, along) and _has_rows_to_keep(whole):
             first = _first_extreme_by_rows(extreme, whole)
         else:
-            first = (_first_extreme_by_blocks if is_long else _first_extreme)(extreme, x, along)
+            first = _first_extreme_along(extreme, x, along)
         return into(out, keeping(first, whole.shape, axes_of(axis, whole.ndim), keepdims))
 
     return find

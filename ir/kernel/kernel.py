@@ -233,6 +233,14 @@ class Kernel:
         across, along = contiguous_elements(self.parallel[-1]), contiguous_elements(self.reduced[-1])
         return across > along and (across >= self.size or not along)
 
+    def interleaves_rows(self, most: int) -> bool:
+        """Whether up to so many neighbouring rows lie closer together than the terms of one, contiguous or not."""
+        swept = [address for address in self.addresses if address.axes & REDUCED]
+        if not (self.parallel and swept):
+            return False
+        row, term = self.parallel[-1], self.reduced[-1]
+        return all(0 < distance(address, row) < distance(address, term) for address in swept) and row.extent <= most
+
     @property
     def only_moves_data(self) -> bool:
         def arms(expr: Expr) -> Sequence[Expr]:

@@ -51,7 +51,7 @@ def _pieces(kernel: Kernel, target: Target, columns: int) -> int:
 
 def _rows_together(kernel: Kernel, target: Target, columns: int) -> int:
     """In one piece. Over all pairs, rows in neighbouring lanes share each load."""
-    if kernel.reduces_columns:
+    if kernel.reduces_columns or kernel.interleaves_rows(target.fewest_columns):
         *stacked, across = kernel.parallel  # a piece keeps to one matrix of a stack, unless those are narrow
         return sizes.smallest(columns, across.extent) if stacked and across.extent > target.fewest_columns else columns
     swept = [address for address in kernel.addresses if address.axes & REDUCED]

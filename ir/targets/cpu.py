@@ -52,6 +52,8 @@ class Cpu(Target):
     loop_cost: int = 20  # of starting a vector loop
     fold_cost: int = 80  # of folding the lanes after a sweep along a reduced axis
     later_fold_cost: int = 280  # of each further total, which mostly waits for the last
+    extreme_fold_cost: int = 200  # more if one is a float's extreme, whose every step looks for a NaN
+    stall_cost: int = 400  # more for each, if a row fills only part of a vector: the fold waits for its scalar stores
     idle_discount: int = 3  # idle lanes that cost as much as a busy one: the C compiler may take narrower vectors
 
     # Tasks: c/tiling.py

@@ -94,13 +94,25 @@ def test_all_pairs_with_many_rows(jit):
     check(jit, lambda a, b: ((a[:, None] - b) ** 2).sum(-1).min(1), sample(66_000, 2), sample(6, 2))
 
 
+@pytest.mark.parametrize("width", [3, 17, 510])
 @pytest.mark.parametrize("peak", [9, np.nan])
-def test_an_argmax_over_many_rows_finds_the_first(jit, peak):
+def test_an_argmax_over_many_rows_finds_the_first(jit, peak, width):
     def f(x, bias):
         return (x + bias).argmax(), (-x).T.argmin(keepdims=True), x[::-1].argmax()
 
-    x = np.zeros((130, 2, 510), "f4")
-    x[[77, 77, 100], [1, 1, 0], [300, 301, 2]] = peak
-    check(jit, f, x, np.arange(510, dtype="f4") % 2)
+    x = np.zeros((66_300 // width, 2, width), "f4")
+    x[[77, 77, 100], [1, 1, 0], [1, 2, 0]] = peak
+    check(jit, f, x, np.arange(width, dtype="f4") // 3 % 2)
     source = fusee.jit(lambda x, bias: (x + bias).argmax()).lower(x, x[0, 0].copy()).source
-    assert "% 510" not in source
+    assert f"% {width};" not in source
+
+
+@pytest.mark.parametrize("width", [6, 10, 13])
+def test_rows_that_fill_only_part_of_a_vector_lie_across_the_lanes(width):
+    lowered = fusee.jit(lambda x: x / np.sqrt((x * x).sum(1, keepdims=True))).lower(np.ones((50_000, width), "f4"))
+    (kernel,) = lowered._program.code.c.values()
+    assert not kernel.tiling.vector.reduced
+
+
+def test_a_sum_down_a_few_strided_columns_is_split(lower):
+    assert lower(lambda x: x[:, ::2].sum(0), np.ones((40_000, 17))).stats.kernels == 2
