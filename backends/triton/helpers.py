@@ -27,6 +27,13 @@ def rough_exp(x):
 
 """
 
+# The instruction for a pair is four times as quick as that for one.
+_NEAREST_BFLOAT16 = """@triton.jit
+def nearest_bfloat16(x):
+    return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", [x], tl.float32, True, 1)
+
+"""
+
 
 def _bits(number: float) -> int:
     return int.from_bytes(struct.pack(">f", number), "big")
@@ -76,7 +83,13 @@ def packed_divide(a, b):
 
 """
 
-_SOURCES = {"euclid": _EUCLID, "rough_exp": _ROUGH_EXP, "packed_sqrt": _PACKED_SQRT, "packed_divide": _PACKED_DIVIDE}
+_SOURCES = {
+    "euclid": _EUCLID,
+    "rough_exp": _ROUGH_EXP,
+    "nearest_bfloat16": _NEAREST_BFLOAT16,
+    "packed_sqrt": _PACKED_SQRT,
+    "packed_divide": _PACKED_DIVIDE,
+}
 PACKED = {"sqrt": "packed_sqrt", "divide": "packed_divide"}  # for float32, with the same bits as the plain ones
 IN_ASSEMBLY = {"exp": "rough_exp", **PACKED}
 

@@ -102,6 +102,7 @@ def _function(name: str, text: str) -> Any:
     namespace = define(text.replace("tl.range(", "range("))
     namespace["libdevice"] = SimpleNamespace(**{function: _stand_in(op) for op, function in LIBDEVICE.items()})
     namespace |= {helper: _stand_in(op) for op, helper in IN_ASSEMBLY.items()}
+    namespace["nearest_bfloat16"] = lambda x: x.to(tl.bfloat16).to(tl.float32)
     namespace["range"] = _range
     return namespace[name]
 

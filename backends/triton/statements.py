@@ -40,7 +40,7 @@ from fusee.ir.kernel.expr import (
 )
 from fusee.ir.kernel.kernel import Check, Effect, Store, bits
 from fusee.ir.kernel.peaks import is_weight
-from fusee.ir.kernel.statements import If, InnerLoop, Statement, Sweep, results_of
+from fusee.ir.kernel.statements import If, InnerLoop, Statement, Sweep, needed_for, results_of
 from fusee.ir.sizes import power_of_two
 from fusee.ir.targets.gpu import WARP
 
@@ -63,20 +63,24 @@ class StatementPrinter:
         self._needs_barrier = True
 
     def print_kernel(self, statements: Sequence[Statement]) -> None:
+        """Whatever needn't come before a product's loop comes after, where it doesn't crowd the registers."""
+        products = [inner for loop in statements if isinstance(loop, InnerLoop) for inner in loop.inners]
+        early = needed_for(products, statements) if self.kernel.multiplies else []
+        late = [statement for statement in statements if not any(statement is each for each in early)]
+        is_watched = self.inner_loops.start_watching()
+        self.print(early, None)
+        if is_watched:
+            self._redo(early)
+        self.print(late, None)
+
+    def _redo(self, statements: Sequence[Statement]) -> None:
         """If a product has met a number that its quick way can't take, the tile's loops run again plainly."""
-        loops = [statement for statement in statements if isinstance(statement, InnerLoop)]
-        if not self.inner_loops.start_watching():
-            self.print(statements, None)
-            return
-        end = statements.index(loops[-1]) + 1
-        self.print(statements[:end], None)
         names, masks = dict(self.frame.names), dict(self._arm_masks)
         with self.inner_loops.redoing():
-            self.print(statements[:end], None)
-            for value in (x for statement in statements[:end] for x in results_of(statement) if waits_for_loop(x)):
+            self.print(statements, None)
+            for value in (x for statement in statements for x in results_of(statement) if waits_for_loop(x)):
                 self.line(f"{names[value]} = {self.text(value)}")
         self.frame.names, self._arm_masks = names, masks
-        self.print(statements[end:], None)
 
     def print(self, statements: Sequence[Statement], mask: _Mask | None) -> None:
         for statement in statements:

@@ -225,6 +225,13 @@ def _single_rounded_to_odd(x: Value) -> Value:
     return (towards_zero | near.not_equal(double).convert(U32)).bits(F32)
 
 
+@composes("nearest_bfloat16", "f")
+def _nearest_bfloat16(single: Value) -> Value:
+    """As the upper half of a float32's bits."""
+    raw = single.bits(U32)
+    return single.isnan().choose(raw | 0x400000, raw + 0x7FFF + (raw.shift_right(16) & 1)).bits(F32)
+
+
 def _rounds_once(source: DType, bfloat16: DType) -> bool:
     """Older releases of ml_dtypes round to float32 first, which can make a tie of what was just above one."""
     return float(np.array([2**30 + 2**22 + 1]).astype(source).astype(bfloat16)[0]) > 2**30
@@ -242,9 +249,7 @@ def cast(x: Value, dtype: DType) -> Value:
         return x.not_equal(0)
     if dtypes.is_bfloat16(dtype):
         single = _single_rounded_to_odd(x) if _rounds_once(x.dtype, dtype) else cast(x, F32)
-        raw = single.bits(U32)
-        rounded = (raw + 0x7FFF + (raw.shift_right(16) & 1)).shift_right(16)
-        return single.isnan().choose(raw.shift_right(16) | 0x40, rounded).convert(U16).bits(dtype)
+        return single.nearest_bfloat16().bits(U32).shift_right(16).convert(U16).bits(dtype)
     if dtype == F16:
         return (x if x.dtype == F64 else cast(x, F32)).convert(F16)
     if x.dtype.kind == "f" and dtype.kind in "iu":

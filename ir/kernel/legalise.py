@@ -7,7 +7,7 @@ stored as uint8, bfloat16 as uint16, and a complex number as two floats.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import Any, assert_never
 
@@ -61,8 +61,9 @@ def parameter_type(dtype: DType) -> DType:
     return U16 if dtype == F16 else storage_type(dtype)
 
 
-def legalise(kernel: Kernel) -> Kernel:
-    expander = _Expander()
+def legalise(kernel: Kernel, native: Container[str] = ()) -> Kernel:
+    """`native` names the compositions that the hardware has as instructions."""
+    expander = _Expander(native)
     for expr in kernel.exprs:
         expander.visit(expr)
     return replace(kernel, effects=tuple(new for effect in kernel.effects for new in expander.effects(effect)))
@@ -95,8 +96,8 @@ class _FoldingBuilder(Builder):
 
 
 class _Expander:
-    def __init__(self) -> None:
-        self.builder = _FoldingBuilder()
+    def __init__(self, native: Container[str] = ()) -> None:
+        self.builder, self.native = _FoldingBuilder(), native
         self.indices = Rewriter(self.builder, {})
         self.new: dict[Expr, Any] = {}  # a Value, or a Complex of two
 
@@ -108,7 +109,7 @@ class _Expander:
         values = [x if isinstance(x, Value) else Value(self.builder.const(x, dtype), self) for x in operands]
         if dtypes.is_half(dtype):
             return self._call_half(name, values)
-        if composition := COMPOSITIONS.get((name, dtype.kind)):
+        if (composition := COMPOSITIONS.get((name, dtype.kind))) and name not in self.native:
             return composition(*values)
         return Value(self.builder.call(name, *(value.expr for value in values)), self)
 

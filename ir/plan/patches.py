@@ -14,6 +14,7 @@ from fusee.ir.graph import Graph, Node
 from fusee.ir.layout import Layout, Shape, contiguous
 from fusee.ir.plan.options import Options
 from fusee.ir.plan.transposed_patches import Shift, as_convolution
+from fusee.ir.plan.windows import is_reshape
 from fusee.ir.simplify import uniform_value
 
 FEWEST_SHIFTS = 3  # fewer are seldom a convolution, and are as quick apart
@@ -123,13 +124,8 @@ def _terms(total: Node, uses: Mapping[Node, int]) -> list[Node]:
     return terms[::-1]
 
 
-def _unreshaped(node: Node) -> Node:
-    is_reshaped = isinstance(node.op, ops.View) and node.op.layout.is_whole(node.inputs[0].shape)
-    return node.inputs[0] if is_reshaped else node
-
-
 def _before_cast(part: Node) -> Node | None:
-    cast = _unreshaped(part)
+    cast = part.inputs[0] if is_reshape(part) else part
     return cast.inputs[0] if cast.op == ops.Cast(part.dtype) else None
 
 
@@ -137,7 +133,7 @@ def _product_under(term: Node, uses: Mapping[Node, int]) -> Node | None:
     """A product of halves is rounded, and may be reshaped before that and after."""
     while uses[term] == 1 and not isinstance(term.op, ops.Matmul):
         is_rounded = dtypes.is_half(term.dtype) and term.op == ops.Cast(term.dtype)
-        if not is_rounded and _unreshaped(term) is term:
+        if not (is_rounded or is_reshape(term)):
             return None
         (term,) = term.inputs
     return term if uses[term] == 1 else None

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
+from collections.abc import Hashable, Mapping, Sequence, Set
 from typing import NamedTuple, TypeAlias
 
 from fusee.ir import ops, sizes
 from fusee.ir.graph import Graph, Node
+from fusee.ir.plan.epilogues import is_multiplied, stored_epilogues
 from fusee.ir.scalar import DIVISION, complex_cost
 from fusee.ir.targets.target import Target
 
@@ -44,7 +45,7 @@ class Recomputing:
         self.evaluations: dict[Node, Evaluations] = {node: {} for node in graph.nodes}
         self.paths: dict[tuple[int, Hashable], int] = {}
         self.kernel_sizes: dict[Node, int] = {}  # for each stored node, so far
-        self.epilogues: set[Node] = set()  # stored products, and values that can take their place in memory
+        self.epilogues = stored_epilogues(graph, users)
         self.cuts: set[Hashable] = set()  # the lines and ops at which long chains were cut
 
     @sizes.tuning()
@@ -52,7 +53,6 @@ class Recomputing:
         """Walks back from the stored values, and adds to them."""
         for node in self.graph.nodes:
             self.costs[node] = self._estimate(node)
-        self._find_epilogues()
         for node in reversed(self.graph.nodes):
             own = self.evaluations.pop(node)
             if (
@@ -72,21 +72,6 @@ class Recomputing:
             for position, operand in enumerate(node.inputs):
                 if operand not in self.stored and operand.inputs:
                     self._pass_down(node, position, own)
-
-    def _find_epilogues(self) -> None:
-        """Such a value is computed from a product element by element, and nothing else needs the steps between."""
-        groups: dict[Node, set[Node]] = {}  # for each product, its steps that still have users to come
-        products: dict[Node, Node] = {}
-        waiting = {node: len(users) for node, users in self.users.items()}
-        for node in self.graph.nodes:
-            product = node if type(node.op) is ops.Dot else _product_behind(node, products)
-            for operand in node.inputs:
-                waiting[operand] -= product is not None and products.get(operand) is product
-            if product:
-                products[node] = product
-                groups[product] = {step for step in groups.get(product, ()) if waiting[step]} | {node}
-                if len(groups[product]) == 1:
-                    self.epilogues.add(node)
 
     def _estimate(self, node: Node) -> _Cost:
         work = loads = nodes = 0
@@ -115,8 +100,7 @@ class Recomputing:
             return "it is a reduction"  # it is unrolled only into a larger one, which could not otherwise take it in
         if node in self.looped_reductions and any(isinstance(root.op, ops.Total) for root, _ in evaluations):
             return "it is a reduction"
-        is_multiplied = any(isinstance(under.op, ops.Dot) for under in self._users_through_views(node))
-        if node in self.epilogues and (is_multiplied or _narrows(node)):
+        if node in self.epilogues:
             return "it follows a matrix product, whose kernel can store it instead"
         if work + target.load_cost * max(loads - 1, 0) >= 2 * target.costly and self._feeds_long_serial_scatter(node):
             return "it is costly, and the scatter that uses it runs one element at a time"
@@ -125,7 +109,7 @@ class Recomputing:
         if wasted > target.store_cost or (len(evaluations) > target.most_uses and work > target.trivial):
             return "it is used in several places and costs more to recompute"
         picks_elements = isinstance(node.op, ops.Gather) and node.inputs[1].size == node.size
-        free_uses = 1 if is_multiplied else target.tiny_axis  # a product's loop has no time to spare
+        free_uses = 1 if is_multiplied(node, self.users) else target.tiny_axis  # a product's loop has no time to spare
         is_broadcast = node.size > 1 and max(evaluations.values()) > free_uses * node.size
         is_hot = work >= DIVISION and max(evaluations.values()) >= sizes.largest(
             target.hot, target.hot_reuses * node.size
@@ -133,10 +117,6 @@ class Recomputing:
         if is_broadcast and (work >= target.costly or picks_elements or is_hot):
             return "it is costly and each element is used many times"
         return None
-
-    def _users_through_views(self, node: Node) -> Iterator[Node]:
-        for user in self.users[node]:
-            yield from self._users_through_views(user) if isinstance(user.op, ops.View) else [user]
 
     def _is_long_reduction(self, node: Node) -> bool:
         return isinstance(node.op, ops.Reduce) and node.inputs[0].size > self.target.tiny_axis * node.size
@@ -183,17 +163,6 @@ class Recomputing:
             case ops.Update() if position > 1:  # an index is evaluated for each element that it places
                 return (node, position), math.prod(node.inputs[1].shape) / node.size
         return (node, position), node.inputs[position].size / node.size
-
-
-def _product_behind(node: Node, products: Mapping[Node, Node]) -> Node | None:
-    is_reshaped = isinstance(node.op, ops.View) and node.op.layout.is_whole(node.inputs[0].shape)
-    if not (node.op.is_pointwise or is_reshaped):
-        return None
-    return next((products[x] for x in node.inputs if x in products and sizes.always_equal(x.size, node.size)), None)
-
-
-def _narrows(node: Node) -> bool:
-    return isinstance(node.op, ops.Cast) and node.dtype.itemsize < node.inputs[0].dtype.itemsize
 
 
 def _cost_of(node: Node) -> int:

@@ -44,6 +44,10 @@ def flat_view(node: Node, stored: Container[Node]) -> tuple[Node, Layout] | None
     return (node, layout) if layout else None
 
 
+def is_reshape(node: Node) -> bool:
+    return isinstance(node.op, ops.View) and node.op.layout.is_whole(node.inputs[0].shape)
+
+
 def under_views(node: Node) -> Node:
     while isinstance(node.op, ops.View):
         node = node.inputs[0]

@@ -37,4 +37,6 @@ EAGER = Tuning(
 
 @functools.lru_cache(64)
 def for_card(tuning: Tuning, card: Card) -> Tuning:
-    return tuning if card.has_quick_bfloat16 else replace(tuning, gpu=replace(tuning.gpu, splits_float32=False))
+    if card.has_quick_bfloat16:
+        return tuning
+    return replace(tuning, gpu=replace(tuning.gpu, splits_float32=False, rounds_to_bfloat16=card.capability >= 80))

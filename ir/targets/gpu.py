@@ -63,6 +63,7 @@ class Gpu(Target):
     matches_library: bool = False
     splits_float32: bool = True
     calls_numpy: bool = False
+    rounds_to_bfloat16: bool = True  # in one instruction
     longest_library_sum: float = 2**31 - 1  # cuBLAS would sum a longer one in one program
 
     short_run: int = 0  # a warp reads a run of any length in whole sectors
