@@ -118,7 +118,7 @@ def _partials(name: str, *partials: Callable[..., Any] | None) -> None:
 
 def _share(mine: Any, other: Any, out: Any) -> Any:
     """Of a maximum or a minimum. A tie is shared."""
-    return mine.equal(out).weight(out) / (1 + other.equal(out).weight(out))
+    return mine.equal(out).weight(out) * (1 - 0.5 * other.equal(out).weight(out))
 
 
 def _nonzero(x: Any) -> Any:

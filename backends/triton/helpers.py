@@ -63,8 +63,10 @@ _ROOTS = _packed(
     "sqrt.rn.f32 {0}, {1}; ",
 )
 _QUOTIENTS = _packed(
-    ["a", "b", "inverse"],
-    "mul.rn.f32 t0, {1}, {3}; neg.f32 t1, {2}; fma.rn.f32 t1, t1, t0, {1}; fma.rn.f32 {0}, {3}, t1, t0; "
+    ["a", "b"],
+    "rcp.approx.ftz.f32 t2, {2}; neg.f32 t1, {2}; fma.rn.f32 t0, t1, t2, 1.0; fma.rn.f32 t2, t2, t0, t2; "
+    f"abs.f32 t0, {{2}}; setp.gt.f32 usual, t0, {2**-37}; setp.lt.and.f32 usual, t0, {2.0**62}, usual; "
+    "selp.f32 t2, t2, 0.0, usual; mul.rn.f32 t0, {1}, t2; fma.rn.f32 t1, t1, t0, {1}; fma.rn.f32 {0}, t2, t1, t0; "
     "mov.b32 key, t0; add.u32 key, key, key;",
     range(2 * _bits(2**-63), 2 * _bits(2**63)),
     "div.rn.f32 {0}, {1}, {2}; ",
@@ -76,9 +78,6 @@ def packed_sqrt(x):
 """
 _PACKED_DIVIDE = f"""@triton.jit
 def packed_divide(a, b):
-    guess = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [b], tl.float32, True, 1)
-    inverse = tl.fma(guess, tl.fma(-b, guess, 1.0), guess)
-    inverse = tl.where((tl.abs(b) > {2**-37}) & (tl.abs(b) < {2.0**62}), inverse, 0.0)
     return {_QUOTIENTS}
 
 """

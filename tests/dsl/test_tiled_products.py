@@ -110,6 +110,25 @@ def test_halves_between_two_products_are_stored_as_halves(lower, between):
     assert not re.search(r"(libdevice\.|fz_)tanh", last_kernel)
 
 
+def test_each_of_two_products_takes_its_own_share_of_what_follows(compiled):
+    def gated(x, gate, up):
+        return np.tanh(x @ gate) * (x @ up) + x[:, :1]
+
+    args = normal((140, 100), (100, 150), (100, 150))
+    assert_accurate(compiled, gated, *args)
+    first, second = fusee.jit(gated, backend="triton").lower(*args).source.split(" kernel1: ")
+    assert "libdevice.tanh" in first and "libdevice.tanh" not in second
+    assert second.rindex("tl.dot") < second.index("tl.load(buffer")
+
+
+@pytest.mark.parametrize(("capability", "is_native"), [(75, False), (86, True)])
+def test_bfloat16_is_rounded_by_the_cards_that_can(monkeypatch, capability, is_native):
+    monkeypatch.setattr(devices, "card", lambda _: Card(capability, 64 << 10, 13))
+    lowered = fusee.jit(lambda x: x * x + x, backend="triton").lower(*normal(999, dtype=ml_dtypes.bfloat16))
+    assert ("cvt.rn.bf16x2" in lowered.source) == is_native
+    assert callable(lowered.compile())
+
+
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.int8])
 def test_narrow_weights_are_not_widened_in_memory(lower, dtype):
     x, w, scale = normal((8, 200), (200, 3000), (3000,))

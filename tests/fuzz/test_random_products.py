@@ -39,6 +39,9 @@ OPERANDS = [
 ]
 STEPS = [
     "s = s * 0.25",
+    "s = np.exp(s / 3 * 0.5 - 9) * 1000",
+    "s = np.where(abs(np.arange(s.shape[-2])[:, None] - np.arange(s.shape[-1])) % 50 < 9, s, -9.0)",
+    "s = np.where(np.tri(*s.shape[-2:], 30, bool) & ~np.tri(*s.shape[-2:], -40, bool), s, -30.0)",
     "s = np.maximum(s, 0)",
     "s = s + c[..., :, :1].mT",
     "s = s + a[..., :1]",
@@ -66,6 +69,8 @@ ENDS = [
     "s.sum()",
     "s @ c[..., :1]",
     "np.tanh(s @ c) @ c.mT",
+    "np.tanh(s @ c) * (np.cos(s) @ c)",
+    "(w := np.exp(s - s.max(-1, keepdims=True))) / w.sum(-1, keepdims=True) @ c",
 ]
 
 
