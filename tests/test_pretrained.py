@@ -24,11 +24,15 @@ def random_weights(shapes):
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
-    return lambda tree: tree if request.param == "cpu" else fusee.device_put(tree, request.param)
+def device(request):
+    return request.param
 
 
-def test_gpt2_agrees_with_numpy_and_serves_many_positions_with_each_program(place):
+def place(tree, device):
+    return tree if device == "cpu" else fusee.device_put(tree, device)
+
+
+def test_gpt2_agrees_with_numpy_and_serves_many_positions_with_each_program(device):
     gpt2, shapes = example("gpt2"), {"wte.weight": (50, 16), "wpe.weight": (80, 16)}
     layers = {"ln_f": (16,), "h.0.ln_1": (16,), "h.0.ln_2": (16,), "h.0.attn.c_attn": (16, 48)}
     layers |= {"h.0.attn.c_proj": (16, 16), "h.0.mlp.c_fc": (16, 64), "h.0.mlp.c_proj": (64, 16)}
@@ -36,18 +40,20 @@ def test_gpt2_agrees_with_numpy_and_serves_many_positions_with_each_program(plac
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
     weights = random_weights(shapes)
 
-    def generated(place):
-        cache = place(gpt2["empty_cache"](weights, layers=1, heads=2))
-        return list(gpt2["generate"](place(weights), cache, [3, 1, 4, 1, 5], 70)), fusee.tree.map(np.asarray, cache)
+    def generated(device):
+        cache = place(gpt2["empty_cache"](weights, layers=1, heads=2), device)
+        tokens = list(gpt2["generate"](place(weights, device), cache, [3, 1, 4, 1, 5], 70))
+        return tokens, fusee.tree.map(np.asarray, cache)
 
-    tokens, cache = generated(place)
+    tokens, cache = generated(device)
     with fusee.disable_jit():
-        plain_tokens, plain_cache = generated(lambda tree: tree)
-    assert tokens == plain_tokens and gpt2["next_logits"].cache_info().misses < 70 / 5
+        plain_tokens, plain_cache = generated("cpu")
+    served = 5 if device == "cpu" else 3  # a GPU's blocks change at each power of two, and with a row's alignment
+    assert tokens == plain_tokens and gpt2["next_logits"].cache_info().misses < 70 / served
     np.testing.assert_allclose(cache, plain_cache, atol=1e-5)
 
 
-def test_resnet18_agrees_with_numpy(place):
+def test_resnet18_agrees_with_numpy(device):
     shapes = {"fc.weight": (10, 8), "fc.bias": (10,)}
 
     def add(convolution, norm, side, inputs=8):
@@ -61,7 +67,7 @@ def test_resnet18_agrees_with_numpy(place):
     add("layer2.0.downsample.0", "layer2.0.downsample.1", 1)
     weights = {name: np.abs(x) + 1 if "_var" in name else x for name, x in random_weights(shapes).items()}
     logits, (pictures,) = example("resnet18")["logits"], random_weights({"": (2, 48, 48, 3)}).values()
-    got = np.asarray(logits(*place((weights, pictures))))
+    got = np.asarray(logits(*place((weights, pictures), device)))
     np.testing.assert_allclose(got, logits.__wrapped__(weights, pictures), atol=1e-5)
 
 

@@ -18,6 +18,7 @@ from fusee.backends.triton.helpers import with_helpers
 from fusee.backends.triton.product_tiles import choose_tile
 from fusee.backends.triton.products import with_twins
 from fusee.backends.triton.score_masks import with_index_guards
+from fusee.backends.triton.softmax import with_rough_weights
 from fusee.backends.triton.spelling import NATIVE, signature_type
 from fusee.backends.triton.statements import StatementPrinter
 from fusee.backends.triton.tiling import choose_blocks
@@ -45,7 +46,7 @@ class TritonKernel(NamedTuple):
 
 def generate(kernel: Kernel, name: str, fast_math: bool, tuning: Tuning, blocks: Blocks | None = None) -> TritonKernel:
     gpu = tuning.gpu
-    kernel = legalise(with_peaks(kernel), NATIVE if gpu.rounds_to_bfloat16 else ())
+    kernel = legalise(with_rough_weights(with_peaks(kernel)), NATIVE if gpu.rounds_to_bfloat16 else ())
     kernel = with_twins(with_index_guards(kernel))
     blocks = blocks or tuning.revise(_choose(kernel, gpu))
     interleaved = interleaved_buffers(kernel, gpu) if len(blocks.sides) == 1 and not kernel.shifts else {}

@@ -12,6 +12,7 @@ from fusee.ir.index import ZERO, Index
 from fusee.ir.kernel.builder import Builder
 from fusee.ir.kernel.expr import INNER, Affine, Apply, Const, Expr, Guard, IndexValue, Peak
 from fusee.ir.kernel.kernel import Kernel
+from fusee.ir.kernel.tiles import has_nested
 
 _ORDERINGS = {"less": "<", "less_equal": "<="}
 _JUNCTIONS = {"bitwise_and": "&", "bitwise_or": "|"}
@@ -24,7 +25,7 @@ def has_masked_scores(kernel: Kernel) -> bool:
 
 def with_index_guards(kernel: Kernel) -> Kernel:
     """Positions are int64s. As indices they are narrower, and each side's part is worked out once."""
-    if not has_masked_scores(kernel):
+    if not has_nested(kernel):
         return kernel
     return kernel.replacing([x for x in kernel.exprs if isinstance(x, Apply) and x.args[0].dtype == I64], _by_indices)
 

@@ -50,6 +50,7 @@ SPELLINGS = {
     **{name: f"libdevice.{function}({{all}})" for name, function in LIBDEVICE.items()},
 }
 NATIVE = {"nearest_bfloat16": "nearest_bfloat16({0})"}  # elsewhere these are composed
+_OWN = {**NATIVE, "rough_exp": "rough_exp({0})", "rough_divide": "{0} / {1}"}  # which C doesn't have
 _FLOAT32 = {"divide": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
 _FAST_FLOAT32 = {"sqrt": "tl.sqrt({0})"}
 
@@ -81,7 +82,7 @@ def spell(expr: Arithmetic, operands: Sequence[str], fast_math: bool = False) ->
             return f"{operands[0]}.to({triton_type(expr.dtype)}, bitcast=True)"
         case Apply(function="invert") if dtype.kind == "u":
             return f"{operands[0]} ^ {literal(~dtype.type(0))}"
-    template = workarounds.accurate_spelling(expr, fast_math) or NATIVE.get(expr.function) or SPELLINGS[expr.function]
+    template = workarounds.accurate_spelling(expr, fast_math) or _OWN.get(expr.function) or SPELLINGS[expr.function]
     if dtype == F32:
         template = (_FAST_FLOAT32 if fast_math else _FLOAT32).get(expr.function, template)
     bits = dtypes.unsigned(dtype)

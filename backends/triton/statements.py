@@ -39,7 +39,6 @@ from fusee.ir.kernel.expr import (
     waits_for_loop,
 )
 from fusee.ir.kernel.kernel import Check, Effect, Store, bits
-from fusee.ir.kernel.peaks import is_weight
 from fusee.ir.kernel.statements import If, InnerLoop, Statement, Sweep, needed_for, results_of
 from fusee.ir.sizes import power_of_two
 from fusee.ir.targets.gpu import WARP
@@ -109,8 +108,6 @@ class StatementPrinter:
                 return self.totals.scan(expr)
             case Peak():
                 return self.inner_loops.peak(expr)
-            case Apply() if expr.dtype == F32 and is_weight(expr):  # its error is as small as that of the score
-                return f"rough_exp({self.text(expr.args[0])})"
             case Apply() if expr.dtype == F32 and expr.function in PACKED and self._fills_packs(expr):
                 return f"{PACKED[expr.function]}({', '.join(map(self.text, expr.args))})"
             case Joined():

@@ -381,6 +381,17 @@ def test_the_gradient_of_attention_stores_no_scores(lower, name):
     assert stats.temp_bytes < 2048 * 2048
 
 
+def test_the_gradient_of_attention_divides_no_weight_exactly():
+    source = fusee.jit(attention_gradients("causal"), backend="triton").lower(*normal(*[(4, 512, 16)] * 3, ())).source
+    assert re.search(r"= v\d+ / v\d+", source) and "packed_divide" not in source
+
+
+def test_scores_over_a_temperature_agree_with_their_maximum_in_every_kernel(compiled):
+    function = fusee.grad(lambda q, k, v, warmth: np.sin(softmax(q @ k.mT / warmth) @ v).sum(), argnums=(0, 1))
+    args = *normal((2, 70, 6), (2, 90, 6), (2, 90, 6)), np.full((1, 1), 0.7, np.float32)
+    assert_accurate(compiled, function, *args, plain=fusee.jit(function, backend="numpy"))
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86's levels")
 @pytest.mark.parametrize("level", ["x86-64", "x86-64-v3"])
 def test_narrower_vectors(monkeypatch, level):
