@@ -31,14 +31,14 @@ Count: TypeAlias = int | str  # known now, or a formula of the launch's argument
 
 FIRST, SECOND = 0, 1  # sides
 _SPREADS = "[:, None]", "[None, :]"
-_LARGEST_BLOCK = 2**16  # positions run this far past the last point
+_OVERRUN = 2**20  # positions run up to a group of blocks past the last point
 
 
 class Frame:
     def __init__(self, kernel: Kernel, name: str, blocks: Blocks, gpu: Gpu) -> None:
         self.kernel, self.name, self.blocks, self.gpu = kernel, name, blocks, gpu
         self.pointers = buffer_names(kernel.pointers)
-        self.index_type = I32 if all(number < 2**31 - _LARGEST_BLOCK for number in _reached(kernel)) else I64
+        self.index_type = I32 if all(number < 2**31 - _OVERRUN for number in _reached(kernel)) else I64
         at_most = sizes.always_at_most if gpu.has_few_blocks else operator.le  # a loop serves every length
         self.in_one_trip = not blocks.sides[-1].is_reduced or at_most(blocks.sides[-1].trips, 1)
         self.sides = dict(enumerate(blocks.sides))

@@ -39,38 +39,64 @@ def _bits(number: float) -> int:
     return int.from_bytes(struct.pack(">f", number), "big")
 
 
-def _packed(operands: list[str], quick: str, keys: range, slow: str) -> str:
-    """A call of PTX that takes the quick way, and then the slow one unless each element's `key` is among `keys`.
+def _packed(operands: str, quick: str, usual_keys: range, slow: str) -> str:
+    """A call of PTX that takes the quick way, and then the slow one unless every element's `key` is usual.
 
-    An exact quotient or root has a branch for extreme values. With one for each element, no two elements overlap.
+    An exact quotient or root needs a branch for extreme values. With one for each element, no two elements overlap.
+    Each way is a template for one element, in `result` and the one-letter names of the operands.
     """
-    elements = [[f"${PACK * n + element}" for n in range(len(operands) + 1)] for element in range(PACK)]
-    watched = f"{quick} sub.u32 key, key, {keys.start}; max.u32 furthest, furthest, key; "
-    text = "{ .reg .f32 t<3>; .reg .b32 key, furthest; .reg .pred usual; mov.b32 furthest, 0; "
-    text += "".join(watched.format(*element) for element in elements)
-    text += f"setp.lt.u32 usual, furthest, {len(keys)}; @usual bra DONE; "
-    text += "".join(slow.format(*element) for element in elements) + "DONE: }"
-    registers = ",".join(["=f"] * PACK + ["f"] * PACK * len(operands))
+    elements = [
+        {"result": f"r{n}", **{name: f"${PACK * place + n}" for place, name in enumerate(operands, 1)}}
+        for n in range(PACK)
+    ]
+    watching = f"sub.u32 key, key, {usual_keys.start}; max.u32 furthest, furthest, key;"
+    lines = [
+        f"{{ .reg .f32 r<{PACK}>, guess, inverse, error, other; .reg .b32 key, furthest; .reg .pred holds;",
+        "mov.b32 furthest, 0;",
+        *(quick.format(**element) + watching for element in elements),
+        f"setp.lt.u32 holds, furthest, {len(usual_keys)}; @holds bra DONE;",
+        *(slow.format(**element) for element in elements),
+        "DONE:",
+        *(f"mov.f32 ${n}, r{n};" for n in range(PACK)),  # last, since a result may share an operand's register
+        "}",
+    ]
+    text, registers = " ".join(" ".join(lines).split()), ",".join(["=f"] * PACK + ["f"] * PACK * len(operands))
     return f'tl.inline_asm_elementwise("{text}", "{registers}", [{", ".join(operands)}], tl.float32, True, {PACK})'
 
 
-# Each is the hardware's estimate and one correction, which rounds exactly as long as no step leaves the normal numbers.
-_ROOTS = _packed(
-    ["x"],
-    "rsqrt.approx.ftz.f32 t0, {1}; mul.rn.f32 t1, {1}, t0; mul.rn.f32 t0, t0, 0.5; neg.f32 t2, t1; "
-    "fma.rn.f32 t2, t2, t1, {1}; fma.rn.f32 {0}, t2, t0, t1; mov.b32 key, {1};",
-    range(_bits(2**-101), _bits(math.inf)),
-    "sqrt.rn.f32 {0}, {1}; ",
-)
-_QUOTIENTS = _packed(
-    ["a", "b"],
-    "rcp.approx.ftz.f32 t2, {2}; neg.f32 t1, {2}; fma.rn.f32 t0, t1, t2, 1.0; fma.rn.f32 t2, t2, t0, t2; "
-    f"abs.f32 t0, {{2}}; setp.gt.f32 usual, t0, {2**-37}; setp.lt.and.f32 usual, t0, {2.0**62}, usual; "
-    "selp.f32 t2, t2, 0.0, usual; mul.rn.f32 t0, {1}, t2; fma.rn.f32 t1, t1, t0, {1}; fma.rn.f32 {0}, t2, t1, t0; "
-    "mov.b32 key, t0; add.u32 key, key, key;",
-    range(2 * _bits(2**-63), 2 * _bits(2**63)),
-    "div.rn.f32 {0}, {1}, {2}; ",
-)
+# A guess and one correction round exactly if the error is exact, which it is for an operand of 2 ** -101 or more.
+_QUICK_ROOT = """
+    rsqrt.approx.ftz.f32 inverse, {x};
+    mul.rn.f32 guess, {x}, inverse;
+    neg.f32 other, guess;
+    fma.rn.f32 error, other, guess, {x};
+    mul.rn.f32 inverse, inverse, 0.5;
+    fma.rn.f32 {result}, error, inverse, guess;
+    mov.b32 key, {x};
+"""
+_ROOTS = _packed("x", _QUICK_ROOT, range(_bits(2**-101), _bits(math.inf)), "sqrt.rn.f32 {result}, {x};")
+
+# Likewise, with limits on the divisor and the quotient that keep the dividend in that range.
+# An extreme divisor gets an inverse of zero, and so an unusual key. Doubling a key drops its sign.
+# ptxas works out the inverse once for all the elements that share a divisor.
+_QUICK_QUOTIENT = f"""
+    rcp.approx.ftz.f32 inverse, {{b}};
+    abs.f32 other, {{b}};
+    setp.gt.f32 holds, other, {2**-37};
+    setp.lt.and.f32 holds, other, {2.0**62}, holds;
+    neg.f32 other, {{b}};
+    fma.rn.f32 error, other, inverse, 1.0;
+    fma.rn.f32 inverse, inverse, error, inverse;
+    selp.f32 inverse, inverse, 0.0, holds;
+    mul.rn.f32 guess, {{a}}, inverse;
+    fma.rn.f32 error, other, guess, {{a}};
+    fma.rn.f32 {{result}}, inverse, error, guess;
+    mov.b32 key, guess;
+    add.u32 key, key, key;
+"""
+_USUAL_QUOTIENTS = range(2 * _bits(2**-63), 2 * _bits(2**63))
+_QUOTIENTS = _packed("ab", _QUICK_QUOTIENT, _USUAL_QUOTIENTS, "div.rn.f32 {result}, {a}, {b};")
+
 _PACKED_SQRT = f"""@triton.jit
 def packed_sqrt(x):
     return {_ROOTS}

@@ -144,10 +144,12 @@ class InnerLoops:
     def _reach_of(self, loop: InnerLoop, kept: Expr, print_trip: PrintTrip) -> str:
         """How many terms there are, up to the last that any row may keep."""
         frame, is_bounded = self.frame, separates(kept, self.frame)
-        block = fitted(frame.gpu.scouted_terms, loop.axis.extent, frame.gpu) if is_bounded else self._block(loop)
+        gpu, extent = frame.gpu, loop.axis.extent
+        longest = gpu.scouted_terms if sizes.is_open(extent) else fitted(gpu.scouted_terms, extent, gpu)
+        block = longest if is_bounded else self._block(loop)
         shape = [1 if is_bounded else frame.sides[FIRST].block, block]
         reach = frame.fresh("reach", literal(frame.index_type.type(0), str(shape)))
-        with self._trips(loop, 0, loop.axis.extent, 1 if is_bounded else frame.gpu.scouting_stages, block):
+        with self._trips(loop, 0, extent, 1 if is_bounded else gpu.scouting_stages, block):
             print_trip(needed_for([kept], loop.body))
             sides = [self._open[-1].across] if is_bounded else [FIRST, self._open[-1].across]
             live = [frame.masks[side] for side in sides if side in frame.masks]

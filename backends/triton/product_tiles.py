@@ -38,7 +38,7 @@ def choose_tile(kernel: Kernel, gpu: Gpu) -> Blocks:
             break
     warps = max(gpu.threads // WARP, height // warp_rows)
     blocks = Blocks((Side(rows, height), Side(columns, width)), warps, outer, terms=terms, stages=tile.stages)
-    has_few_tiles = sizes.hint(points(outer) * points(rows)) <= gpu.most_reordered_tiles * sizes.hint(height)
+    has_few_tiles = sizes.example(points(outer) * points(rows)) <= gpu.most_reordered_tiles * height
     return blocks._replace(registers=tile.registers, last_rows_first=has_few_tiles and has_masked_scores(kernel))
 
 

@@ -6,7 +6,6 @@ import numpy as np
 
 from fusee.backends.text import affine
 from fusee.backends.triton.frame import FIRST, Frame
-from fusee.ir import sizes
 from fusee.ir.dtypes import BOOL, I64
 from fusee.ir.index import ZERO, Index
 from fusee.ir.kernel.builder import Builder
@@ -24,7 +23,7 @@ def has_masked_scores(kernel: Kernel) -> bool:
 
 
 def with_index_guards(kernel: Kernel) -> Kernel:
-    """Positions are int64s. As indices they are narrower, and each side's part is worked out once."""
+    """With comparisons of int64 positions as guards, which are narrower, and work out each side's part once."""
     if not has_nested(kernel):
         return kernel
     return kernel.replacing([x for x in kernel.exprs if isinstance(x, Apply) and x.args[0].dtype == I64], _by_indices)
@@ -75,7 +74,7 @@ def bound(value: Expr, is_upper: bool, frame: Frame) -> str:
         return _extreme(value, is_upper, frame)
     match value:
         case Affine():
-            ends = [bound(x, is_upper == (sizes.example(by) > 0), frame) for x, by in zip(value.args, value.scales)]
+            ends = [bound(x, is_upper == (by > 0), frame) for x, by in zip(value.args, value.scales)]
             return f"({affine(list(zip(ends, value.scales)), value.offset)})"
         case Guard(args=[index]):
             return f"({bound(index, is_upper, frame)} >= 0)"

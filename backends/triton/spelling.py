@@ -49,7 +49,7 @@ SPELLINGS = {
     "gcd": "euclid({0}, {1}, {width})",
     **{name: f"libdevice.{function}({{all}})" for name, function in LIBDEVICE.items()},
 }
-NATIVE = {"nearest_bfloat16": "nearest_bfloat16({0})"}  # elsewhere these are composed
+NATIVE = {"nearest_bfloat16": "nearest_bfloat16({0})"}  # C and older cards have it from compositions.py
 _OWN = {**NATIVE, "rough_exp": "rough_exp({0})", "rough_divide": "{0} / {1}"}  # which C doesn't have
 _FLOAT32 = {"divide": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
 _FAST_FLOAT32 = {"sqrt": "tl.sqrt({0})"}

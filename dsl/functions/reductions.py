@@ -251,7 +251,7 @@ def _has_rows_to_keep(x: Any) -> bool:
     if x.ndim < 2 or (length := sizes.hint(x.shape[-1])) >= LONG_AXIS:
         return False
     sources = [node_of(x)]
-    for node in itertools.islice(sources, MOST_SEARCHED):
+    for node in itertools.islice(sources, MOST_SEARCHED):  # breadth first: the list grows as it is read
         sources += node.inputs if node.op.is_pointwise else ()
     windows = [node.op.layout for node in sources if isinstance(node.op, ops.View)]
     return length >= SHORTEST_ROW or any(any(each.strides) and not each.is_contiguous for each in windows)

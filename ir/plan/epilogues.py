@@ -12,7 +12,7 @@ Users = Mapping[Node, Sequence[Node]]
 
 
 def stored_epilogues(graph: Graph, users: Users) -> set[Node]:
-    """Those that are narrower than the product, or that another product's kernel would have to compute."""
+    """The values to store: those narrower than their product, and those that another product would have to compute."""
     products = _products_behind(graph)
 
     def pays(node: Node) -> bool:
@@ -44,7 +44,7 @@ def _products_behind(graph: Graph) -> dict[Node, Node]:
 
 
 def _sole_survivors(products: Mapping[Node, Node], users: Users) -> Iterator[Node]:
-    """The values after which nothing needs their product, nor any step between."""
+    """The values that can take their product's place, since nothing else needs it or any step between."""
     needed: dict[Node, dict[Node, int]] = {}  # for each product, its steps' uses that are still to come
     for node, product in products.items():
         steps = needed.setdefault(product, {})

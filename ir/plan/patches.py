@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from fusee.ir import build, dtypes, ops, sizes
 from fusee.ir.graph import Graph, Node
 from fusee.ir.layout import Layout, Shape, contiguous
+from fusee.ir.plan.operands import narrow_source
 from fusee.ir.plan.options import Options
 from fusee.ir.plan.transposed_patches import Shift, as_convolution
 from fusee.ir.plan.windows import is_reshape
@@ -130,13 +131,15 @@ def _before_cast(part: Node) -> Node | None:
 
 
 def _product_under(term: Node, uses: Mapping[Node, int]) -> Node | None:
-    """A product of halves is rounded, and may be reshaped before that and after."""
-    while uses[term] == 1 and not isinstance(term.op, ops.Matmul):
-        is_rounded = dtypes.is_half(term.dtype) and term.op == ops.Cast(term.dtype)
-        if not (is_rounded or is_reshape(term)):
-            return None
-        (term,) = term.inputs
-    return term if uses[term] == 1 else None
+    """A product of halves is rounded to their type, and may be reshaped before that and after."""
+    product, casts = term, 0
+    while uses[product] == 1 and (is_reshape(product) or product.op == ops.Cast(term.dtype)):
+        casts += not is_reshape(product)
+        (product,) = product.inputs
+    if not isinstance(product.op, ops.Matmul) or uses[product] > 1:
+        return None
+    is_of_halves = all((source := narrow_source(x)) and source.dtype == term.dtype for x in product.inputs)
+    return product if not casts or (is_of_halves and dtypes.is_half(term.dtype)) else None
 
 
 def _as_one_product(
@@ -145,7 +148,7 @@ def _as_one_product(
     """The terms before and after the products are added as they were."""
     found = [_product_under(term, uses) for term in terms]
     products = [made[product] for product in found if product]
-    if len(products) < FEWEST_SHIFTS or len({product.dtype for product in products}) > 1:
+    if len(products) < FEWEST_SHIFTS:
         return None
     first = next(number for number, product in enumerate(found) if product)
     before, after = terms[:first], terms[first + len(products) :]

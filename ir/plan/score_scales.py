@@ -13,6 +13,7 @@ import numpy as np
 from fusee.ir import build, dtypes, ops
 from fusee.ir.graph import Graph, Node
 from fusee.ir.plan.options import Options
+from fusee.ir.plan.windows import under_views
 from fusee.ir.simplify import uniform_value
 
 _CONTINUOUS = {"add", "subtract", "multiply", "divide", "negative", "maximum", "minimum", "where", "tanh"}
@@ -43,12 +44,26 @@ def join_score_scales(graph: Graph, options: Options) -> Graph:
 
 
 def _exponents(graph: Graph) -> set[Node]:
-    """The values that lead to an exponential, with no step that would make much of a rounding."""
-    found: set[Node] = set()
+    """The values that lead to an exponential, and to nothing that would make much of a rounding."""
+    exponents, exact = set[Node](), set[Node]()
     for node in reversed(graph.nodes):
-        if node.op.name == "exp" or (node in found and (node.op.name in _CONTINUOUS or node.op.only_renames)):
-            found.update(node.inputs)
-    return found
+        passes_on = node.op.name in _CONTINUOUS or node.op.only_renames or _is_float_cast(node)
+        if node.op.name == "exp" or (passes_on and node in exponents):
+            exponents.update(node.inputs)
+        if node in exact if passes_on else not _is_tolerant(node):
+            exact.update(node.inputs)
+    return exponents - exact
+
+
+def _is_float_cast(node: Node) -> bool:
+    return node.op == ops.Cast(node.dtype) and dtypes.kind(node.dtype) == "f"
+
+
+def _is_tolerant(node: Node) -> bool:
+    """A softmax's gradient looks for the scores that equal their maximum, which is rounded as they are."""
+    if node.op.name == "equal":
+        return any(isinstance(under_views(x).op, ops.Total) for x in node.inputs)
+    return node.op.name == "exp" or isinstance(node.op, (ops.Total, ops.Dot))
 
 
 def _scaled(node: Node, inputs: list[Node]) -> _Scaled | None:

@@ -322,6 +322,21 @@ def test_scores_are_scaled_with_no_division(dtype):
     assert divides(lambda s: np.floor(s / 3))
 
 
+@pytest.mark.parametrize("sequel", [lambda s: softmax(np.where(s >= 1, s, -np.inf)), lambda s: np.exp(s) * np.floor(s)])
+def test_scores_that_are_also_compared_or_floored_are_divided_exactly(compiled, sequel):
+    q = np.eye(1, 12, dtype=np.float32).repeat(70, 0)
+    assert_accurate(compiled, lambda q, k: sequel(q @ k.T / 41) @ q, q, q * 41)
+
+
+def test_a_mask_adds_no_compiles_as_sizes_change():
+    def programs(name):
+        f = fusee.jit(ATTENTIONS[name], backend="triton")
+        shapes = [(8, 300), (8, 600), (8, 1100), (8, 2500), (8, 9000)]
+        return len({f.lower(*[np.empty((*shape, 16), "f4")] * 3, 0).source for shape in shapes})
+
+    assert programs("causal") == programs("plain")
+
+
 @pytest.mark.parametrize("name", ATTENTIONS)
 def test_attention_stores_no_scores(lower, name):
     *heads, bias = normal(*[(4, 1024, 32)] * 3, (1024, 1024))
@@ -381,8 +396,10 @@ def test_the_gradient_of_attention_stores_no_scores(lower, name):
     assert stats.temp_bytes < 2048 * 2048
 
 
-def test_the_gradient_of_attention_divides_no_weight_exactly():
-    source = fusee.jit(attention_gradients("causal"), backend="triton").lower(*normal(*[(4, 512, 16)] * 3, ())).source
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_the_gradient_of_attention_divides_no_score_or_weight_exactly(dtype):
+    function = fusee.grad(lambda q, k, v: (softmax(causal(q @ k.mT / 3)) @ v).sum(), argnums=(0, 1, 2))
+    source = fusee.jit(function, backend="triton").lower(*normal(*[(4, 512, 16)] * 3, dtype=dtype)).source
     assert re.search(r"= v\d+ / v\d+", source) and "packed_divide" not in source
 
 
@@ -453,6 +470,18 @@ def test_a_convolution_of_halves_is_one_product(compiled, name, dtype):
     args = normal((2, 19, 19, 32), (3, 3, 32, 24), dtype=dtype)
     assert_accurate(compiled, CONVOLUTIONS[name], *args)
     assert compiled(CONVOLUTIONS[name]).lower(*args).explain().count("with matrix products") == 1
+
+
+@pytest.mark.parametrize("terms", [(2049, -2048, 0), (7e4, -6e4, 0)], ids=str)
+def test_the_users_own_rounding_of_each_shift_is_kept(compiled, terms):
+    x, w = np.eye(1, 32, dtype=np.float32).repeat(62, 0), np.ones((3, 32, 24), np.float32)
+    w *= np.float32(terms)[:, None, None]
+
+    def f(x, w):
+        return sum((x[n : n + 60] @ w[n]).astype(np.float16) for n in range(3))
+
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(compiled(f)(x, w), f(x, w))
 
 
 def convolution_gradients(name):
