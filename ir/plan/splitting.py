@@ -52,8 +52,9 @@ def _pieces(kernel: Kernel, target: Target, columns: int) -> int:
 def _rows_together(kernel: Kernel, target: Target, columns: int) -> int:
     """In one piece. Over all pairs, rows in neighbouring lanes share each load."""
     if kernel.reduces_columns or kernel.interleaves_rows(target.fewest_columns):
-        *stacked, across = kernel.parallel  # a piece keeps to one matrix of a stack, unless those are narrow
-        return sizes.smallest(columns, across.extent) if stacked and across.extent > target.fewest_columns else columns
+        *stacked, across = kernel.parallel
+        is_one_matrix = stacked and not target.pieces_span_stacks and across.extent > target.fewest_columns
+        return sizes.smallest(columns, across.extent) if is_one_matrix else columns
     swept = [address for address in kernel.addresses if address.axes & REDUCED]
     is_over_pairs = bool(kernel.parallel) and not any(address.axes & bits(kernel.parallel) for address in swept)
     return target.fewest_columns if target.vectorises_one_axis and is_over_pairs and not kernel.multiplies else 1

@@ -14,6 +14,7 @@ class Cpu(Target):
     vectorises_one_axis: bool = True
     scans_in_blocks: bool = False
     splits_over_capacity: bool = False
+    pieces_span_stacks: bool = True
     needs_even_stacks: bool = False
     matches_library: bool = True
     splits_float32: bool = False

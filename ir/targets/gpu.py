@@ -59,6 +59,7 @@ class Gpu(Target):
     vectorises_one_axis: bool = False
     scans_in_blocks: bool = True
     splits_over_capacity: bool = True
+    pieces_span_stacks: bool = False
     needs_even_stacks: bool = True
     matches_library: bool = False
     splits_float32: bool = True

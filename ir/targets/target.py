@@ -16,6 +16,7 @@ class Target:
     vectorises_one_axis: bool  # lanes lie along a single axis, so a tiny last axis would leave most of them idle
     scans_in_blocks: bool  # one worker is too slow for a long running total, so it is done as many short ones
     splits_over_capacity: bool  # a long reduction of run-time length is split as if it filled its capacity
+    pieces_span_stacks: bool  # one worker reduces the columns of several matrices, even if they aren't narrow
     needs_even_stacks: bool  # its matrix library takes a stack in one call only if the matrices are evenly spaced
     matches_library: bool  # its own products are as quick as its library's, so any fusion is a gain
     splits_float32: bool  # six products of bfloat16 parts, on tensor cores, are quicker than one of float32
