@@ -139,6 +139,8 @@ class Code:
     def work_of(self, launch: Launch) -> float:
         """On a GPU, in the bytes that memory would move meanwhile."""
         kernel = launch.kernel
+        if kernel.multiplies:  # on tensor cores its terms cost far less, and too high a guess would hurry the rivals
+            return kernel.traffic
         return max(kernel.traffic, kernel.size * kernel.point_cost * self.tuning.gpu.addition_bytes)
 
     def _winner(self, kernel: Kernel) -> Blocks | None:

@@ -73,3 +73,11 @@ def test_a_contest_waits_for_a_hot_kernel_and_is_held_once(name, monkeypatch, tm
                 assert_same(function(x), want, rtol=0)
                 assert call or not compiled
         assert bool(compiled) == is_first
+
+
+def test_products_do_not_make_a_program_look_hot_early():
+    """A rival compiles inside a call, so the calls between two must take much longer than that."""
+    x, w = np.empty((8192, 1024), "f4"), np.empty((1024, 4096), "f4")
+    program = fusee.jit(lambda x, w: np.tanh(x @ w), backend="triton").lower(x, w)._program
+    calls_between_rivals = Gpu().work_between_rivals / sum(map(program.code.work_of, program.plan.launches))
+    assert calls_between_rivals > 1000
