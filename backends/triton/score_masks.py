@@ -30,6 +30,12 @@ def with_index_guards(kernel: Kernel) -> Kernel:
 
 
 def _by_indices(builder: Builder, call: Expr) -> Expr:
+    """It must vary as it did, since a tile's sides are told from that."""
+    rewritten = _rewritten(builder, call)
+    return rewritten if rewritten.axes == call.axes else call
+
+
+def _rewritten(builder: Builder, call: Expr) -> Expr:
     match call, [_as_index(arg) for arg in call.args]:
         case Apply(function="add"), [Index() as a, Index() as b]:
             return builder.index(a + b)

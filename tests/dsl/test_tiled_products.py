@@ -197,6 +197,7 @@ ATTENTIONS = {
     "log-sum-exp": lambda q, k, v, bias: np.exp((s := q @ k.mT) - log_sum_exp(s)) @ v,
     "einsum": lambda q, k, v, bias: np.einsum("hqk,hkd->qhd", softmax(np.einsum("hqd,hkd->hqk", q, k)), v),
     "broadcast keys": lambda q, k, v, bias: softmax(q @ k[:1].mT) @ v[:1],
+    "broadcast queries": lambda q, k, v, bias: v.mT @ softmax(np.broadcast_to(q[:, :1], q.shape) @ k.mT).mT,
     "shared heads": shared_heads,
     "guarded": guarded,
     "sharp": lambda q, k, v, bias: softmax(q @ k.mT * 8) @ v,
