@@ -27,8 +27,8 @@ from fusee.ir.kernel.score_masks import with_mask
 
 
 def with_peaks(kernel: Kernel) -> Kernel:
-    """A loop has one peak, so a kernel with several maxima is left to walk again."""
-    if sum(map(_is_maximum, kernel.inners)) != 1:
+    """Only a product's loop has a peak, and just one. So any other kernel is left to walk again."""
+    if not kernel.multiplies or sum(map(_is_maximum, kernel.inners)) != 1:
         return kernel
     kernel = kernel.replacing([x for x in kernel.inners if x.combine == "add" and not x.is_nested], _sharing_walk)
     peaks = [expr for expr in kernel.exprs if isinstance(expr, Peak)]

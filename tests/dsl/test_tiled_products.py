@@ -375,6 +375,16 @@ def test_the_bits_of_attention_do_not_depend_on_earlier_calls():
     assert general(*args).tobytes() == fusee.jit(f)(*args).tobytes()
 
 
+def test_a_softmax_of_scores_that_are_stored_before_an_operand_changes(compiled):
+    def in_place(q, k):
+        scores = q.astype(np.float16).astype(np.float32) @ k.T
+        q *= 0.5
+        return softmax(scores.T) @ q
+
+    q, k = normal((64, 12), (130, 12))
+    np.testing.assert_allclose(compiled(in_place)(q.copy(), k), in_place(q.copy(), k), atol=1e-5)
+
+
 def test_a_product_with_many_totals_is_stored(lower):
     stats = lower(lambda q: [(q @ q.T > n).sum(1) for n in range(20)], *normal((512, 16))).stats
     assert stats.temp_bytes >= 512 * 512 * 4
