@@ -99,10 +99,10 @@ class InnerLoops:
         return literal(dtypes.identity(inner.combine, inner.dtype), self.frame.shape(self._sides(inner)))
 
     def _block(self, loop: InnerLoop) -> int:
-        gpu = self.frame.gpu
+        gpu, is_nested = self.frame.gpu, loop.inners[0].is_nested
         if self.is_redoing:
-            return gpu.narrowest_tile
-        is_nested = loop.inners[0].is_nested
+            is_short = not is_nested and all(inner.dtype == F32 for inner in loop.inners)
+            return gpu.redone_terms if is_short else gpu.narrowest_tile
         return fitted(gpu.widest_nested_side, loop.axis.extent, gpu) if is_nested else self.frame.blocks.terms
 
     @contextlib.contextmanager

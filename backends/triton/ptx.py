@@ -102,8 +102,8 @@ def _run_stages(function: Any, job: Job) -> Ptx:
     metadata = {"target": target, **vars(options)}
 
     def first_stage() -> Any:
-        codegen, modules = backend.get_codegen_implementation(options), backend.get_module_map()
-        return stages["ttir"](source.make_ir(target, options, codegen, modules, context), metadata)
+        codegen = workarounds.with_short_products(backend.get_codegen_implementation(options))
+        return stages["ttir"](source.make_ir(target, options, codegen, backend.get_module_map(), context), metadata)
 
     has_one_warp = [side.block for side in job.kernel.blocks.sides] == [WARP]
     module = workarounds.lay_out(backend.make_ttgir, has_one_warp, first_stage, metadata, options, job.capability)

@@ -59,6 +59,11 @@ def is_worth_retrying(error: Exception) -> bool:
     return "AST constructor recursion depth mismatch" in "".join(traceback.format_exception(error))
 
 
+def with_short_products(codegen: dict[str, Any]) -> dict[str, Any]:
+    """Triton 3.6 asks 16 terms of every product, though only tensor cores need them."""
+    return codegen | {"min_dot_size": lambda *operands: (1, 1, 1)}
+
+
 def without_pass(name: str, make_ttgir: Any) -> Any:
     """A copy of Triton's stage that skips one pass."""
     passes = make_ttgir.__globals__["passes"]

@@ -149,6 +149,7 @@ class Gpu(Target):
     streaming_tile: Tile = Tile(16, 64, 64, 3)  # for few rows
     nested_tile: Tile = Tile(128, 128, 64, 3)  # around another product, whose block is rows by terms
     nested_half_tile: Tile = Tile(128, 128, 64, 3, warp_rows=32)  # two programs fit, so softmaxes overlap products
+    redone_terms: int = 4  # in each trip of a float32 tile that is done again: a trip is unrolled, and slow to compile
     scouting_stages: int = 4  # of the loops that find which blocks a mask rules out: they do little but load
     scouted_terms: int = 2048  # in each trip of such a loop, if it needn't look at each row: few trips, so few waits
     most_reordered_tiles: int = 2048  # under a mask, the longest start first. More would evict each other's operands.
