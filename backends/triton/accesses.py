@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from fusee.ir import sizes
 from fusee.ir.index import Axis
 from fusee.ir.kernel.buffer import Buffer
-from fusee.ir.kernel.expr import Guard, index_of
+from fusee.ir.kernel.builder import Builder
+from fusee.ir.kernel.expr import Branch, Dynamic, Expr, Guard, Load, index_of
 from fusee.ir.kernel.kernel import Access, Kernel, Store, stride
 from fusee.ir.kernel.legalise import storage_type
 from fusee.ir.sizes import Size
@@ -34,6 +36,23 @@ def _is_aligned_run(access: Access, axis: Axis, gpu: Gpu) -> bool:
     index = index_of(access.address)
     steps = [index.offset, *(scale for atom, scale in index.terms if atom != axis)]
     return access.buffer.aligned and stride(access.address, axis) == 1 and not any(step % count for step in steps)
+
+
+def with_chosen_addresses(kernel: Kernel, gpu: Gpu) -> Kernel:
+    """A choice between two elements of one buffer, as in a roll, becomes one load. A masked load takes time too."""
+    if kernel.multiplies or kernel.shifts or len(kernel.loads) <= gpu.many_loads:  # a few cost less than the choices
+        return kernel
+
+    def chosen(builder: Builder, branch: Expr) -> Expr:
+        match branch:
+            case Branch(args=[condition, Load() as a, Load() as b]) if a.buffer is b.buffer:
+                first, second = index_of(a.address), index_of(b.address)
+                lowest, highest = sizes.smallest(first.lo, second.lo), sizes.largest(first.hi, second.hi)
+                address = Dynamic(builder.branch(condition, a.address, b.address), lowest, highest)
+                return builder.load(a.buffer, address.index)
+        return branch
+
+    return kernel.replacing([expr for expr in kernel.exprs if isinstance(expr, Branch)], chosen)
 
 
 def row_divisors(kernel: Kernel, gpu: Gpu) -> dict[str, int]:

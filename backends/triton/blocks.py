@@ -1,7 +1,7 @@
 """The block of points that one GPU program handles.
 
 A block has one or two sides. Each side flattens some of the kernel's axes, the innermost last. The
-second side holds the reduced axes or, for a transpose, the axis along which the stores are contiguous.
+second side holds the reduced axes or, for a transpose, those along which the stores are contiguous.
 Axes that the block needn't span are outer: one program has one point of them, so they cost it scalars.
 """
 
@@ -41,6 +41,10 @@ class Blocks(NamedTuple):
     halo_tile: HaloTile | None = None  # for time-tiled stencils
     last_rows_first: bool = False  # the order of the programs, since those rows take the longest
 
+    @property
+    def transposes(self) -> bool:
+        return len(self.sides) == 2 and not (self.sides[-1].is_reduced or self.terms)
+
     def programs(self, extents: Sequence[int]) -> int:
         if self.halo_tile:
             return math.prod(self.halo_tile.counts(extents))
@@ -76,7 +80,8 @@ def with_points_per_thread(per_thread: int, *sides: Side) -> Blocks:
     return Blocks(sides, min(MOST_WARPS, max(1, warps)))
 
 
-def transposing_axes(axes: Sequence[Axis], across: Axis) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
-    """The two sides of a block that is contiguous along `across` for some operands, and the last axis for others."""
-    *others, last = axes
-    return (*(axis for axis in others if axis != across), across), (last,)
+def transposing_axes(
+    axes: Sequence[Axis], across: tuple[Axis, ...], along: tuple[Axis, ...]
+) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
+    """The two sides of a block whose operands are contiguous either `across` some axes or `along` others."""
+    return (*(axis for axis in axes if axis not in across + along), *across), along

@@ -16,7 +16,8 @@ def choose_bucket(kernel: Kernel, gpu: Gpu) -> Blocks:
     if not kernel.axes:
         return Blocks((Side((), 1),), 1)
     if across := _transposed_axis(kernel, gpu):
-        return Blocks(tuple(Side(axes, gpu.bucket_tile) for axes in transposing_axes(kernel.axes, across)), warps)
+        sides = transposing_axes(kernel.axes, (across,), kernel.axes[-1:])
+        return Blocks(tuple(Side(axes, gpu.bucket_tile) for axes in sides), warps)
     return Blocks((Side(kernel.axes, gpu.bucket_points),), warps)
 
 

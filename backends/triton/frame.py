@@ -95,7 +95,20 @@ class Frame:
         return str(value.value) if isinstance(value, Const) else self.text(value)
 
     def sum(self, value: Affine) -> str:
-        return affine(list(zip(map(self.operand, value.args), value.scales)), value.offset)
+        terms = list(zip(map(self.operand, value.args), value.scales))
+        if self.blocks.transposes:
+            for side, position in zip(self.blocks.sides, "xy"):
+                terms = self._with_position(terms, side, position)
+        return affine(terms, value.offset)
+
+    def _with_position(self, terms: list[tuple[str, int]], side: Side, position: str) -> list[tuple[str, int]]:
+        """In place of its digits. Triton lays threads along a side only if it sees that memory is contiguous there."""
+        scales = dict(terms)
+        digits = {str(axis): points(side.axes[number + 1 :]) for number, axis in enumerate(side.axes)}
+        is_run = all(sizes.always_equal(scales.get(digit, 0), scale) for digit, scale in digits.items())
+        if len(digits) < 2 or not is_run or not self.kernel.limits.keys().isdisjoint(side.axes):
+            return terms
+        return [*(term for term in terms if term[0] not in digits), (position, 1)]
 
     def walks_singly(self, side: Side) -> bool:
         return side.is_reduced and side.block == 1 and not self.kernel.is_ordered

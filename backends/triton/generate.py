@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fusee.backends.triton import stencils
-from fusee.backends.triton.accesses import interleaved_buffers, row_divisors
+from fusee.backends.triton.accesses import interleaved_buffers, row_divisors, with_chosen_addresses
 from fusee.backends.triton.blocks import Blocks
 from fusee.backends.triton.buckets import choose_bucket
 from fusee.backends.triton.frame import Frame
@@ -50,6 +50,7 @@ def generate(kernel: Kernel, name: str, fast_math: bool, tuning: Tuning, blocks:
     kernel = with_twins(with_index_guards(kernel))
     blocks = blocks or tuning.revise(_choose(kernel, gpu))
     interleaved = interleaved_buffers(kernel, gpu) if len(blocks.sides) == 1 and not kernel.shifts else {}
+    kernel = with_chosen_addresses(kernel, gpu)
     frame = Frame(kernel, name, blocks, gpu)
     if kernel.shifts:
         stencils.print_kernel(frame, fast_math)

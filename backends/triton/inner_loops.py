@@ -12,7 +12,7 @@ from fusee.backends.triton.frame import FIRST, SECOND, Count, Frame
 from fusee.backends.triton.product_tiles import fitted
 from fusee.backends.triton.products import Method, Multiplier, coarsely, method_of, scale_of
 from fusee.backends.triton.score_masks import bound, separates
-from fusee.backends.triton.spelling import combined, literal
+from fusee.backends.triton.spelling import in_any_order, literal
 from fusee.ir import dtypes, sizes
 from fusee.ir.dtypes import F16, F32
 from fusee.ir.kernel.expr import Dot, Expr, Inner, Peak
@@ -100,8 +100,8 @@ class InnerLoops:
 
     def _block(self, loop: InnerLoop) -> int:
         gpu, is_nested = self.frame.gpu, loop.inners[0].is_nested
-        if self.is_redoing:
-            is_short = not is_nested and all(inner.dtype == F32 for inner in loop.inners)
+        if self.is_redoing:  # a plain sum would round more in more trips, where a product rounds at each term anyway
+            is_short = all(isinstance(inner, Dot) and inner.dtype == F32 for inner in loop.inners)
             return gpu.redone_terms if is_short else gpu.narrowest_tile
         return fitted(gpu.widest_nested_side, loop.axis.extent, gpu) if is_nested else self.frame.blocks.terms
 
@@ -193,12 +193,7 @@ class InnerLoops:
             self._multiplier.add(total, inner, self._method(inner), [(FIRST, across), (columns, down)])
         else:
             block = self._across(inner.combine, inner.args[0])
-            self.frame.line(f"{total} = {self._combined(inner.combine, inner.dtype, total, block)}")
-
-    def _combined(self, combine: str, dtype: dtypes.DType, a: str, b: str) -> str:
-        if combine in ("maximum", "minimum") and dtype == F32:  # one instruction
-            return f"tl.{combine}({a}, {b}, tl.PropagateNan.ALL)"
-        return combined(combine, dtype, a, b)
+            self.frame.line(f"{total} = {in_any_order(inner.combine, inner.dtype, total, block)}")
 
     def _across(self, combine: str, term: Expr) -> str:
         """The terms of this trip, combined."""
@@ -210,15 +205,13 @@ class InnerLoops:
                 block = (
                     f"tl.where({frame.masks[across]}, {block}, {frame.constant(dtypes.identity(combine, term.dtype))})"
                 )
-            frame.helpers[helper] = self._combined(combine, term.dtype, "a", "b")
+            frame.helpers[helper] = in_any_order(combine, term.dtype, "a", "b")
             self._across_block[combine, text] = frame.fresh("v", f"tl.reduce({block}, 1, {helper}, keep_dims=True)")
         return self._across_block[combine, text]
 
     def peak(self, peak: Peak) -> str:
         frame = self.frame
-        risen = frame.fresh(
-            "v", self._combined("maximum", peak.dtype, self._peak, self._across("maximum", peak.args[0]))
-        )
+        risen = frame.fresh("v", in_any_order("maximum", peak.dtype, self._peak, self._across("maximum", peak.args[0])))
         self._shrink = frame.fresh("shrink", f"libdevice.exp({self._peak} - {risen})")
         frame.line(f"{self._peak} = {risen}")
         return risen

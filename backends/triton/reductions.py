@@ -85,6 +85,8 @@ def shape_along_rows(kernel: Kernel, usual: int, gpu: Gpu) -> Shape:
     if total >= gpu.threads * gpu.programs and not kernel.is_ordered and _bytes_of_row(kernel) <= gpu.own_row_bytes:
         if is_over_pairs and total < gpu.resident_threads // 2 and length >= gpu.tiny_row:
             return gpu.shared_short_rows
+        if is_over_pairs and total >= gpu.resident_threads and length >= gpu.tiny_row:  # its rows share each load
+            return Shape(gpu.threads * gpu.pair_rows, 1, gpu.pair_rows)
         return Shape(gpu.row_each_points, 1, gpu.row_each_points // gpu.threads)
     if length > gpu.pair_length and total > gpu.fewest_pair_rows and is_over_pairs:
         return _over_pairs(kernel, gpu)

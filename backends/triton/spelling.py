@@ -100,3 +100,10 @@ def spell(expr: Arithmetic, operands: Sequence[str], fast_math: bool = False) ->
 def combined(combine: str, dtype: DType, total: str, term: str) -> str:
     """A running total with one more term in it."""
     return nested(combination(combine, dtype), spell, {"total": total, "term": term})
+
+
+def in_any_order(combine: str, dtype: DType, total: str, term: str) -> str:
+    """Likewise, where it doesn't matter which of two zeros wins. A float32 extreme is then one instruction."""
+    if combine in ("maximum", "minimum") and dtype == F32:
+        return f"tl.{combine}({total}, {term}, tl.PropagateNan.ALL)"
+    return combined(combine, dtype, total, term)

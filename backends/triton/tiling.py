@@ -9,7 +9,7 @@ from fusee.ir import sizes
 from fusee.ir.dtypes import F32, F64
 from fusee.ir.index import Axis
 from fusee.ir.kernel.expr import REDUCED, IndexValue
-from fusee.ir.kernel.kernel import Kernel, distance, is_contiguous, points
+from fusee.ir.kernel.kernel import Kernel, distance, is_contiguous, points, stride
 from fusee.ir.sizes import power_of_two
 from fusee.ir.targets.gpu import WARP, Gpu
 
@@ -35,7 +35,7 @@ def _with_outer_axes(kernel: Kernel, blocks: Blocks, gpu: Gpu) -> Blocks:
     for count in range(1, len(axes)):
         outer, inner = axes[:-count], axes[-count:]
         length = points(inner)
-        has_few_idle = -length % block <= length // gpu.idle_share or power_of_two(length) == block < WARP
+        has_few_idle = _has_few_idle(length, block, gpu) or power_of_two(length) == block < WARP
         if has_few_idle and kernel.limits.keys().isdisjoint(inner):
             return blocks._replace(sides=(Side(inner, block), *others), outer=outer)
     return blocks
@@ -75,12 +75,32 @@ def _transposed_axis(kernel: Kernel, gpu: Gpu) -> Axis | None:
 
 
 def _transposing(kernel: Kernel, across: Axis, gpu: Gpu) -> Blocks:
-    rows, columns = transposing_axes(kernel.axes, across)
     usual = _per_thread(kernel, gpu)
     widest = gpu.transposed_width if usual > gpu.per_thread_crowded else gpu.transposed_width // 2
+    rows, columns = transposing_axes(kernel.axes, *_runs(kernel, across, widest, gpu))
     width, per_thread = min(widest, power_of_two(points(columns))), 2 * min(usual, gpu.per_thread)
     height = min(gpu.transposed_threads * per_thread // width, power_of_two(points(rows)))
     return with_points_per_thread(per_thread, Side(rows, height), Side(columns, width))
+
+
+def _runs(kernel: Kernel, across: Axis, block: int, gpu: Gpu) -> list[tuple[Axis, ...]]:
+    """A transpose's two contiguous runs. One that would leave lanes idle takes the axes that continue it in memory."""
+    runs: list[tuple[Axis, ...]] = [(across,), (kernel.axes[-1],)]
+    while True:
+        spare = [axis for axis in kernel.axes if not any(axis in run for run in runs)]
+        ragged = [run for run in runs if not _has_few_idle(points(run), block, gpu)]
+        longer = [(axis, *run) for run in sorted(ragged, key=points) for axis in spare if _continues(axis, run, kernel)]
+        if not longer:
+            return runs
+        runs[runs.index(longer[0][1:])] = longer[0]
+
+
+def _continues(axis: Axis, run: tuple[Axis, ...], kernel: Kernel) -> bool:
+    return any(stride(each, run[-1]) == 1 and stride(each, axis) == points(run) for each in kernel.addresses)
+
+
+def _has_few_idle(length: int, block: int, gpu: Gpu) -> bool:
+    return -length % block <= length // gpu.idle_share
 
 
 def _flat(kernel: Kernel, gpu: Gpu) -> Blocks:

@@ -10,7 +10,7 @@ import numpy as np
 
 from fusee.backends.triton import workarounds
 from fusee.backends.triton.frame import FIRST, SECOND, Count, Frame
-from fusee.backends.triton.spelling import combined, literal
+from fusee.backends.triton.spelling import combined, in_any_order, literal
 from fusee.ir import dtypes
 from fusee.ir.kernel.expr import Inner, Reduce, Scan
 from fusee.ir.kernel.statements import InnerLoop, Sweep
@@ -92,7 +92,7 @@ class Totals:
         return _Running(fresh("total", start), fresh("settled", start) if is_long else None)
 
     def _add(self, reduction: Reduce | Inner, running: _Running, term: str) -> None:
-        self.frame.line(f"{running.total} = {combined(reduction.combine, reduction.dtype, running.total, term)}")
+        self.frame.line(f"{running.total} = {in_any_order(reduction.combine, reduction.dtype, running.total, term)}")
 
     def _start(self, reduction: Reduce) -> _Running:
         frame, split = self.frame, self.frame.kernel.split
@@ -116,8 +116,9 @@ class Totals:
         return result
 
     def _helper(self, total: Reduce | Scan) -> str:
-        name = f"{self.frame.name}_{total.combine}_{total.dtype.name}"
-        self.frame.helpers[name] = combined(total.combine, total.dtype, "a", "b")
+        kind, spell = ("running_", combined) if isinstance(total, Scan) else ("", in_any_order)
+        name = f"{self.frame.name}_{kind}{total.combine}_{total.dtype.name}"
+        self.frame.helpers[name] = spell(total.combine, total.dtype, "a", "b")
         return name
 
     def _term(self, total: Reduce | Scan) -> str:

@@ -181,3 +181,27 @@ def test_rows_that_are_interleaved_share_a_block(jit, shape):
     check(jit, f, sample(*shape), **EXACT)
     kernel = next(iter(lower(f, np.empty((500_000, *shape[1:]), "f4"))._program.code.triton.values()))
     assert kernel.blocks.sides[0].block >= shape[1]
+
+
+@pytest.mark.parametrize(
+    ("shape", "order"),
+    [((7, 42, 6, 125), (3, 0, 2, 1)), ((5, 37, 8, 9, 17), (4, 3, 2, 1, 0)), ((30, 17, 81), (2, 1, 0))],
+)
+def test_a_transpose_joins_short_axes_into_runs(jit, shape, order):
+    def f(x, y):
+        return x.transpose(order) + y
+
+    args = sample(*shape), sample(*(shape[axis] for axis in order), seed=1)
+    check(jit, f, *args)
+    (kernel,) = lower(f, *args)._program.code.triton.values()
+    assert len(kernel.blocks.sides[1].axes) > 1 and " + y\n" in kernel.text
+
+
+@pytest.mark.parametrize("shape", [(37, 50), (9, 8, 64)], ids=str)
+def test_a_roll_is_one_load(jit, shape):
+    def f(u):
+        return sum(np.roll(u, shift, axis) for axis in range(u.ndim) for shift in (-1, 1)) + np.roll(u, (4, 8), (0, -1))
+
+    check(jit, f, sample(*shape), **EXACT)
+    check(jit, lambda u: f(u).max(-1), sample(*shape), **EXACT)
+    assert lower(f, sample(*shape)).source.count("tl.load") == 2 * len(shape) + 1
