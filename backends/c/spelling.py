@@ -126,11 +126,14 @@ def spell(expr: Arithmetic, operands: Sequence[str]) -> str:
 def _divided_as_floats(function: str, dtype: DType, a: str, b: str) -> str:
     """There are vector instructions for that, and a divisor that doesn't vary is inverted once.
 
-    The added half keeps the quotient further from a whole number than any rounding can move it.
+    What is added keeps the quotient further from a whole number than any rounding can move it.
     """
-    real, f = ("double", "") if dtype.itemsize == 4 else ("float", "f")
-    half = f"0.5{f}" if dtype.kind == "u" else f"__builtin_copysign{f}(0.5{f}, {a})"
-    whole = f"({'uint32_t' if dtype == np.uint32 else 'int32_t'})((({real}){a} + {half}) * (1 / ({real}){b}))"
+    if dtype == np.uint8:  # the inverse has 16 bits, so a vector holds twice as many
+        whole = f"(uint16_t)((uint32_t)(uint16_t)({a} + 1) * (uint16_t)(int32_t)(65535.0f / {b}) >> 16)"
+    else:
+        real, f = ("double", "") if dtype.itemsize == 4 else ("float", "f")
+        half = f"0.5{f}" if dtype.kind == "u" else f"__builtin_copysign{f}(0.5{f}, {a})"
+        whole = f"({'uint32_t' if dtype == np.uint32 else 'int32_t'})((({real}){a} + {half}) * (1 / ({real}){b}))"
     return f"({c_type(dtype)})" + (whole if function == "quotient" else f"({a} - {whole} * {b})")
 
 

@@ -76,9 +76,11 @@ class _WaveFinder:
         return lag is not None and self._depth(launch, lag) > 1
 
     def _depth(self, launch: Launch, lag: int) -> int:
-        """How many such launches the cache can hold the fronts of."""
-        room = self.cpu.wave_bytes // len(self._large_buffers(launch)) - self.cpu.wave_round_bytes
-        return min(room // max(lag, 1), self.cpu.deepest_wave)
+        """How many such launches a cache can hold the fronts of. Wide ones, such as planes, need the shared cache."""
+        cpu, arrays = self.cpu, len(self._large_buffers(launch))
+        rooms = (size // arrays - cpu.wave_round_bytes for size in (cpu.wave_bytes, cpu.shared_wave_bytes))
+        own, shared = (min(room // max(lag, 1), cpu.deepest_wave) for room in rooms)
+        return own if own >= cpu.shallow_wave else shared
 
     def _close(self, chain: list[Launch]) -> None:
         while chain and not self._is_large(chain[-1]):

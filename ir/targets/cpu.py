@@ -114,6 +114,8 @@ class Cpu(Target):
     # Time tiling: plan/waves.py
     least_wave_bytes: float = 1 << 22  # that a launch moves: less stays in the cores' second-level caches
     wave_bytes: int = 1 << 20  # of one such cache
+    shared_wave_bytes: int = 1 << 22  # of the third-level cache, that a core can count on
+    shallow_wave: int = 8  # launches: fewer in a core's own cache gain less than many in the shared one
     wave_round_bytes: int = 1 << 17  # of each array, by which a wave advances: enough to hide working out how far
     deepest_wave: int = 16  # launches: by then memory's share of the time is small
 

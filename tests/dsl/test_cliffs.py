@@ -32,6 +32,13 @@ def test_integers_divide_exactly_beside_multiples(dtype, jit):
     check(jit, lambda a, b: (a // b, a % b, (a - 1) // b, a // b[7]), a, b)
 
 
+@pytest.mark.parametrize("fast_math", [False, True])
+def test_every_pair_of_bytes_divides_exactly(fast_math):
+    a, b = np.arange(256, dtype="u1"), np.arange(1, 256, dtype="u1")
+    jit = functools.partial(fusee.jit, fast_math=fast_math)
+    check(jit, lambda a, b: (*np.divmod(a[:, None], b), *np.divmod(a, b[:, None])), a, b)
+
+
 @pytest.mark.parametrize("mode", ["full", "same"])
 def test_a_long_filter_overhangs_in_parts(mode):
     check(
