@@ -1,7 +1,7 @@
 """Loop fission: cuts the statements of a vector loop into a row of simple loops, which the C compiler vectorises.
 
-What doesn't vary with the lane comes before the loops. There is a cut at each sweep, at each function that can't sit
-in a vector loop, and between two slow ones.
+What doesn't vary with the lane comes before the loops. There is a cut at each sweep, at each step that can't sit in a
+vector loop, and between two slow ones.
 """
 
 from __future__ import annotations
@@ -93,8 +93,11 @@ class Cutter:
                 parts.append(Invariant(statement))
                 continue
             self.varying.update(results_of(statement))
-            if apart := _part_of_its_own(statement) or (cuts_chains and self._scalar_gather(statement)):
+            if apart := _part_of_its_own(statement):
                 parts += [loop, apart]
+                loop = LaneLoop()
+            elif self._is_scalar(statement, cuts_chains):
+                parts += [loop, LaneLoop([statement], is_simd=False)]
                 loop = LaneLoop()
             elif isinstance(statement, Check):
                 loop.checks.append(statement)
@@ -105,9 +108,12 @@ class Cutter:
                 loop.statements.append(statement)
         return parts, loop
 
-    def _scalar_gather(self, statement: Statement) -> LaneLoop | None:
-        is_gather = _is_narrow_load(statement) and self._is_picked(statement.address)
-        return LaneLoop([statement], is_simd=False) if is_gather else None
+    def _is_scalar(self, statement: Statement, cuts_chains: bool) -> bool:
+        if isinstance(statement, Scan):
+            return self.axis.reduced
+        if _is_narrow_load(statement):
+            return cuts_chains and self._is_picked(statement.address)
+        return isinstance(statement, Expression) and stays_scalar(statement)
 
     def _is_picked(self, index: Expr) -> bool:
         """Whether data moves it from lane to lane."""
@@ -129,6 +135,4 @@ def _part_of_its_own(statement: Statement) -> Part | None:
         return statement
     if isinstance(statement, Expression) and strip_function(statement):
         return StripCall(statement)
-    if isinstance(statement, Expression) and stays_scalar(statement):
-        return LaneLoop([statement], is_simd=False)
     return None

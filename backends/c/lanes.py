@@ -32,6 +32,7 @@ class ZonePlan:
         self.kernel, self.zone, self.tiling, self.cpu = kernel, zone, tiling, cpu
         along = [axis for axis in zone.axes if tiling.vector and axis.bit == tiling.vector.bit]
         self.vector = next((axis for axis in along if axis.extent > 1), None)
+        self.scans_along_lanes = bool(self.vector and self.vector.reduced and zone.is_ordered)
         self.streams = prefetch.streams(zone, self.vector, cpu) if self.vector else []
         values = [expr for expr in zone.exprs if expr.axes and expr.dtype != BOOL and not isinstance(expr, IndexValue)]
         narrowest = min([I32.itemsize, *(value.dtype.itemsize for value in values)])  # truths wait as int32
@@ -79,6 +80,8 @@ class ZonePlan:
         return is_float_sum and terms > self.cpu.plain_sum
 
     def can_repeat(self, statements: Sequence[Statement]) -> bool:
+        if self.scans_along_lanes:
+            return False
         loaded = set(self.zone.loaded)
         stores = [each for each in statements if isinstance(each, Store) and not isinstance(each, Prefetch)]
         return not any(store.combine or store.scatters or store.buffer in loaded for store in stores)
@@ -152,7 +155,7 @@ class ZonePlan:
         """How many points of a row `sweep` takes at a time."""
         if sweep.reductions:
             return self._total_lanes(sweep, vector)
-        if needs_strips(self.zone):
+        if needs_strips(self.zone) or self.scans_along_lanes:
             return self.cpu.strip
         return self.cpu.task_points if self.zone.has_checks else sizes.most(vector.extent)
 

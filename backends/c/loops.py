@@ -17,7 +17,7 @@ from fusee.backends.text import affine
 from fusee.ir import sizes
 from fusee.ir.index import Axis, c_strides
 from fusee.ir.kernel.buffer import Buffer
-from fusee.ir.kernel.expr import Expr, IndexValue, Reduce, Scan
+from fusee.ir.kernel.expr import Expr, IndexValue, Scan
 from fusee.ir.kernel.kernel import Kernel, points
 from fusee.ir.kernel.statements import Sweep, needed_for
 
@@ -148,12 +148,13 @@ class ZonePrinter:
         else:
             width = self.plan.strip_width(sweep, along) if along else 1
             used, terms = str(width), terms // width
-        scans = [statement for statement in sweep.body if isinstance(statement, Scan)]
-        running: list[Reduce | Scan] = [*sweep.reductions, *scans]
         totals: dict[Expr, Total] = {
-            each: Total(self.printer, each, width, used, self.plan.is_compensated(each, terms)) for each in running
+            each: Total(self.printer, each, width, used, self.plan.is_compensated(each, terms))
+            for each in sweep.reductions
         }
-        self.printer.scans |= {scan: f"{totals[scan].name}[{'lane' if columns else 0}]" for scan in scans}
+        scans = [statement for statement in sweep.body if isinstance(statement, Scan)]
+        width, used, lane = (width, used, "lane") if columns else (1, "1", "0")
+        self.printer.scans |= {scan: f"{Total(self.printer, scan, width, used, False).name}[{lane}]" for scan in scans}
         return totals
 
     def _kept(self, sweep: Sweep, columns: Lanes | None) -> Mapping[Expr, str]:

@@ -65,7 +65,7 @@ def suffix(dtype: DType) -> str:
 def strip_function(expr: Expr) -> str | None:
     """The function that does this for a whole strip of lanes, where the compiler can't do as well inside a loop."""
     match expr:
-        case Apply(function="sin" | "cos" | "tan" as name):  # they branch for huge angles
+        case Apply(function="sin" | "cos" | "tan" | "fmod" as name):  # they branch for huge values
             return f"fz_{name}_{suffix(expr.dtype)}_block"
         case Cast(args=[source]) if {source.dtype, expr.dtype} == {F16, F32}:
             return f"fz_{suffix(source.dtype)}_to_{suffix(expr.dtype)}_block"
@@ -76,7 +76,7 @@ def stays_scalar(expr: Expr) -> bool:
     """Whether no vector instruction does this, so that it would hold back the loop around it."""
     if not isinstance(expr, Apply):
         return False
-    return expr.function in ("fmod", "gcd", "erfc", "gamma", "lgamma") or (
+    return expr.function in ("gcd", "erfc", "gamma", "lgamma") or (
         expr.function in ("quotient", "modulo") and expr.dtype.itemsize == 8
     )
 

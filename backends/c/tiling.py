@@ -39,7 +39,7 @@ def choose_tiling(kernel: Kernel, cpu: Cpu) -> Tiling:
 def _best_tiling(kernel: Kernel, cpu: Cpu) -> Tiling:
     with sizes.tuning(not kernel.rounds_totals):
         vector = min(
-            reversed(_vector_candidates(kernel)), key=lambda axis: _cost_along(kernel, axis, cpu), default=None
+            reversed(_vector_candidates(kernel, cpu)), key=lambda axis: _cost_along(kernel, axis, cpu), default=None
         )
     cost = max(1, kernel.point_cost + cpu.access_cost * len(kernel.addresses))
     if vector is None:
@@ -50,17 +50,19 @@ def _best_tiling(kernel: Kernel, cpu: Cpu) -> Tiling:
     return Tiling(vector, _plain_tiles(kernel, vector, cpu), cost, cpu.chunk_work)
 
 
-def _vector_candidates(kernel: Kernel) -> list[Axis]:
+def _vector_candidates(kernel: Kernel, cpu: Cpu) -> list[Axis]:
     # The last part of a split axis is shorter, and lanes can't take different numbers of steps.
     parallel = [axis for axis in kernel.parallel if not (kernel.split and axis == kernel.split.part)]
     if kernel.is_ordered:
-        return [axis for axis in parallel if all(stride(store.address, axis) == 1 for store in kernel.stores)]
+        columns = [axis for axis in parallel if all(stride(store.address, axis) == 1 for store in kernel.stores)]
+        is_costly = sum(expr.cost for expr in kernel.exprs if expr.axes & REDUCED) >= cpu.costly_scan
+        return [kernel.reduced[-1]] if is_costly and not (columns or kernel.scatters) else columns
     return [*parallel, *kernel.reduced[-1:]]
 
 
 def _cost_along(kernel: Kernel, axis: Axis, cpu: Cpu) -> int:
     """The kernel's cost with `axis` as the vector axis, apart from arithmetic in lanes that are in use."""
-    if len(_vector_candidates(kernel)) == 1:
+    if len(_vector_candidates(kernel, cpu)) == 1:
         return 0
     terms = points(kernel.reduced)
     copied = {index for rows in rows_to_copy(kernel, axis, cpu) for index in rows.indices}

@@ -181,11 +181,17 @@ class VectorPrinter:
         return isinstance(statement, Expression) and not isinstance(statement, Scan)
 
     def _strip_call(self, expr: Expr, lanes: Lanes) -> None:
-        printer, (operand,) = self.printer, expr.args
-        result, source = printer.array("a", expr.dtype, lanes.room), printer.names.get(operand)
-        if not isinstance(source, LaneArray):  # an earlier sweep kept it, in an array over the whole row
-            source = LaneArray(printer.array("a", operand.dtype, lanes.room))
-            with self._over(lanes, ()):
-                self.line(f"{source.element} = {printer.text(operand)};")
-        self.line(f"{strip_function(expr)}({result}, {source.name}, {lanes.used});")
-        printer.names[expr] = LaneArray(result)
+        result = self.printer.array("a", expr.dtype, lanes.room)
+        operands = ", ".join(self._in_array(operand, lanes).name for operand in expr.args)
+        self.line(f"{strip_function(expr)}({result}, {operands}, {lanes.used});")
+        self.printer.names[expr] = LaneArray(result)
+
+    def _in_array(self, value: Expr, lanes: Lanes) -> LaneArray:
+        """It has none yet if it doesn't vary, or if an earlier sweep kept it in an array over the whole row."""
+        printer = self.printer
+        if isinstance(array := printer.names.get(value), LaneArray):
+            return array
+        array = LaneArray(printer.array("a", value.dtype, lanes.room))
+        with self._over(lanes, ()):
+            self.line(f"{array.element} = {printer.text(value)};")
+        return array

@@ -92,7 +92,17 @@ def _coalesce(kernel: Kernel, builder: Builder) -> Kernel:
     return kernel if tuple(axes) == kernel.axes else kernel.rewritten(builder, axes, mapping)
 
 
+def _runs_down_stack(kernel: Kernel, axis: Axis, target: Target) -> bool:
+    """Whether each step of a reduction has an arm of its own, so that unrolling removes the choice and adds no code."""
+    guards = sum(isinstance(expr, Guard) and expr.axes == axis.bit for expr in kernel.exprs)
+    if not axis.reduced or kernel.is_ordered or axis in kernel.limits or guards >= target.deepest_stack:
+        return False
+    return guards >= target.tiny_axis and sizes.always_equal(axis.extent, guards + 1)
+
+
 def _should_unroll(kernel: Kernel, axis: Axis, target: Target) -> bool:
+    if _runs_down_stack(kernel, axis, target):
+        return True
     if sizes.is_open(axis.extent) and not (axis.reduced and kernel.rounds_totals and not kernel.is_ordered):
         return False
     if (

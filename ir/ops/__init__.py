@@ -17,7 +17,7 @@ from fusee.ir.ops.elementwise import (
 from fusee.ir.ops.extents import InRange, Live, Positions, Span, Trim
 from fusee.ir.ops.library import Callback, Draw, Entry, Fourier, Library, Print, Result
 from fusee.ir.ops.products import Dot, Join, Matmul, NestedDot
-from fusee.ir.ops.reductions import Cumulative, Reduce, Total
+from fusee.ir.ops.reductions import Cumulative, Reduce, Sorted, Total
 from fusee.ir.ops.sources import Constant, Empty, Extent, Input, Iota, Parameter, Trip, Undefined
 from fusee.ir.ops.windows import Concatenate, Gather, Part, Update, View
 
@@ -56,6 +56,7 @@ __all__ = [
     "Reduce",
     "Result",
     "Scale",
+    "Sorted",
     "Span",
     "StopGradient",
     "Total",

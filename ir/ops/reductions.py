@@ -113,6 +113,23 @@ class Cumulative(Op):
         return graph.add(Cumulative(self.combine, self.axis + 1), *inputs)
 
 
+@dataclass(frozen=True)
+class Sorted(Op):
+    """Along a short axis, or the positions that would sort it. Only planning adds it."""
+
+    axis: int
+    gives_positions: bool
+    stored_because = "it is sorted"
+
+    def infer(self, *inputs: Node) -> Type:
+        (x,) = inputs
+        self.require(0 <= self.axis < len(x.shape), "bad parameters")
+        return Type(x.shape, dtypes.I64 if self.gives_positions else x.dtype)
+
+    def evaluate(self, *inputs: Any) -> Any:
+        return (np.argsort if self.gives_positions else np.sort)(inputs[0], self.axis, stable=True)
+
+
 def _combined(graph: Graph, combine: str, a: Sequence[Node], b: Sequence[Node]) -> tuple[Node, Any]:
     """Combines two pairs of a value and its tangent."""
     value = build.apply(graph, combine, a[0], b[0])

@@ -1,4 +1,4 @@
-"""Turns one stored node, with everything inlined into it, into a kernel with one effect."""
+"""Turns one stored node, with everything inlined into it, into a kernel."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ from fusee.ir.kernel.expr import (
 )
 from fusee.ir.kernel.kernel import Check, Effect, Kernel, Store
 from fusee.ir.kernel.loops import combined, steps_along, term_at
+from fusee.ir.kernel.networks import sorted_positions, sorted_values
 from fusee.ir.kernel.tiles import in_tile_order
 from fusee.ir.layout import Layout, Shape
 from fusee.ir.plan.demand import Demand, Lengths
@@ -95,10 +96,21 @@ class Inliner:
             case ops.Cumulative(combine, axis):
                 axes, at = self._loop_over(node.shape, self.demand.of_value(node), [axis])
                 value = self._total(Scan, combine, self.element(node.inputs[0], at), axes)
+            case ops.Sorted() as op:
+                return self._sorting(node, op, buffer)
             case _:
                 axes, at = self._loop_over(node.shape, self.demand.of_value(node))
                 value = self.element(node, at)
         return self._kernel(axes, Store(buffer, self.builder.index(flatten(at, node.shape)), value))
+
+    def _sorting(self, node: Node, op: ops.Sorted, buffer: Buffer) -> Kernel:
+        """Each point takes a whole row."""
+        axes, at = loop_over((*node.shape[: op.axis], *node.shape[op.axis + 1 :]))
+        row = [(*at[: op.axis], ZERO + step, *at[op.axis :]) for step in range(node.shape[op.axis])]
+        sort = sorted_positions if op.gives_positions else sorted_values
+        values = sort(self.builder, [self.element(node.inputs[0], place) for place in row])
+        addresses = [self.builder.index(flatten(place, node.shape)) for place in row]
+        return self._kernel(axes, *(Store(buffer, address, value) for address, value in zip(addresses, values)))
 
     def _total(self, kind: type[Reduce | Scan], combine: str, term: Expr, axes: Sequence[Axis]) -> Expr:
         return self.builder.add(kind(term.dtype, (term,), combine)) if any(axis.reduced for axis in axes) else term

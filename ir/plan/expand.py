@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Sequence
 
 from fusee.ir import build, dtypes, ops, sizes
 from fusee.ir.build import apply
 from fusee.ir.dtypes import I64
-from fusee.ir.graph import Graph, Node, Type
+from fusee.ir.graph import Graph, Node, Type, users_of
 from fusee.ir.layout import contiguous
 from fusee.ir.ops.extents import by_counting
 from fusee.ir.plan import entries, fourier, small_matrices
@@ -20,7 +21,7 @@ from fusee.ir.targets.target import Target
 
 def expand(graph: Graph, options: Options) -> Graph:
     new = Graph()
-    uses = graph.count_uses()
+    uses, users = graph.count_uses(), users_of(graph.nodes)
 
     lengths = {length for node in graph.nodes for length in node.inputs[_first_length(node) :]}
     stored_lengths: dict[Node, Node] = {}
@@ -52,6 +53,9 @@ def expand(graph: Graph, options: Options) -> Graph:
                 results = _without_python(new, general, inputs, target, options.in_loop)
                 inlined[node] = results or build.call(new, general, *inputs)
                 return node
+            case ops.Library() as op if network := _as_network(op, inputs, target):
+                inlined[node] = [new.add(network, *inputs)]
+                return node
             case ops.Library() as op if results := _without_python(new, op, inputs, target, options.in_loop):
                 inlined[node] = results
                 return node
@@ -63,7 +67,8 @@ def expand(graph: Graph, options: Options) -> Graph:
             case ops.Gather() as op if _reuses_index(node, op, target):
                 return new.add(op, inputs[0], _narrow_index(new, inputs[1], op.layout.shape[0]))
             case ops.Concatenate(axis) if len(inputs) > target.widest_concatenate:
-                return _concatenate_by_parts(new, node, inputs, axis)
+                is_taken_apart = _is_taken_apart(node, axis, users, target)
+                return None if is_taken_apart else _concatenate_by_parts(new, node, inputs, axis)
             case ops.Cumulative(combine, axis) if _is_long_scan(node, axis, target):
                 block = target.scan_block // _columns_scanned_together(node, axis, target)
                 return _scan_in_blocks(new, inputs[0], combine, axis, block)
@@ -91,6 +96,38 @@ def _without_python(
     if not target.calls_numpy and type(op) is ops.Library and op.path.startswith("fft."):
         return fourier.through_cufft(graph, op, inputs[0], **dict(op.options))
     return None
+
+
+def _as_network(op: ops.Library, inputs: Sequence[Node], target: Target) -> ops.Sorted | None:
+    """For many short rows, on each of which a library would mostly be starting."""
+    if type(op) is not ops.Library or op.path.removeprefix("arg") not in ("sort", "partition"):
+        return None
+    (x,), options, gives_positions = inputs, dict(op.options), op.path.startswith("arg")
+    keeps_order_of_zeros = options.get("kind") == "stable" and x.dtype.kind == "f" and not gives_positions
+    if x.dtype.kind == "c" or keeps_order_of_zeros:
+        return None
+    axis = options.get("axis", -1) % len(x.shape)
+    rows = math.prod(x.shape[:axis] + x.shape[axis + 1 :])
+    longest = target.longest_network // 2 if gives_positions else target.longest_network
+    return ops.Sorted(axis, gives_positions) if rows >= target.many_results and x.shape[axis] <= longest else None
+
+
+def _is_taken_apart(stack: Node, axis: int, users: Mapping[Node, Sequence[Node]], target: Target) -> bool:
+    """Whether it is only reduced or sorted across its parts, so that a kernel needn't choose between them."""
+    count, node = len(stack.inputs), stack
+    if count > target.deepest_stack or not sizes.always_equal(stack.shape[axis], count):
+        return False
+    while len(set(users[node])) == 1 and sizes.always_equal(node.size, stack.size):
+        node = users[node][0]
+        match node.op:
+            case ops.Reduce():
+                return sizes.always_equal(node.size * count, stack.size)
+            case ops.Library() as op:
+                network = _as_network(op, node.inputs, target)
+                return bool(network and sizes.always_equal(node.inputs[0].shape[network.axis], count))
+            case op if not (op.is_pointwise or op.only_renames):
+                break
+    return False
 
 
 def _as_general_solve(graph: Graph, op: ops.Library, a: Node, b: Node) -> tuple[ops.Library, list[Node]]:

@@ -22,6 +22,7 @@ class Cpu(Target):
     longest_library_sum: float = math.inf
 
     short_run: int = 512  # eight cache lines, which is too few for the prefetcher to start
+    longest_network: int = 32  # a vector register for each
     small_matrix: int = 16  # a BLAS call takes about as long as such a product
     least_streamed_stack: float = 0  # the BLAS takes a call for each
     least_fused_work: int = 1 << 23  # a tenth of a millisecond
@@ -55,6 +56,7 @@ class Cpu(Target):
     later_fold_cost: int = 280  # of each further total, which mostly waits for the last
     extreme_fold_cost: int = 200  # more if one is a float's extreme, whose every step looks for a NaN
     stall_cost: int = 400  # more for each, if a row fills only part of a vector: the fold waits for its scalar stores
+    costly_scan: int = 16  # work at each step of a running total: less hides behind its latency, even if scalar
     idle_discount: int = 3  # idle lanes that cost as much as a busy one: the C compiler may take narrower vectors
 
     # Tasks: c/tiling.py

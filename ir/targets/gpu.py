@@ -68,6 +68,7 @@ class Gpu(Target):
     longest_library_sum: float = 2**31 - 1  # cuBLAS would sum a longer one in one program
 
     short_run: int = 0  # a warp reads a run of any length in whole sectors
+    longest_network: int = 16  # a thread takes several rows
     small_matrix: int = 4  # cuBLAS has good kernels for stacks of anything larger
     least_streamed_stack: float = 1 << 20  # cuBLAS is slow on short rows
     least_fused_work: int = 1 << 29  # some tens of microseconds

@@ -25,6 +25,8 @@ class Target:
 
     # Rewriting ops: plan/expand.py
     widest_concatenate: int = 8  # parts: choosing between more inside a kernel costs more than a copy of each
+    deepest_stack: int = 32  # parts that are only combined, which one kernel does in a plain chain
+    longest_network: int  # values in a row that a lane sorts by itself: more would leave the registers
     scan_block: int = 4096  # elements: one GPU program scans this many in a few trips
     scan_columns: int = 16  # that it takes side by side, so a block of them is as much shorter
     fewest_scan_blocks: int = 8  # fewer don't repay the two extra kernels

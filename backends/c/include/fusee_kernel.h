@@ -80,11 +80,26 @@ FZ_INLINE int fz_any_byte(const uint8_t *bytes, int count, int bit) {
     __attribute__((noinline, unused)) static type fz_slow_fmod_##suffix(type x, type y) {                  \
         return __builtin_fmod##f(x, y);                                                                    \
     }                                                                                                      \
-    FZ_INLINE type fz_fmod_##suffix(type x, type y) {                                                      \
-        type a = __builtin_fabs##f(x), b = __builtin_fabs##f(y), quotient = a / b;                         \
-        if (!(FZ_FAST_FMA && quotient < whole && b < __builtin_inf##f())) return fz_slow_fmod_##suffix(x, y); \
-        type rest = __builtin_fma##f(-__builtin_trunc##f(quotient), b, a);                                 \
+    FZ_INLINE int fz_is_near_##suffix(type x, type y) {                                                    \
+        return FZ_FAST_FMA & (__builtin_fabs##f(x) / __builtin_fabs##f(y) < whole) &                       \
+               (__builtin_fabs##f(y) < __builtin_inf##f());                                                \
+    }                                                                                                      \
+    FZ_INLINE type fz_fmod_near_##suffix(type x, type y) {                                                 \
+        type a = __builtin_fabs##f(x), b = __builtin_fabs##f(y);                                           \
+        type rest = __builtin_fma##f(-__builtin_trunc##f(a / b), b, a);                                    \
         return __builtin_copysign##f(rest < 0 ? rest + b : rest, x);                                       \
+    }                                                                                                      \
+    FZ_INLINE type fz_fmod_##suffix(type x, type y) {                                                      \
+        return fz_is_near_##suffix(x, y) ? fz_fmod_near_##suffix(x, y) : fz_slow_fmod_##suffix(x, y);      \
+    }                                                                                                      \
+    __attribute__((noinline, unused)) static void fz_fmod_##suffix##_block(type *restrict out, const type *x, \
+                                                                           const type *y, int n) {         \
+        int all_near = FZ_FAST_FMA;                                                                        \
+        for (int i = 0; FZ_FAST_FMA && i < n; i++) {                                                       \
+            out[i] = fz_fmod_near_##suffix(x[i], y[i]);                                                    \
+            all_near &= fz_is_near_##suffix(x[i], y[i]);                                                   \
+        }                                                                                                  \
+        for (int i = 0; !all_near && i < n; i++) out[i] = fz_fmod_##suffix(x[i], y[i]);                    \
     }
 FZ_FMOD(f32, float, f, 0x1p23f)
 FZ_FMOD(f64, double, , 0x1p52)
