@@ -106,7 +106,7 @@ class ZonePlan:
     # With a parallel vector axis
 
     def _column_step(self, vector: Axis, most: int) -> int:
-        if self.whole(vector) in self.kernel.limits:
+        if self.whole(vector) in self.kernel.limits or workarounds.ends_singly(self.zone, vector, self.cpu):
             return 0
         tile = self.tile(vector)
         shortest = sizes.smallest(vector.extent, tile - vector.lo % tile, vector.hi % tile + 1)

@@ -140,6 +140,8 @@ def _divided_as_floats(function: str, dtype: DType, a: str, b: str) -> str:
 def _cast(operand: str, source: DType, target: DType) -> str:
     if F16 in (source, target):
         return f"fz_{suffix(source)}_to_{suffix(target)}({operand})"
+    if source == BOOL and target.kind == "f":  # gcc 12 can't vectorise the cast if a wider type was compared
+        return f"({operand} ? {literal(target.type(1))} : {literal(target.type(0))})"
     return f"({c_type(target)}){operand}"
 
 

@@ -38,10 +38,9 @@ class Total:
         if repeated and self.combine not in ("maximum", "minimum"):
             integer = "int64_t" if self.dtype.itemsize == 8 else "int32_t"
             is_repeat = f"({integer})lane < ({integer})({repeated})"
-            if self.dtype.kind == "f":  # gcc would split the loop at a plain choice, and leave its lanes scalar
-                term = f"fz_select_{suffix(self.dtype)}({is_repeat}, {self.start}, {term})"
-            else:
-                term = f"({is_repeat} ? {self.start} : {term})"
+            kind = suffix(self.dtype) if self.dtype.kind == "f" else f"u{8 * max(4, self.dtype.itemsize)}"
+            # gcc would split the loop at a plain choice, and leave its lanes scalar.
+            term = f"({c_type(self.dtype)})fz_select_{kind}({is_repeat}, {self.start}, {term})"
         total = f"{self.name}[{lane}]"
         return f"{total} = {combined(self.combine, self.dtype, total, term)};"
 

@@ -52,6 +52,14 @@ def most_simd_lanes(kernel: Kernel, vector: Axis, lanes: int, cpu: Cpu) -> int |
     return cpu.lanes if len(apart) * lanes > _MOST_SINGLE_STORES and lanes > cpu.lanes else None
 
 
+def ends_singly(kernel: Kernel, vector: Axis, cpu: Cpu) -> bool:
+    """Where loads skip elements, gcc 12 keeps a loop's last vector from reading too far by leaving it scalar."""
+    steps = {load: stride(load.address, vector) or 0 for load in kernel.loads}
+    shuffled = [load for load, step in steps.items() if not sizes.is_open(step) and 1 < step <= cpu.shuffled_stride]
+    runs = Counter((load.buffer, index_of(load.address).terms, steps[load]) for load in shuffled)
+    return any(count % step for (_, _, step), count in runs.items())
+
+
 def uses_hidden_zero(kernel: Kernel) -> bool:
     return any(isinstance(expr, Variable) and expr.name == HIDDEN_ZERO for expr in kernel.exprs)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fusee.ir.dtypes import I32, I64
+from fusee.ir.dtypes import I64
 from fusee.ir.kernel.builder import Builder
 from fusee.ir.kernel.expr import Expr
 
@@ -23,12 +23,13 @@ def sorted_positions(builder: Builder, values: Sequence[Expr]) -> list[Expr]:
     """Equal values keep their order. Adding zero makes -0.0 equal to 0.0."""
     call = builder.call
     keys = [_key(builder, call("add", value, 0)) for value in values]
-    positions = [builder.const(position, I32) for position in range(len(keys))]
+    positions = [builder.const(position, keys[0].dtype) for position in range(len(keys))]
     for a, b in _exchanges(range(len(keys))):
-        is_earlier_tie = call("bitwise_and", call("equal", keys[b], keys[a]), call("less", positions[b], positions[a]))
-        swaps = call("bitwise_or", call("less", keys[b], keys[a]), is_earlier_tie)
-        for row in (keys, positions):
-            row[a], row[b] = call("where", swaps, row[b], row[a]), call("where", swaps, row[a], row[b])
+        earlier = call("minimum", positions[a], positions[b])
+        unless_less = call("where", call("equal", keys[b], keys[a]), earlier, positions[a])
+        first = call("where", call("less", keys[b], keys[a]), positions[b], unless_less)
+        positions[a], positions[b] = first, call("bitwise_xor", first, call("bitwise_xor", positions[a], positions[b]))
+        keys[a], keys[b] = call("minimum", keys[a], keys[b]), call("maximum", keys[a], keys[b])
     return [builder.cast(position, I64) for position in positions]
 
 
