@@ -51,6 +51,9 @@ SPELLINGS: dict[str, str | tuple[str, str]] = {
     **{f"arc{name}": f"fz_a{name}_{{s}}({{0}})" for name in "sin cos tan sinh cosh tanh".split()},
 }
 
+# gcc 12 doesn't vectorise a choice between truths, nor an exclusive or with one that doesn't vary.
+_OF_TRUTHS = {"invert": "!{0}", "where": "({0} & {1}) | (!{0} & {2})", "bitwise_xor": "({0} & !{1}) | (!{0} & {1})"}
+
 
 def c_type(dtype: DType) -> str:
     if dtype.kind == "f":
@@ -109,8 +112,10 @@ def spell(expr: Arithmetic, operands: Sequence[str]) -> str:
             return _bitcast(operands[0], dtype, expr.dtype)
         case Apply(function="round_to_f16"):
             return f"fz_round_to_f16({operands[0]})"
-        case Apply(function="invert") if dtype == BOOL:
-            return f"!{operands[0]}"
+        case Apply(function="select"):
+            return selected(dtype, *operands)
+        case Apply() if dtype == BOOL and expr.function in _OF_TRUTHS:
+            return _OF_TRUTHS[expr.function].format(*operands)
         case Apply(function="modulo") if dtype == I64 and not isinstance(expr.args[1], Const):
             return f"fz_modulo({', '.join(operands)})"
         case Apply(function="quotient" | "modulo") if dtype.itemsize <= 4 and not isinstance(expr.args[1], Const):
@@ -121,6 +126,12 @@ def spell(expr: Arithmetic, operands: Sequence[str]) -> str:
         template = for_floats if dtype.kind == "f" else for_integers
     wide = "uint64_t" if dtype.itemsize == 8 else "uint32_t"
     return template.format(*operands, t=c_type(dtype), u=wide, s=suffix(dtype), f="f" if dtype == F32 else "")
+
+
+def selected(dtype: DType, condition: str, if_true: str, if_false: str) -> str:
+    """A choice by masks, which the C compiler can't turn into a branch."""
+    kind = suffix(dtype) if dtype in (F32, F64) else f"u{8 * max(4, dtype.itemsize)}"
+    return f"({c_type(dtype)})fz_select_{kind}({condition}, {if_true}, {if_false})"
 
 
 def _divided_as_floats(function: str, dtype: DType, a: str, b: str) -> str:
@@ -140,8 +151,8 @@ def _divided_as_floats(function: str, dtype: DType, a: str, b: str) -> str:
 def _cast(operand: str, source: DType, target: DType) -> str:
     if F16 in (source, target):
         return f"fz_{suffix(source)}_to_{suffix(target)}({operand})"
-    if source == BOOL and target.kind == "f":  # gcc 12 can't vectorise the cast if a wider type was compared
-        return f"({operand} ? {literal(target.type(1))} : {literal(target.type(0))})"
+    if source == BOOL and target.kind == "f":  # gcc 12 doesn't vectorise the cast
+        return selected(target, operand, "1", "0")
     return f"({c_type(target)}){operand}"
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping
 
-from fusee.backends.c.spelling import c_type, combined, literal, suffix
+from fusee.backends.c.spelling import c_type, combined, literal, selected, suffix
 from fusee.backends.c.statements import LaneArray, StatementPrinter
 from fusee.backends.text import Writer
 from fusee.ir import dtypes
@@ -38,9 +38,7 @@ class Total:
         if repeated and self.combine not in ("maximum", "minimum"):
             integer = "int64_t" if self.dtype.itemsize == 8 else "int32_t"
             is_repeat = f"({integer})lane < ({integer})({repeated})"
-            kind = suffix(self.dtype) if self.dtype.kind == "f" else f"u{8 * max(4, self.dtype.itemsize)}"
-            # gcc would split the loop at a plain choice, and leave its lanes scalar.
-            term = f"({c_type(self.dtype)})fz_select_{kind}({is_repeat}, {self.start}, {term})"
+            term = selected(self.dtype, is_repeat, self.start, term)  # gcc would split the loop at a plain choice
         total = f"{self.name}[{lane}]"
         return f"{total} = {combined(self.combine, self.dtype, total, term)};"
 
