@@ -47,7 +47,7 @@ class ZonePlan:
         zone = workarounds.without_strided_masks(self.zone, self.vector)
         if self.vector is None:
             return zone
-        zone = prefetch.with_gathered_rows(workarounds.with_masked_choices(zone), self.vector, self.cpu)
+        zone = prefetch.with_gathered_rows(zone, self.vector, self.cpu)
         return workarounds.without_long_shuffles(zone, self.vector, self.cpu)
 
     def _schedule(self, zone: Kernel) -> list[Statement]:

@@ -112,8 +112,6 @@ def spell(expr: Arithmetic, operands: Sequence[str]) -> str:
             return _bitcast(operands[0], dtype, expr.dtype)
         case Apply(function="round_to_f16"):
             return f"fz_round_to_f16({operands[0]})"
-        case Apply(function="select"):
-            return selected(dtype, *operands)
         case Apply() if dtype == BOOL and expr.function in _OF_TRUTHS:
             return _OF_TRUTHS[expr.function].format(*operands)
         case Apply(function="modulo") if dtype == I64 and not isinstance(expr.args[1], Const):

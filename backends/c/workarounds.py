@@ -12,10 +12,10 @@ from collections.abc import Sequence
 
 from fusee.backends.c.narrowing import fits
 from fusee.ir import sizes
-from fusee.ir.dtypes import BOOL, I32, I64
+from fusee.ir.dtypes import I32, I64
 from fusee.ir.index import Atom, Axis, Index
 from fusee.ir.kernel.builder import Builder
-from fusee.ir.kernel.expr import Apply, Branch, Cast, Dynamic, Expr, IndexValue, Load, Variable, in_order, index_of
+from fusee.ir.kernel.expr import Branch, Cast, Dynamic, Expr, IndexValue, Load, Variable, in_order, index_of
 from fusee.ir.kernel.kernel import Kernel, distance, stride
 from fusee.ir.sizes import power_of_two
 from fusee.ir.targets.cpu import Cpu
@@ -27,6 +27,7 @@ FLAGS = ["-fno-delete-null-pointer-checks"]
 GCC_FLAGS = [
     "-fno-tree-pre",  # gcc 12 turns a chain of choices, as in a maximum of maxima, into code that won't vectorise
     "-fno-tree-loop-distribute-patterns",  # gcc 12 drops the stores that such a memcpy reads through swapped pointers
+    "-fno-thread-jumps",  # it makes one branch of several choices on one condition, as of a pixel's colours
     "-fno-tree-sink",  # it would move loads under the condition of a `where`: see `without_strided_masks`
 ]
 
@@ -114,14 +115,6 @@ def without_strided_masks(kernel: Kernel, vector: Axis | None) -> Kernel:
         return builder.add(load.with_args((builder.index(index),)))
 
     return kernel.replacing(strided, gathered)
-
-
-def with_masked_choices(kernel: Kernel) -> Kernel:
-    """gcc 12 makes one branch of several choices on one condition, as of a pixel's colours, and leaves it scalar."""
-    choices = [x for x in kernel.exprs if isinstance(x, Apply) and x.function == "where" and x.dtype != BOOL]
-    sharing = Counter(choice.args[0] for choice in choices)
-    shared = [x for x in choices if sharing[x.args[0]] > 1 and any(isinstance(arm, Load) for arm in x.args[1:])]
-    return kernel.replacing(shared, lambda builder, choice: builder.add(Apply(choice.dtype, choice.args, "select")))
 
 
 def without_long_shuffles(kernel: Kernel, vector: Axis, cpu: Cpu) -> Kernel:
