@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusee.ir.kernel.compositions import Value
+from fusee.ir.kernel.expr import Const
+
+_MULTIPLIED_OUT = 100  # NumPy's limit on a whole exponent
 
 
 class Complex(NamedTuple):
@@ -182,10 +185,30 @@ def _arctanh(z: Complex) -> Complex:
     return Complex(result.real.copysign(z.real), result.imag)
 
 
+def _small_whole(z: Complex) -> int:
+    """The exponent, if it is a constant that NumPy would multiply out. Otherwise zero."""
+    real, imag = z.real.expr, z.imag.expr
+    if not (isinstance(real, Const) and isinstance(imag, Const)) or imag.value != 0:
+        return 0
+    return int(real.value) if abs(real.value) < _MULTIPLIED_OUT and real.value % 1 == 0 else 0
+
+
+def _whole_power(z: Complex, exponent: int) -> Complex:
+    """By squaring, in NumPy's order."""
+    if exponent == 3:
+        return _multiply(z, _multiply(z, z))
+    result = one = Complex(z.real.const(1), z.real.const(0))
+    for bit in reversed(f"{abs(exponent):b}"):
+        result = _multiply(result, z) if bit == "1" else result
+        z = _multiply(z, z)
+    return result if exponent > 0 else _divide(one, result)
+
+
 def _power(a: Complex, b: Complex) -> Complex:
     zero, one = a.real.const(0), a.real.const(1)
     of_zero = (b.real > 0).choose(zero, a.real.const(np.nan))
-    result = choose(a.real.equal(0) & a.imag.equal(0), Complex(of_zero, of_zero), _exp(_multiply(b, _log(a))))
+    usual = _whole_power(a, whole) if (whole := _small_whole(b)) else _exp(_multiply(b, _log(a)))
+    result = choose(a.real.equal(0) & a.imag.equal(0), Complex(of_zero, of_zero), usual)
     for exponent, special in [(0, Complex(one, zero)), (1, a), (2, _multiply(a, a))]:
         result = choose(b.real.equal(exponent) & b.imag.equal(0), special, result)
     return result

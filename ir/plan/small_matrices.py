@@ -1,10 +1,11 @@
-"""Linear algebra on small matrices as ordinary ops, for loops, where calling the library would cost more than the work.
+"""Linear algebra on small matrices as ordinary ops, for loops and stacks, where the library would mostly be starting.
 
 Each takes stacks, and works in double precision as NumPy does.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -15,6 +16,14 @@ from fusee.ir.dtypes import F64, I64
 from fusee.ir.graph import Graph, Node
 from fusee.ir.layout import contiguous
 from fusee.ir.targets.target import Target
+
+
+def are_many(op: ops.Library, inputs: list[Node], target: Target) -> bool:
+    """Whether it is one of the calls here, on a stack that repays compiling it. Each row is a pass over the stack."""
+    if op.path not in _FUNCTIONS:
+        return False
+    shape = inputs[0].shape
+    return math.prod(shape[:-2]) >= target.many_results and shape[-1] <= target.tiny_axis
 
 
 def inlined(graph: Graph, op: ops.Library, inputs: list[Node], target: Target) -> list[Node] | None:
