@@ -7,6 +7,11 @@ import pytest
 from oracle import check, check_calls, sample
 
 import fusee
+from fusee import modes
+from fusee.ir.kernel import networks
+from fusee.ir.targets import Tuning
+from fusee.ir.targets.cpu import Cpu
+from fusee.ir.targets.gpu import Gpu
 
 
 @pytest.mark.parametrize("place", [0, 700, 70_000, 299_999, None])
@@ -123,3 +128,99 @@ def test_rows_that_fill_only_part_of_a_vector_lie_across_the_lanes(width):
 
 def test_a_sum_down_a_few_strided_columns_is_split(lower):
     assert lower(lambda x: x[:, ::2].sum(0), np.ones((40_000, 17))).stats.kernels == 2
+
+
+@pytest.fixture
+def short_stacks_are_many():
+    with modes.changed(tuning=Tuning(Cpu(many_results=64), Gpu(many_results=64))):
+        yield
+
+
+def stats_of(function, *args):
+    return [fusee.jit(function, backend=backend).lower(*args).stats for backend in ("c", "triton")]
+
+
+def with_specials(*shape, dtype):
+    x = sample(*shape, dtype=dtype)
+    if x.dtype.kind == "f":
+        specials = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, np.finfo(dtype).smallest_subnormal]
+    else:
+        specials = [0, 1] if x.dtype == bool else [np.iinfo(dtype).min, np.iinfo(dtype).max]
+    rng = np.random.default_rng(0)
+    return np.where(rng.random(shape) < 0.2, rng.choice(np.array(specials, dtype), shape), x)
+
+
+@pytest.mark.parametrize("length", range(2, 33))
+def test_a_network_sorts_rows_of_every_length(length):
+    rows = list(np.random.default_rng(0).integers(0, 2, (length, 20_000)) if length > 14 else np.indices([2] * length))
+    want = np.sort(rows, 0)
+    for a, b in networks._exchanges(range(length)):
+        rows[a], rows[b] = np.minimum(rows[a], rows[b]), np.maximum(rows[a], rows[b])
+    np.testing.assert_array_equal(rows, want)
+
+
+@pytest.mark.usefixtures("short_stacks_are_many")
+@pytest.mark.parametrize(
+    ("dtype", "length"), [("?", 3), ("u1", 8), ("i4", 2), ("u8", 5), ("f2", 4), ("f4", 7), ("f8", 6)]
+)
+def test_many_short_rows_are_sorted_in_a_kernel(jit, dtype, length):
+    def f(x):
+        return np.sort(x), np.sort(x.T, 0), np.argsort(x, stable=True), np.partition(x, 1)[:, 1], np.median(x, 1)
+
+    x = with_specials(300, length, dtype=dtype)
+    for got, want in zip(jit(f)(x), np.errstate(all="ignore")(f)(x)):
+        np.testing.assert_array_equal(np.asarray(got), want, strict=True)  # either zero may come first
+    assert all(each.library_calls == 0 for each in stats_of(lambda x: (np.sort(x), np.argsort(x)), x))
+
+
+@pytest.mark.usefixtures("short_stacks_are_many")
+def test_a_stable_sort_keeps_the_order_of_zeros(jit):
+    check(jit, lambda x: np.signbit(np.sort(x, stable=True)), np.tile([0.0, -0.0, 0.0], (100, 1)))
+
+
+@pytest.mark.usefixtures("short_stacks_are_many")
+@pytest.mark.parametrize("reduce", [np.max, np.mean, np.median])
+def test_a_stack_that_is_only_combined_is_not_stored(jit, reduce):
+    def f(x):
+        return reduce(np.stack([x[i : i + 20, j : j + 30] for i in range(3) for j in range(3)]), 0)
+
+    x = sample(22, 32)
+    check(jit, f, x)
+    assert all((each.kernels, each.library_calls, each.temp_bytes) == (1, 0, 0) for each in stats_of(f, x))
+
+
+@pytest.mark.usefixtures("short_stacks_are_many")
+@pytest.mark.parametrize("side", [1, 2, 4])
+def test_many_tiny_matrices_need_no_library(jit, side):
+    def f(a):
+        return np.linalg.inv(a), np.linalg.det(a), np.linalg.solve(a, a[..., :1] + 1), np.linalg.cholesky(a @ a.mT)
+
+    a = (sample(3, 40, side, side, dtype="f8") + 9 * np.eye(side))[..., ::-1]
+    check(jit, f, a, rtol=1e-12, atol=1e-13)
+    assert all(each.library_calls == 0 for each in stats_of(np.linalg.inv, a))
+    a[2, 7] = 0
+    with pytest.raises(np.linalg.LinAlgError, match="Singular"):
+        np.asarray(jit(np.linalg.inv)(a))
+
+
+@pytest.mark.parametrize("shape", [(1,), (700,), (5, 7), (9, 256), (3, 301)], ids=str)
+def test_costly_work_around_a_running_total(jit, shape):
+    def f(x):
+        x[...] = np.cumsum(x % 0.75, -1) % 5
+        return np.sqrt(np.maximum.accumulate(np.abs(x) % 3, -1) ** 2).sum(-1), np.cumsum(np.cumsum(x // 2, -1) % 7, -1)
+
+    check(jit, f, sample(*shape, dtype="f8"))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_remainders_are_exact_beside_huge_quotients(jit, dtype):
+    rng = np.random.default_rng(0)
+    x, y = (rng.standard_normal((2, 2000)) * 10.0 ** rng.integers(-2, 3, (2, 2000))).astype(dtype)
+    x[1500::50], y[1700::60], y[1900], x[1901] = 1e30, 0, np.inf, np.nan
+    check(jit, lambda x, y: (np.fmod(x, y), x % y, 7.3 % y, x % 0.1), x, y, rtol=0)
+
+
+@pytest.mark.parametrize("exponent", [3, 4, 7, -1, -6, 99])
+def test_a_whole_power_of_a_complex_number_is_multiplied_out(jit, exponent):
+    z = np.array([1 + 1j, -1j, 2, -1 + 1j, 0, np.nan])
+    check(jit, lambda z: z**exponent, z, rtol=0, atol=1e-300)
