@@ -49,7 +49,7 @@ def with_chosen_addresses(kernel: Kernel, gpu: Gpu) -> Kernel:
                 first, second = index_of(a.address), index_of(b.address)
                 lowest, highest = sizes.smallest(first.lo, second.lo), sizes.largest(first.hi, second.hi)
                 address = Dynamic(builder.branch(condition, a.address, b.address), lowest, highest)
-                return builder.load(a.buffer, address.index)
+                return builder.add(a.with_args((builder.index(address.index),)))
         return branch
 
     return kernel.replacing([expr for expr in kernel.exprs if isinstance(expr, Branch)], chosen)

@@ -41,8 +41,17 @@ def integers(x):
     return np.where(x > 3, x * x, x // 3).sum(1), np.maximum(x, 1) >> 1
 
 
+def truths(x):
+    return (x > 3) * x[::-1], np.where(x > 1, x < 5, x[::-1] > 2), (x[:, :100] != x[0, :100]).sum(1)
+
+
+def pairs(x):
+    return np.where(x[:, :256, None] > 1, x.reshape(64, 256, 2), 0), np.exp(np.cumsum(x, 1)) % 3
+
+
 PROGRAMS = {name: WORKLOADS[name] for name in WORKLOADS if name not in ("tiny_call", "add_transposed")}
-for _function, _dtype in [(maths, "f4"), (maths, "f8"), (integers, "i1"), (integers, "i4")]:
+TYPED = [(maths, "f4"), (maths, "f8"), (integers, "i1"), (integers, "i4"), (truths, "f4"), (pairs, "f4")]
+for _function, _dtype in TYPED:
     PROGRAMS[f"{_function.__name__} {_dtype}"] = lambda *_, f=_function, t=_dtype: (f, [sample(64, 512, dtype=t)])
 
 

@@ -202,6 +202,7 @@ def test_a_roll_is_one_load(jit, shape):
     def f(u):
         return sum(np.roll(u, shift, axis) for axis in range(u.ndim) for shift in (-1, 1)) + np.roll(u, (4, 8), (0, -1))
 
-    check(jit, f, sample(*shape), **EXACT)
+    for dtype in ("?", "f2", "f4", "c16"):
+        check(jit, f, sample(*shape, dtype=dtype), **EXACT)
     check(jit, lambda u: f(u).max(-1), sample(*shape), **EXACT)
     assert lower(f, sample(*shape)).source.count("tl.load") == 2 * len(shape) + 1

@@ -51,7 +51,7 @@ ENDINGS = [
     "np.sort({t}, {axis})",
     "np.argsort({t}, {axis}, stable=True)",
     "np.median({t}.real, {axis})",
-    "np.stack([{t}.real * n for n in range(-4, 7)], -1).max(-1)",
+    "np.stack([{t}.real * n for n in range(11)], -1).max(-1)",
     "{t}.sum({axes}, keepdims=True) + y",
     "({t}.real == {t}.real.max({axes}, keepdims=True)).sum({axes})",
     "{t}.sum({axis}, keepdims=True).real.min({axes})",

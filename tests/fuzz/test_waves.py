@@ -126,3 +126,12 @@ def test_a_step_that_needs_a_whole_grid_is_not_time_tiled(lower):
         return u
 
     assert "time-tiled" not in lower(f, np.empty((2000, 2000))).explain()
+
+
+def test_planes_too_large_for_a_cores_cache_are_time_tiled():
+    def f(u):
+        for _ in range(100):
+            u = 0.1 * sum(np.roll(u, shift, axis) for shift in (1, -1) for axis in range(3))
+        return u
+
+    assert "time-tiled" in fusee.jit(f).lower(np.empty((200, 200, 200))).explain()
