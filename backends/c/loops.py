@@ -152,10 +152,14 @@ class ZonePrinter:
             each: Total(self.printer, each, width, used, self.plan.is_compensated(each, terms))
             for each in sweep.reductions
         }
-        scans = [statement for statement in sweep.body if isinstance(statement, Scan)]
-        width, used, lane = (width, used, "lane") if columns else (1, "1", "0")
-        self.printer.scans |= {scan: f"{Total(self.printer, scan, width, used, False).name}[{lane}]" for scan in scans}
+        for scan in (statement for statement in sweep.body if isinstance(statement, Scan)):
+            self._start_scan(scan, columns)
         return totals
+
+    def _start_scan(self, scan: Scan, columns: Lanes | None) -> None:
+        width, used, lane = (columns.room, columns.used, "lane") if columns else (1, "1", "0")
+        total = Total(self.printer, scan, width, used, is_compensated=False)
+        self.printer.scans[scan] = f"{total.name}[{lane}]"
 
     def _kept(self, sweep: Sweep, columns: Lanes | None) -> Mapping[Expr, str]:
         """Declares an array for each value that later sweeps use, and gives its element."""

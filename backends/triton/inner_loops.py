@@ -100,7 +100,7 @@ class InnerLoops:
 
     def _block(self, loop: InnerLoop) -> int:
         gpu, is_nested = self.frame.gpu, loop.inners[0].is_nested
-        if self.is_redoing:  # a plain sum would round more in more trips, where a product rounds at each term anyway
+        if self.is_redoing:  # only a product is as accurate in shorter trips
             is_short = all(isinstance(inner, Dot) and inner.dtype == F32 for inner in loop.inners)
             return gpu.redone_terms if is_short else gpu.narrowest_tile
         return fitted(gpu.widest_nested_side, loop.axis.extent, gpu) if is_nested else self.frame.blocks.terms

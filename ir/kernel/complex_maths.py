@@ -185,19 +185,21 @@ def _arctanh(z: Complex) -> Complex:
     return Complex(result.real.copysign(z.real), result.imag)
 
 
-def _small_whole(z: Complex) -> int:
-    """The exponent, if it is a constant that NumPy would multiply out. Otherwise zero."""
+def _small_whole(z: Complex) -> int | None:
+    """The exponent, if it is a constant that NumPy would multiply out."""
     real, imag = z.real.expr, z.imag.expr
     if not (isinstance(real, Const) and isinstance(imag, Const)) or imag.value != 0:
-        return 0
-    return int(real.value) if abs(real.value) < _MULTIPLIED_OUT and real.value % 1 == 0 else 0
+        return None
+    return int(real.value) if abs(real.value) < _MULTIPLIED_OUT and real.value % 1 == 0 else None
 
 
 def _whole_power(z: Complex, exponent: int) -> Complex:
-    """By squaring, in NumPy's order."""
+    """By squaring, in NumPy's order. It starts from one, which makes a NaN of an infinity, except for two exponents."""
+    result = one = Complex(z.real.const(1), z.real.const(0))
+    if exponent == -1:
+        return _divide(one, z)
     if exponent == 3:
         return _multiply(z, _multiply(z, z))
-    result = one = Complex(z.real.const(1), z.real.const(0))
     for bit in reversed(f"{abs(exponent):b}"):
         result = _multiply(result, z) if bit == "1" else result
         z = _multiply(z, z)

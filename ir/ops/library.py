@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ class Library(Op):
     path: str
     options: tuple[tuple[str, Any], ...]
     types: tuple[Type, ...]
+    is_final: bool = field(default=False, kw_only=True)  # planning has already tried to do without it
     runs_alone = is_library = True
 
     def takes_window(self, layout: Layout) -> bool:

@@ -89,8 +89,8 @@ def _without_python(
 ) -> list[Node] | None:
     is_partial_sort = op.path in ("sort", "argsort") and outside_is(inputs[0], dtypes.sorts_last(inputs[0].dtype))
     is_quick = type(op) is ops.Library and sizes.always_at_most(sum(x.size for x in inputs), target.largest_quick_call)
-    is_worth_inlining = in_loop or small_matrices.are_many(op, inputs, target)
-    if is_worth_inlining and (inlined := small_matrices.inlined(graph, op, inputs, target)):
+    inline = small_matrices.inlined if in_loop else small_matrices.inlined_if_regular
+    if inlined := inline(graph, op, inputs, target):
         return inlined
     if target.calls_numpy and (in_loop or is_partial_sort or is_quick):
         return entries.through_entries(graph, op, inputs)

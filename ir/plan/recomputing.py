@@ -104,6 +104,8 @@ class Recomputing:
             return "it follows a matrix product, whose kernel can store it instead"
         if work + target.load_cost * max(loads - 1, 0) >= 2 * target.costly and self._feeds_long_serial_scatter(node):
             return "it is costly, and the scatter that uses it runs one element at a time"
+        if work >= target.costly and any(isinstance(user.op, ops.Sorted) for user in self.users[node]):
+            return "it is costly, and a sort would repeat its code for each element of a row"
         repeats = sum(min(count, node.size) for count in evaluations.values()) / node.size
         wasted = (repeats - 1) * (work + target.load_cost * (loads - 1))
         if wasted > target.store_cost or (len(evaluations) > target.most_uses and work > target.trivial):

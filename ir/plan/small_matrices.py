@@ -7,37 +7,74 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from fusee.ir import build, ops
 from fusee.ir.build import Term
+from fusee.ir.control.building import branch
 from fusee.ir.dtypes import F64, I64
 from fusee.ir.graph import Graph, Node
 from fusee.ir.layout import contiguous
 from fusee.ir.targets.target import Target
 
+_CLEARLY_REGULAR = 1e-12  # a determinant, over the product of its rows' sizes: rounding can't have made one this large
 
-def are_many(op: ops.Library, inputs: list[Node], target: Target) -> bool:
-    """Whether it is one of the calls here, on a stack that repays compiling it. Each row is a pass over the stack."""
-    if op.path not in _FUNCTIONS:
-        return False
-    shape = inputs[0].shape
-    return math.prod(shape[:-2]) >= target.many_results and shape[-1] <= target.tiny_axis
+
+class _Factored(NamedTuple):
+    result: Term
+    pivots: Term  # as a row
 
 
 def inlined(graph: Graph, op: ops.Library, inputs: list[Node], target: Target) -> list[Node] | None:
-    """The call's results, if it is one of those here."""
-    function = _FUNCTIONS.get(op.path)
-    if function is None or any(value for _, value in op.options) or any(x.dtype.kind != "f" for x in inputs):
+    """For a call in a loop. Gives its results, if it is one of those here."""
+    if not _fits(op, inputs, target.largest_inline_matrix):
         return None
-    if not all(x.size and len(x.shape) >= 2 and max(x.shape[-2:]) <= target.largest_inline_matrix for x in inputs):
+    result, pivots = _factored(graph, op, inputs)
+    if op.path == "linalg.cholesky":
+        _require(pivots.less_equal(0).invert(), "Matrix is not positive definite")
+    elif op.path != "linalg.det":
+        _require(pivots.not_equal(0), "Singular matrix")
+    return [result.node]
+
+
+def inlined_if_regular(graph: Graph, op: ops.Library, inputs: list[Node], target: Target) -> list[Node] | None:
+    """For a long stack, of matrices so small that a pass for each step is quicker than the library.
+
+    If one is nearly singular or isn't finite, the library does them all again, so that it decides what raises.
+    """
+    if target.queues_launches:  # the host would have to wait for that verdict
         return None
-    if len({x.shape[:-2] for x in inputs}) > 1:
+    if op.path not in _FUNCTIONS or op.is_final or math.prod(inputs[0].shape[:-2]) < target.many_results:
         return None
-    result = function(*(Term(graph, build.cast(graph, x, F64)) for x in inputs))
+    if not _fits(op, inputs, target.tiny_axis):
+        return None
+    result, pivots = _factored(graph, op, inputs)
+    row_sizes = _along_rows("maximum", Term(graph, build.cast(graph, inputs[0], F64)).absolute())
+    volumes = _along_rows("multiply", _along_rows("multiply", pivots)).absolute()
+    is_regular = _everywhere(volumes.greater(_along_rows("multiply", row_sizes) * _CLEARLY_REGULAR))
+    is_settled = build.apply(graph, "bitwise_and", is_regular, _everywhere(result.isfinite()))
+    again = replace(op, is_final=True)
+    return branch(graph, is_settled, [lambda _: [result.node], lambda arm: build.call(arm, again, *inputs)])
+
+
+def _fits(op: ops.Library, inputs: list[Node], largest: int) -> bool:
+    if op.path not in _FUNCTIONS or any(value for _, value in op.options) or any(x.dtype.kind != "f" for x in inputs):
+        return False
+    are_small = all(x.size and len(x.shape) >= 2 and max(x.shape[-2:]) <= largest for x in inputs)
+    return are_small and len({x.shape[:-2] for x in inputs}) == 1
+
+
+def _factored(graph: Graph, op: ops.Library, inputs: list[Node]) -> _Factored:
+    result, pivots = _FUNCTIONS[op.path](*(Term(graph, build.cast(graph, x, F64)) for x in inputs))
     ((shape, dtype),) = op.types
-    return [build.cast(graph, build.reshape(graph, result.node, shape), dtype)]
+    return _Factored(result.of(build.cast(graph, build.reshape(graph, result.node, shape), dtype)), pivots)
+
+
+def _along_rows(combine: str, x: Term) -> Term:
+    return x.of(x.graph.add(ops.Reduce(combine, (len(x.node.shape) - 1,)), x.node))
 
 
 def _part(x: Term, rows: slice, columns: slice) -> Term:
@@ -72,10 +109,13 @@ def _divided(x: Term, scalar: Term) -> Term:
     return x / _like(scalar, x.node.shape)
 
 
+def _everywhere(condition: Term) -> Node:
+    return condition.graph.add(ops.Reduce("minimum", tuple(range(len(condition.node.shape)))), condition.node)
+
+
 def _require(condition: Term, message: str) -> None:
     graph = condition.graph
-    everywhere = graph.add(ops.Reduce("minimum", tuple(range(len(condition.node.shape)))), condition.node)
-    graph.add(ops.Assert(message, np.linalg.LinAlgError, graph.line), everywhere)
+    graph.add(ops.Assert(message, np.linalg.LinAlgError, graph.line), _everywhere(condition))
 
 
 FIRST, REST, ALL = slice(1), slice(1, None), slice(None)
@@ -112,35 +152,34 @@ def _eliminated(block: Term) -> tuple[list[Term], list[Term]]:
         block = _stored(_part(others, ALL, REST) - _outer(factors, _part(row, ALL, REST)))
 
 
-def _solve(a: Term, b: Term) -> Term:
+def _solve(a: Term, b: Term) -> _Factored:
     rows, _ = _eliminated(_stored(_joined([a, b], -1)))
-    _require(_joined([_part(row, ALL, FIRST) for row in rows], -1).not_equal(0), "Singular matrix")
     solved: list[Term] = []
     for row in reversed(rows):
         rest = _part(row, ALL, slice(1 + len(solved), None))
         for distance, known in reversed(list(enumerate(solved, 1))):
             rest = rest - _outer(_part(row, ALL, slice(distance, distance + 1)), known)
         solved.insert(0, _stored(_divided(rest, _part(row, ALL, FIRST))))
-    return _joined(solved, -2)
+    return _Factored(_joined(solved, -2), _joined([_part(row, ALL, FIRST) for row in rows], -1))
 
 
-def _inverse(a: Term) -> Term:
+def _inverse(a: Term) -> _Factored:
     shape = a.node.shape
     row, column = (a.of(build.positions(a.graph, shape, len(shape) - back)) for back in (2, 1))
     return _solve(a, row.equal(column).weight(a))
 
 
-def _determinant(a: Term) -> Term:
+def _determinant(a: Term) -> _Factored:
     rows, swaps = _eliminated(a)
     pivots = [_part(row, ALL, FIRST) for row in rows]
     sign = pivots[0].sign()
     for pivot, was_swapped in zip(pivots[1:], swaps):
         sign = was_swapped.where(-sign, sign) * pivot.sign()
     logs = [pivot.absolute().log() for pivot in pivots]  # as in NumPy, where no partial product can overflow
-    return sign * sum(logs[1:], logs[0]).exp() + 0
+    return _Factored(sign * sum(logs[1:], logs[0]).exp() + 0, _joined(pivots, -1))
 
 
-def _cholesky(block: Term) -> Term:
+def _cholesky(block: Term) -> _Factored:
     size, columns, corners = block.node.shape[-1], [], []
     for number in range(size):
         corners.append(_part(block, FIRST, FIRST))
@@ -151,11 +190,10 @@ def _cholesky(block: Term) -> Term:
             parts.append(below := _stored(_divided(_part(block, REST, FIRST), root)))
             block = _stored(_part(block, REST, REST) - _outer(below, below.mT))
         columns.append(_joined(parts, -2))
-    _require(_joined(corners, -1).less_equal(0).invert(), "Matrix is not positive definite")
-    return _joined(columns, -1)
+    return _Factored(_joined(columns, -1), _joined(corners, -1))
 
 
-_FUNCTIONS: dict[str, Callable[..., Term]] = {
+_FUNCTIONS: dict[str, Callable[..., _Factored]] = {
     "linalg.solve": _solve,
     "linalg.inv": _inverse,
     "linalg.det": _determinant,

@@ -191,16 +191,27 @@ def test_a_stack_that_is_only_combined_is_not_stored(jit, reduce):
 
 @pytest.mark.usefixtures("short_stacks_are_many")
 @pytest.mark.parametrize("side", [1, 2, 4])
-def test_many_tiny_matrices_need_no_library(jit, side):
+def test_many_tiny_matrices_need_no_library(side, monkeypatch):
+    monkeypatch.setattr("fusee.runtime.library.run_at", lambda *_: pytest.fail("the library ran"))
+    monkeypatch.setattr("fusee.ir.plan.entries.through_entries", lambda *_: None)
+
     def f(a):
         return np.linalg.inv(a), np.linalg.det(a), np.linalg.solve(a, a[..., :1] + 1), np.linalg.cholesky(a @ a.mT)
 
     a = (sample(3, 40, side, side, dtype="f8") + 9 * np.eye(side))[..., ::-1]
-    check(jit, f, a, rtol=1e-12, atol=1e-13)
-    assert all(each.library_calls == 0 for each in stats_of(np.linalg.inv, a))
-    a[2, 7] = 0
-    with pytest.raises(np.linalg.LinAlgError, match="Singular"):
-        np.asarray(jit(np.linalg.inv)(a))
+    check(fusee.jit, f, a, rtol=1e-12, atol=1e-13)
+
+
+@pytest.mark.usefixtures("short_stacks_are_many")
+@pytest.mark.parametrize("odd", [np.arange(1, 10).reshape(3, 3), np.zeros((3, 3)), np.diag([np.inf, np.inf, 1])])
+def test_the_library_judges_a_stack_with_an_odd_matrix(odd):
+    def inverses_of_regular(a):
+        return np.linalg.inv(a[np.linalg.det(a) != 0])
+
+    a = np.tile(np.eye(3), (100, 1, 1))
+    a[7] = odd
+    for function in (np.linalg.det, np.linalg.inv, np.linalg.cholesky, inverses_of_regular):
+        check_calls(lambda function=function: (function, [(a,)]), fusee.jit, rtol=0)
 
 
 @pytest.mark.parametrize("shape", [(1,), (700,), (5, 7), (9, 256), (3, 301)], ids=str)
@@ -224,3 +235,7 @@ def test_remainders_are_exact_beside_huge_quotients(jit, dtype):
 def test_a_whole_power_of_a_complex_number_is_multiplied_out(jit, exponent):
     z = np.array([1 + 1j, -1j, 2, -1 + 1j, 0, np.nan])
     check(jit, lambda z: z**exponent, z, rtol=0, atol=1e-300)
+
+
+def test_the_inverse_of_a_complex_infinity_is_zero():
+    assert fusee.jit(lambda z: z**-1)(np.array([np.inf + 0j])) == 0
