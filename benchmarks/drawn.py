@@ -1,6 +1,6 @@
 """Everyday programs whose shapes, axes and dtypes are drawn from a seed. Run with `--suite drawn`.
 
-SEEDS=0:48 chooses the seeds. Those below 5000 have guided changes to the compiler, and no others have.
+SEEDS=0:48 chooses the seeds. Those below 6000 have guided changes to the compiler, and no others have.
 """
 
 import math
@@ -208,5 +208,5 @@ def of_seed(seed):
     return f"{make.__name__}_{seed}", lambda xp, data, big: make(xp, Draw(seed, data, big))
 
 
-SEEDS = range(*map(int, os.environ.get("SEEDS", "5000:5100").split(":")))
+SEEDS = range(*map(int, os.environ.get("SEEDS", "6000:6100").split(":")))
 WORKLOADS = {"plain_copy": plain_copy} | dict(map(of_seed, SEEDS))

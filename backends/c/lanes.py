@@ -48,7 +48,7 @@ class ZonePlan:
         if self.vector is None:
             return zone
         zone = prefetch.with_gathered_rows(zone, self.vector, self.cpu)
-        return workarounds.without_long_shuffles(zone, self.vector, self.cpu)
+        return workarounds.with_hidden_strides(zone, self.vector, self.cpu)
 
     def _schedule(self, zone: Kernel) -> list[Statement]:
         vector = self.vector

@@ -117,22 +117,26 @@ def without_strided_masks(kernel: Kernel, vector: Axis | None) -> Kernel:
     return kernel.replacing(strided, gathered)
 
 
-def without_long_shuffles(kernel: Kernel, vector: Axis, cpu: Cpu) -> Kernel:
-    """Where loads share a stride that is a power of two, gcc 12 reads everything between them and shuffles that.
+def with_hidden_strides(kernel: Kernel, vector: Axis, cpu: Cpu) -> Kernel:
+    """gcc 12 loads an unknown stride lane by lane, and vectorises the rest. Some known strides fare worse.
 
-    For two columns of a wide matrix this takes a minute to compile and runs ten times slower, so the stride is hidden.
+    It leaves the whole loop scalar for most backward strides, and for long ones that loads share. If such a long one is
+    a power of two, it shuffles everything between the loads, which can take a minute to compile.
     """
-    steps = {load: distance(load.address, vector) for load in kernel.loads}
+    steps = {load: step for load in kernel.loads if (step := stride(load.address, vector)) and not sizes.is_open(step)}
     sharing = Counter((load.buffer, step) for load, step in steps.items())
+    is_light_sum = vector.reduced and kernel.point_cost <= cpu.shuffled_cost * len(kernel.loads)
 
-    def is_wasteful(load: Load, step: int) -> bool:  # two instructions for each vector, against one for each lane
-        count = sharing[load.buffer, step]
-        return (
-            count > 1
-            and not sizes.is_open(step)
-            and step == power_of_two(step)
-            and 2 * step > count * cpu.line_bytes // load.dtype.itemsize
-        )
+    def fares_worse(load: Load, step: int) -> bool:
+        count, length = sharing[load.buffer, step], abs(step)
+        is_shuffled = length == power_of_two(length)
+        if step < -1:
+            return not is_shuffled or count % length > 0
+        if count == 1 or length <= cpu.shuffled_stride:
+            return False
+        if is_shuffled:  # two instructions for each vector, against one for each lane
+            return 2 * length > count * cpu.line_bytes // load.dtype.itemsize
+        return not is_light_sum
 
     def with_hidden_stride(builder: Builder, load: Expr) -> Expr:
         index = index_of(load.args[0])
@@ -141,4 +145,4 @@ def without_long_shuffles(kernel: Kernel, vector: Axis, cpu: Cpu) -> Kernel:
         along = vector.index * step
         return builder.add(load.with_args((builder.index(index - along + Dynamic(moved, along.lo, along.hi).index),)))
 
-    return kernel.replacing([load for load, step in steps.items() if is_wasteful(load, step)], with_hidden_stride)
+    return kernel.replacing([load for load, step in steps.items() if fares_worse(load, step)], with_hidden_stride)

@@ -49,8 +49,12 @@ def pairs(x):
     return np.where(x[:, :256, None] > 1, x.reshape(64, 256, 2), 0), np.exp(np.cumsum(x, 1)) % 3
 
 
+def strides(x):
+    return np.exp(x[:, ::-2]), np.exp(x[:, :500].reshape(-1, 5)[:, :2]).prod(1)
+
+
 PROGRAMS = {name: WORKLOADS[name] for name in WORKLOADS if name not in ("tiny_call", "add_transposed")}
-TYPED = [(maths, "f4"), (maths, "f8"), (integers, "i1"), (integers, "i4"), (truths, "f4"), (pairs, "f4")]
+TYPED = [(maths, "f8"), (integers, "i1"), (integers, "i4"), *((f, "f4") for f in (maths, truths, pairs, strides))]
 for _function, _dtype in TYPED:
     PROGRAMS[f"{_function.__name__} {_dtype}"] = lambda *_, f=_function, t=_dtype: (f, [sample(64, 512, dtype=t)])
 

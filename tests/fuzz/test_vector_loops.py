@@ -27,7 +27,7 @@ VIEWS = [
 SQUARE_VIEWS = ["{v}.mT", "np.tril({v}, {k} - 3)", "np.triu({v}).mT"]
 COMBINATIONS = ["{}", "{} * {}", "{} + {}", "np.where({}.real > 0, {}, {})", "np.stack([{}, {}], -1)"]
 ENDINGS = ["{}", "{}", "{}", "{}.sum(0)", "{}.sum(-1)", "{}.real.max(0)", "{}.real.argmax(-1)", "{}.cumsum(-1)"]
-ENDINGS += ["({}.real % 1.5).cumsum(-1)", "({}.real > 0).mean(0)", "{}[..., ::2] * 2"]
+ENDINGS += ["({}.real % 1.5).cumsum(-1)", "({}.real > 0).mean(0)", "{}[..., ::2] * 2", "{}[::-2] + 1"]
 
 
 def write_program(choose):
