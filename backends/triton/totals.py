@@ -92,7 +92,9 @@ class Totals:
         return _Running(fresh("total", start), fresh("settled", start) if is_long else None)
 
     def _add(self, reduction: Reduce | Inner, running: _Running, term: str) -> None:
-        self.frame.line(f"{running.total} = {in_any_order(reduction.combine, reduction.dtype, running.total, term)}")
+        is_in_order = isinstance(reduction, Inner) or self.frame.blocks.sides[SECOND].block == 1
+        spell = combined if is_in_order else in_any_order
+        self.frame.line(f"{running.total} = {spell(reduction.combine, reduction.dtype, running.total, term)}")
 
     def _start(self, reduction: Reduce) -> _Running:
         frame, split = self.frame, self.frame.kernel.split
