@@ -181,6 +181,7 @@ def test_every_op_has_a_program(monkeypatch):
         ops.Dot,
         ops.NestedDot,
         ops.Join,
+        ops.Sorted,
         ops.Total,
     }  # only planning adds them
     exempt |= {
