@@ -143,7 +143,8 @@ static void release(wave *w) {
     int64_t border = w->spread * w->held[0]->lag + w->held[0]->round_bytes, each = w->bytes / (32 * border * thread_limit);
     w->chunks = thread_limit * (each < 1 ? 1 : each > 8 ? 8 : each);
     w->chunks = w->chunks > MOST_CHUNKS ? MOST_CHUNKS : w->chunks;
-    fz_parallel(run_chunks, (int64_t[]){(int64_t)w}, w->chunks, 1, 0);
+    if (w->bytes < 3 * border * thread_limit) w->chunks = 0; /* most of each would be border */
+    else fz_parallel(run_chunks, (int64_t[]){(int64_t)w}, w->chunks, 1, 0);
     for (int n = 0; n < w->count; n++) {
         int64_t *kernel = kernel_of(w->held[n]), tasks = kernel[1];
         for (int64_t chunk = 0; chunk < w->chunks; chunk++)
